@@ -1,0 +1,1 @@
+"""The CPU back end: Numba, with explicit vector instructions, on all the cores the process may use."""

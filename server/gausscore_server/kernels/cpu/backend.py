@@ -1,0 +1,113 @@
+"""The CPU's `Backend` and `Table`: two NumPy arrays, and the kernels of `scans` spread over the cores."""
+
+import numpy as np
+import psutil
+
+from gausscore_server.kernels import keys
+from gausscore_server.kernels.cpu import cores, scans
+from gausscore_server.kernels.cpu.vector import LANES
+from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries, Rows
+
+_SLICE_TERMS = 24_000_000  # a core
+_THREAD_TERMS = 2_000_000  # the least work that repays waking a thread
+_RUN_TERMS = 500_000  # what a thread claims at a time
+_STAGING = 3  # reading and transposing a row costs as much as this many queries
+
+_NO_IDS, _NO_FLOATS = np.empty(0, np.int64), np.empty(0, np.float32)
+_NO_SCORES, _NO_LISTS = np.empty((0, 0), np.float32), Lists.empty(0)
+
+
+class CpuTable:
+    slice_queries = scans.TILE_QUERIES
+
+    def __init__(self, mean: Floats, variance: Floats) -> None:
+        self._parts = (mean, variance)
+        self.shape: tuple[int, int] = (mean.shape[0], mean.shape[1])
+        self.slice_terms = _SLICE_TERMS * cores.count()
+
+    def write(self, part: int, rows: Rows, values: Floats) -> None:
+        self._parts[part][slice(rows.start, rows.stop) if isinstance(rows, range) else rows] = values
+
+    def copy(self, count: int) -> "CpuTable":
+        table = CpuBackend.allocate(count, self.shape[1])
+        for part, values in enumerate(self._parts):
+            table.write(part, range(len(values)), values)
+        return table
+
+    def gather(self, ids: Ints) -> tuple[Floats, Floats]:
+        return self._parts[0].take(ids, 0), self._parts[1].take(ids, 0)
+
+    def score_pairs(self, queries: Queries, owners: Ints, ids: Ints) -> Floats:
+        scores, counter = np.empty(len(ids), np.float32), np.zeros(1, np.int64)
+        threads, run = self._plan(len(ids), 1)
+        cores.share(lambda _: scans.score_pairs(queries, *self._parts, owners, ids, scores, counter, run), threads)
+        return scores
+
+    def score_all(self, queries: Queries, rows: Rows) -> Floats:
+        scores = np.empty((len(queries.offset), len(rows)), np.float32)
+        self._scan(queries, rows, scans.SCORES, np.empty((0, 0), np.int64), scores=scores)
+        return scores
+
+    def count(self, queries: Queries, rows: Rows, thresholds: Floats) -> Ints:
+        start = np.zeros((len(thresholds), 2), np.int64)
+        counts: Ints = self._scan(queries, rows, scans.COUNTS, start, thresholds=thresholds).sum(0)
+        return counts
+
+    def best(self, queries: Queries, rows: Rows, k: int, floors: Ints, excluded: Lists) -> Ints:
+        start = floors[:, None].repeat(max(1, min(k, len(rows))), 1)
+        found = np.concatenate(self._scan(queries, rows, scans.BEST, start, excluded=excluded), axis=1)
+        found[found == floors[:, None]] = keys.NONE
+        return found
+
+    def _plan(self, rows: int, queries: int) -> tuple[int, int]:
+        """How many threads to use, and how many rows each claims at a time."""
+        row_terms = (queries + _STAGING) * self.shape[1]
+        threads = max(1, min(cores.count(), rows * row_terms // _THREAD_TERMS))
+        return threads, max(1, _RUN_TERMS // (row_terms * LANES)) * LANES
+
+    def _scan(
+        self,
+        queries: Queries,
+        rows: Rows,
+        reduction: int,
+        start: Ints,
+        scores: Floats = _NO_SCORES,
+        thresholds: Floats = _NO_FLOATS,
+        excluded: Lists = _NO_LISTS,
+    ) -> Ints:
+        """Each thread's tally, begun from `start`."""
+        threads, run = self._plan(len(rows), len(queries.offset))
+        tallies, counter = start[None].repeat(threads, 0), np.zeros(1, np.int64)
+        ids, first = (_NO_IDS, rows.start) if isinstance(rows, range) else (rows, 0)
+        arguments = (
+            queries,
+            *self._parts,
+            ids,
+            first,
+            len(rows),
+            reduction,
+            scores,
+            thresholds,
+            *excluded,
+            counter,
+            run,
+        )
+        cores.share(lambda thread: scans.scan(*arguments, tallies[thread]), threads)
+        return tallies
+
+
+class CpuBackend:
+    name = "cpu"
+
+    @staticmethod
+    def allocate(count: int, dimension: int) -> CpuTable:
+        return CpuTable(np.empty((count, dimension), np.float32), np.empty((count, dimension), np.float32))
+
+    def wrap(self, mean: Floats, variance: Floats) -> CpuTable:
+        return CpuTable(mean, variance)
+
+    def memory(self) -> tuple[int, int]:
+        return psutil.Process().memory_info().rss, psutil.virtual_memory().available
+
+    def check(self) -> None:
+        """A CPU does not fail while its process lives."""

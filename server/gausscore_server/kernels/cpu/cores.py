@@ -1,0 +1,32 @@
+"""The cores that this process may use, and one call spread over them.
+
+These are plain threads around kernels that release the GIL. Numba's own pools would spin between calls,
+on cores that the event loop needs, and either abort on concurrent use or do not survive a fork.
+"""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import joblib
+
+
+@cache
+def count() -> int:
+    """The cores within this process's affinity mask and its container's CPU quota."""
+    return int(joblib.cpu_count())
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(count() - 1, thread_name_prefix="gausscore-kernel")
+
+
+def share(work: Callable[[int], object], threads: int) -> None:
+    """Call `work(thread)` here and on up to `threads` − 1 more threads. Any one call must be able to do it all."""
+    others = [_pool(os.getpid()).submit(work, thread) for thread in range(1, threads)]
+    work(0)
+    for other in others:
+        if not other.cancel():
+            other.result()

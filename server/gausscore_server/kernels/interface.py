@@ -1,0 +1,117 @@
+"""What a back end provides: a table of Gaussians to gather rows from, and to scan with prepared queries.
+
+Arguments and results are contiguous NumPy arrays on the host. Ids are int64 and already checked.
+"""
+
+from typing import NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats: TypeAlias = NDArray[np.float32]
+Ints: TypeAlias = NDArray[np.int64]
+Rows: TypeAlias = range | Ints
+"""Rows of a table: a run with step 1, or ids in any order."""
+
+MEAN, VARIANCE = 0, 1
+
+
+class Queries(NamedTuple):
+    """Q queries, prepared so that score = factor · (the sum that `form` names in `arithmetic`) + offset.
+
+    The arrays are writable, as the compiled kernels' signatures ask, though nothing writes to them.
+    """
+
+    form: int
+    factor: float
+    mean: Floats  # (Q, d); x is this minus a row's mean
+    a: Floats  # (Q, d)
+    w: Floats  # (Q, d)
+    offset: Floats  # (Q,)
+    group: Ints  # (Q,); steps that may pass between normalisations: 16, 4, or 1 for `careful_step`
+
+    def take(self, which: slice | Ints) -> "Queries":
+        return Queries(self.form, self.factor, *(field[which] for field in self[2:]))
+
+
+class Lists(NamedTuple):
+    """A list of ids for each query: query q has `ids[offsets[q]:offsets[q + 1]]`."""
+
+    offsets: Ints  # (Q + 1,), from 0
+    ids: Ints
+
+    @staticmethod
+    def empty(count: int) -> "Lists":
+        return Lists(np.zeros(count + 1, np.int64), np.empty(0, np.int64))
+
+    def lengths(self) -> Ints:
+        return self.offsets[1:] - self.offsets[:-1]
+
+    def owners(self) -> Ints:
+        """The query that each id belongs to."""
+        return np.arange(len(self.offsets) - 1).repeat(self.lengths())
+
+    def take(self, which: slice) -> "Lists":
+        offsets = self.offsets[which.start : which.stop + 1]
+        return Lists(offsets - offsets[0], self.ids[offsets[0] : offsets[-1]])
+
+
+class Table(Protocol):
+    """Gaussians in float32 on one device. A (query, row) pair has the same score, bit for bit, in every method."""
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Rows and dimensions."""
+
+    @property
+    def slice_terms(self) -> int:
+        """How many (query, row, dimension) terms a scan gets through in about two milliseconds."""
+
+    @property
+    def slice_queries(self) -> int:
+        """How many queries are best scanned together."""
+
+    def write(self, part: int, rows: Rows, values: Floats) -> None:
+        """Set the MEAN or VARIANCE of distinct rows, before the table's first scan."""
+
+    def copy(self, count: int) -> "Table":
+        """A new table that starts with this one's rows, and has `count` in all."""
+
+    def gather(self, ids: Ints) -> tuple[Floats, Floats]:
+        """The means and variances of these rows, each (n, d)."""
+
+    def score_pairs(self, queries: Queries, owners: Ints, ids: Ints) -> Floats:
+        """The score of query `owners[i]` with row `ids[i]`, shape (n,)."""
+
+    def score_all(self, queries: Queries, rows: Rows) -> Floats:
+        """The score of every query with every one of `rows`, shape (Q, n)."""
+
+    def count(self, queries: Queries, rows: Rows, thresholds: Floats) -> Ints:
+        """How many of `rows` score above, and how many exactly at, each query's threshold, shape (Q, 2)."""
+
+    def best(self, queries: Queries, rows: Rows, k: int, floors: Ints, excluded: Lists) -> Ints:
+        """Keys (see `keys`), shape (Q, any), in any order, padded with `keys.NONE`.
+
+        They include the k highest above each query's floor among the distinct `rows`, and no id of its
+        sorted `excluded` list.
+        """
+
+
+class Backend(Protocol):
+    """A device with its compiled kernels. Running out of the device's memory raises MemoryError."""
+
+    @property
+    def name(self) -> str:
+        """The device, such as "cpu" or "cuda:0"."""
+
+    def allocate(self, count: int, dimension: int) -> Table:
+        """A table whose rows are yet to be written."""
+
+    def wrap(self, mean: Floats, variance: Floats) -> Table:
+        """A table of these (n, d) arrays, which it may go on reading in place."""
+
+    def memory(self) -> tuple[int, int]:
+        """The device's bytes in use by this process, and its bytes still available."""
+
+    def check(self) -> None:
+        """Raise if the device can no longer compute."""

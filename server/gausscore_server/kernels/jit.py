@@ -1,0 +1,45 @@
+"""How this package compiles with Numba: ahead of use, without the GIL, cached on disk."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import xxhash
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Numba's cache notices a change only in the file of the cached function, not in what that inlines.
+_SOURCES = xxhash.xxh32_hexdigest(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))
+# Kernels allocate nothing, so they can do without reference counts, which cost an atomic operation a slice.
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
+
+
+def reads(dtype: Any, dimensions: int = 1) -> Any:
+    """The type of a contiguous array argument that a kernel only reads."""
+    return numba.types.Array(dtype, dimensions, "C", readonly=True)
+
+
+def writes(dtype: Any, dimensions: int = 1) -> Any:
+    """The type of a contiguous array argument that a kernel fills."""
+    return numba.types.Array(dtype, dimensions, "C")
+
+
+def kernel(*arguments: Any) -> Callable[[Function], Function]:
+    """Compile a function now, for these argument types alone, so that nothing compiles while serving."""
+
+    def compile_now(function: Function) -> Function:
+        function.__qualname__ += f"_{_SOURCES}"
+        return cast(Function, numba.njit([arguments], cache=True, **_OPTIONS)(function))
+
+    return compile_now
+
+
+def inline(function: Function) -> Function:
+    """Compile a function into each kernel that calls it."""
+    return cast(Function, numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def subroutine(function: Function) -> Function:
+    """Compile a function once for the kernels that call it."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))

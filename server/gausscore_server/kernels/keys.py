@@ -1,0 +1,24 @@
+"""A score and an id packed into one int64, so that a higher key is a better answer.
+
+The high half is the score's bits, made to order as integers; the low half is LAST_ID − id, so that
+the lower id wins a tie. Top-k lists from any tiles, threads or shards then merge by sorting integers.
+"""
+
+import numpy as np
+
+from gausscore_server.kernels.interface import Floats, Ints
+
+NONE = -(2**63)
+"""Below every key: an empty place in a list."""
+LAST_ID = 2**31 - 1
+
+
+def pack(bits: Ints, ids: Ints) -> Ints:
+    """Keys from scores' int32 bits, widened to int64. Plain enough for NumPy, Numba and Triton alike."""
+    return ((bits ^ ((bits >> 31) & 0x7FFFFFFF)) << 32) | (0x7FFFFFFF - ids)
+
+
+def unpack(keys: Ints) -> tuple[Floats, Ints]:
+    """The scores and ids of keys."""
+    ordered = (keys >> 32).astype(np.int32)
+    return (ordered ^ ((ordered >> 31) & 0x7FFFFFFF)).view(np.float32), LAST_ID - (keys & LAST_ID)
