@@ -84,9 +84,14 @@ def careful_step(
     return normalise(form, total, product, exponent + shift)
 
 
+def divide(dividend: Lanes, divisor: Lanes) -> Lanes:
+    """The quotient by a divisor in [½, 4), for which a back end may have a shorter way, good to two ulps."""
+    return dividend / divisor
+
+
 def logarithm(mantissa: Lanes, exponent: Lanes) -> Lanes:
     """ln(mantissa · 2^exponent) for a mantissa in [√½, √2), by the series of 2·artanh, to 1e-7."""
-    z = (mantissa - 1.0) / (mantissa + 1.0)
+    z = divide(mantissa - 1.0, mantissa + 1.0)
     y = z * z
     series = fma(fma(fma(y, 2 / 7, 2 / 5), y, 2 / 3), y, 2.0)
     return fma(to_float(exponent), 0.6931471805599453, z * series)
@@ -97,7 +102,7 @@ def finish(form: int, total: Lanes, product: Lanes, exponent: Lanes) -> Lanes:
     if form == WEIGHTED:
         total = total - logarithm(product, exponent)
     elif form == FRACTION:
-        total = total / product + logarithm(product, exponent)
+        total = divide(total, product) + logarithm(product, exponent)
     return total
 
 
@@ -107,9 +112,9 @@ def score(divergence: Lanes, factor: Lanes, offset: Lanes) -> Lanes:
 
 
 def bind(jit: Callable[[Any], Any], names: Mapping[str, Any]) -> SimpleNamespace:
-    """The functions above, compiled by `jit`, with `names` (a back end's primitives) among their globals."""
-    functions = (spread, step, split, normalise, careful_step, logarithm, finish, score)
+    """The functions above, compiled by `jit`, with a back end's `names` among their globals or in their place."""
+    functions = (spread, step, split, normalise, careful_step, divide, logarithm, finish, score)
     scope = {**globals(), **names}
     for function in functions:
-        scope[function.__name__] = jit(FunctionType(function.__code__, scope))
+        scope[function.__name__] = names.get(function.__name__) or jit(FunctionType(function.__code__, scope))
     return SimpleNamespace(**{function.__name__: scope[function.__name__] for function in functions})
