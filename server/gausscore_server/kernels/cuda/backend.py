@@ -1,0 +1,130 @@
+"""The GPU's `Backend` and `Table`: one tensor of quads (see `tiles`), and the kernels of `scans`.
+
+A call makes one upload and one download for each group size among its queries, which mostly means one of each.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch.nn.functional import pad
+
+from gausscore_server.kernels import keys
+from gausscore_server.kernels.arithmetic import DISTANCE
+from gausscore_server.kernels.cuda import launches
+from gausscore_server.kernels.cuda.device import Device, Gpu, Interpreter, upload
+from gausscore_server.kernels.cuda.jit import INTERPRETED
+from gausscore_server.kernels.cuda.launches import Scan, listed
+from gausscore_server.kernels.cuda.tiles import QUAD
+from gausscore_server.kernels.interface import MEAN, VARIANCE, Floats, Ints, Lists, Queries, Rows
+
+_STAGED_FLOATS = 2**22  # written at a time
+
+
+def _groups(group: Ints) -> Iterator[slice | Ints]:
+    """The places that share each group size, which is one number for a whole launch."""
+    sizes = np.flatnonzero(np.bincount(group))
+    for size in sizes:
+        yield slice(None) if len(sizes) == 1 else np.flatnonzero(group == size)
+
+
+class CudaTable:
+    slice_queries = 1024
+
+    def __init__(self, device: Device, count: int, dimension: int) -> None:
+        self._device = device
+        self.shape: tuple[int, int] = (count, dimension)
+        self.slice_terms = device.slice_terms
+        with device.loading():
+            self._cells = torch.zeros((-(-dimension // QUAD), count, 2, QUAD), dtype=torch.float32, device=device.place)
+
+    def write(self, part: int, rows: Rows, values: Floats) -> None:
+        quads, dimension = len(self._cells), self.shape[1]
+        run = max(1, _STAGED_FLOATS // dimension)
+        for start in range(0, len(rows), run):
+            some = rows[start : start + run]
+            with self._device.loading():
+                sent, ids = upload(self._device, values[start : start + run], listed(some))
+                padded = pad(sent.view(len(some), dimension), (0, quads * QUAD - dimension))
+                where = slice(some.start, some.stop) if isinstance(some, range) else ids
+                self._cells[:, :, part][:, where] = padded.view(len(some), quads, QUAD).transpose(0, 1)
+
+    def copy(self, count: int) -> "CudaTable":
+        table = CudaTable(self._device, count, self.shape[1])
+        with self._device.loading():
+            table._cells[:, : self.shape[0]] = self._cells
+        return table
+
+    def gather(self, ids: Ints) -> tuple[Floats, Floats]:
+        with self._device.scanning():
+            cells = self._cells.index_select(1, *upload(self._device, ids))
+            parts = cells.permute(2, 1, 0, 3).flatten(2)[:, :, : self.shape[1]].contiguous().cpu().numpy()
+        return parts[MEAN], parts[VARIANCE]
+
+    def score_pairs(self, queries: Queries, owners: Ints, ids: Ints) -> Floats:
+        scores, groups = np.empty(len(ids), np.float32), queries.group[owners]
+        with self._device.scanning():
+            for which in _groups(groups):
+                group = int(groups[which][0])
+                scores[which] = launches.pairs(self._device, self._cells, queries, group, owners[which], ids[which])
+        return scores
+
+    def score_all(self, queries: Queries, rows: Rows) -> Floats:
+        scores = np.empty((len(queries.offset), len(rows)), np.float32)
+        with self._device.scanning():
+            for which, scan in self._scans(queries, rows):
+                scores[which] = scan.scores()
+        return scores
+
+    def count(self, queries: Queries, rows: Rows, thresholds: Floats) -> Ints:
+        counts = np.zeros((len(thresholds), 2), np.int64)
+        with self._device.scanning():
+            for which, scan in self._scans(queries, rows):
+                counts[which] = scan.counts(thresholds[which])
+        return counts
+
+    def best(self, queries: Queries, rows: Rows, k: int, floors: Ints, excluded: Lists) -> Ints:
+        k = max(1, min(k, len(rows)))
+        found = np.full((len(floors), k), keys.NONE, np.int64)
+        limits = np.stack([floors, excluded.offsets[:-1], excluded.offsets[1:]], axis=1)
+        with self._device.scanning():
+            for which, scan in self._scans(queries, rows):
+                found[which] = scan.best(k, limits[which], excluded.ids)
+        return found
+
+    def _scans(self, queries: Queries, rows: Rows) -> Iterator[tuple[slice | Ints, Scan]]:
+        if len(rows):
+            for which in _groups(queries.group):
+                yield which, Scan(self._device, self._cells, queries.take(which), rows)
+
+
+class CudaBackend:
+    def __init__(self, device: str) -> None:
+        """Open "cuda" or "cuda:N", and compile and load every kernel for it."""
+        self._device: Device = Interpreter(device) if INTERPRETED else Gpu(device)
+        self.name = self._device.name
+        if not INTERPRETED:
+            self._rehearse()
+
+    def allocate(self, count: int, dimension: int) -> CudaTable:
+        return CudaTable(self._device, count, dimension)
+
+    def wrap(self, mean: Floats, variance: Floats) -> CudaTable:
+        table = self.allocate(*mean.shape)
+        table.write(MEAN, range(len(mean)), mean)
+        table.write(VARIANCE, range(len(mean)), variance)
+        return table
+
+    def memory(self) -> tuple[int, int]:
+        return self._device.memory()
+
+    def check(self) -> None:
+        self._device.check()
+
+    def _rehearse(self) -> None:
+        """Use torch's own kernels once: CUDA loads each on first use, which would stall somebody's call."""
+        table, ones = self.wrap(*np.ones((2, 4096, 1), np.float32)), np.ones((1, 1), np.float32)
+        for count in (1, table.slice_queries):  # torch picks its way of selecting by the shape
+            queries = Queries(DISTANCE, 1.0, ones, ones, ones, ones[0], np.array([16])).take(np.zeros(count, np.int64))
+            table.best(queries, range(table.shape[0]), 10, np.full(count, keys.NONE), Lists.empty(count))
+            table.gather(np.arange(count))

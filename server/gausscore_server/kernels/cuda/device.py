@@ -1,0 +1,146 @@
+"""Where tensors live and kernels run: a GPU, or the host under Triton's interpreter."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import accumulate
+from typing import Any, Protocol
+
+import numpy as np
+import psutil
+import torch
+import triton
+from numpy.typing import NDArray
+
+from gausscore.errors import InvalidArgument
+from gausscore_server.kernels.cuda.jit import Kernel, Tile
+from gausscore_server.kernels.cuda.scans import VARIANTS
+
+_ALIGNMENT = 16  # bytes, for the kernels' widest load
+_TYPES = {np.dtype(np.float32): torch.float32, np.dtype(np.int64): torch.int64}
+_PROCESSOR_TERMS = 60_000_000  # in two milliseconds: 128 lanes at 1.7 GHz, and 7 instructions a term
+
+
+class Device(Protocol):
+    name: str
+    place: torch.device
+    slice_terms: int
+
+    def scanning(self) -> AbstractContextManager[None]:
+        """The context for reading tables. Its last step must download a result, which waits for the rest."""
+
+    def loading(self) -> AbstractContextManager[None]:
+        """The context for making and filling tables, which holds up no scan. The work is done when it ends."""
+
+    def fit(self, tile: Tile, queries: int, rows: int) -> Tile:
+        """The tile to launch with, given the one that the kernel is tuned for and the size of the job."""
+
+    def launch(self, kernel: Kernel, form: int, tile: Tile, programs: int, *arguments: Any) -> None: ...
+
+    def memory(self) -> tuple[int, int]: ...
+
+    def check(self) -> None: ...
+
+
+def upload(device: Device, *arrays: NDArray[Any]) -> list[torch.Tensor]:
+    """Flat copies of float32 and int64 arrays on the device, made by one transfer that the caller does not wait for."""
+    starts = [0, *accumulate(array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays)]
+    places = [slice(start, start + array.nbytes) for start, array in zip(starts, arrays, strict=False)]
+    staged = torch.empty(
+        starts[-1] + _ALIGNMENT, dtype=torch.uint8, device="cpu", pin_memory=device.place.type != "cpu"
+    )
+    host = staged.numpy()
+    for place, array in zip(places, arrays, strict=True):
+        host[place].view(array.dtype).reshape(array.shape)[...] = array
+    sent = staged.to(device.place, non_blocking=True)
+    return [sent[place].view(_TYPES[array.dtype]) for place, array in zip(places, arrays, strict=True)]
+
+
+def _index(name: str, present: int) -> int:
+    index = int(name.partition(":")[2] or 0)
+    if index >= present:
+        raise InvalidArgument(f"device is {name!r}, but the last GPU here is cuda:{present - 1}")
+    return index
+
+
+class Gpu:
+    """One GPU, with every kernel compiled and loaded."""
+
+    def __init__(self, name: str) -> None:
+        if not torch.cuda.is_available():
+            raise InvalidArgument(
+                f"device is {name!r}, but torch {torch.__version__} finds no CUDA GPU; "
+                "use the device cpu, or install NVIDIA's driver and a CUDA build of torch"
+            )
+        index = _index(name, torch.cuda.device_count())
+        self.name, self.place = f"cuda:{index}", torch.device("cuda", index)
+        self.slice_terms = _PROCESSOR_TERMS * torch.cuda.get_device_properties(index).multi_processor_count
+        self._scans = torch.cuda.Stream(index, priority=-1)  # type: ignore[no-untyped-call]
+        self._loads = torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
+        with self.loading():
+            torch.zeros(1, device=self.place)  # gives this thread the GPU's context, into which Triton loads
+            target = triton.runtime.driver.active.get_current_target()
+            self._binaries = {
+                (kernel, form, tile): kernel.compile(form, tile, target) for kernel, form, tile in VARIANTS
+            }
+            for binary in self._binaries.values():
+                binary[1, 1, 1]  # choosing a grid loads the binary, and launches nothing
+
+    @contextmanager
+    def _on(self, stream: torch.cuda.Stream) -> Iterator[None]:
+        try:
+            with torch.cuda.device(self.place), torch.cuda.stream(stream):
+                yield
+        except torch.OutOfMemoryError as error:
+            raise MemoryError(f"{self.name} is out of memory: {error}") from None
+
+    def scanning(self) -> AbstractContextManager[None]:
+        return self._on(self._scans)
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        with self._on(self._loads):
+            yield
+            self._loads.synchronize()
+
+    def fit(self, tile: Tile, queries: int, rows: int) -> Tile:
+        return tile
+
+    def launch(self, kernel: Kernel, form: int, tile: Tile, programs: int, *arguments: Any) -> None:
+        self._binaries[kernel, form, tile][programs, 1, 1](*arguments, form, *tile, stream=self._scans.cuda_stream)
+
+    def memory(self) -> tuple[int, int]:
+        used = torch.cuda.memory_allocated(self.place)
+        return used, torch.cuda.mem_get_info(self.place)[0] + torch.cuda.memory_reserved(self.place) - used
+
+    def check(self) -> None:
+        """After a kernel's fault, CUDA fails every call in that context, even this one, which waits for nothing."""
+        with self.scanning():
+            self._scans.query()
+
+
+class Interpreter:
+    """The same kernels, run by NumPy: slowly, for tests on a machine without a GPU."""
+
+    place, slice_terms = torch.device("cpu"), 8_000_000
+
+    def __init__(self, name: str) -> None:
+        self.name = f"cuda:{_index(name, 1)}"
+
+    def scanning(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    loading = scanning
+
+    def fit(self, tile: Tile, queries: int, rows: int) -> Tile:
+        """An interpreted operation costs mostly a fixed time, so tiles are as large as the job, within the cache."""
+        side = min(triton.next_power_of_2(queries), 256)
+        return Tile(1, side, min(triton.next_power_of_2(rows), 2**16 // side, 2**14), tile.careful)
+
+    def launch(self, kernel: Kernel, form: int, tile: Tile, programs: int, *arguments: Any) -> None:
+        kernel.interpret(programs, *arguments, form, *tile)
+
+    def memory(self) -> tuple[int, int]:
+        return psutil.Process().memory_info().rss, psutil.virtual_memory().available
+
+    def check(self) -> None:
+        """The host does not fail while its process lives."""

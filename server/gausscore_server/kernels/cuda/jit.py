@@ -1,0 +1,72 @@
+"""How this package compiles with Triton: ahead of use, for declared types, with no contraction.
+
+Triton's usual launch picks a binary by the values and alignments of its arguments, and compiles when it
+meets new ones. Here a launch goes straight to a binary that assumes nothing of either.
+"""
+
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
+
+import triton
+import triton.language as tl
+from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+WARPS = 4
+
+FloatPointer: Any = tl.pointer_type(tl.float32)
+IntPointer: Any = tl.pointer_type(tl.int64)
+
+_interpreter = threading.Lock()  # it keeps the running program's state in globals
+
+
+class Tile(NamedTuple):
+    """The pairs that one program scores, as a tensor of this shape. Rows run along its first and last axes.
+
+    Triton deals out threads from the last axis, so each holds `layers` rows, and whichever queries
+    are left once the lanes have their threads. All its operands then come straight from memory to registers.
+    """
+
+    layers: int
+    queries: int
+    lanes: int
+    careful: bool = True  # whether it takes queries of group 1, whose steps need many more registers
+
+    @property
+    def rows(self) -> int:
+        return self.layers * self.lanes
+
+
+def inline(function: Function) -> Function:
+    """Compile a function into each kernel that calls it.
+
+    The interpreter runs plain functions just as well, and would spend a millisecond on entering a wrapped one.
+    """
+    return function if INTERPRETED else cast(Function, triton.jit(function))
+
+
+class Kernel:
+    """A kernel whose parameters are annotated with their types, and end with a form and the fields of a tile."""
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self.name = function.__name__
+        self._function = triton.jit(function)
+        self._types = {parameter.name: parameter.annotation for parameter in triton.JITFunction(function).params}
+
+    def compile(self, form: int, tile: Tile, target: Any) -> Any:
+        """The binary for a GPU architecture, from Triton's disk cache if it is there."""
+        constants = dict(zip(list(self._types)[-1 - len(tile) :], (form, *tile), strict=True))
+        source = ASTSource(self._function, self._types, constants)
+        return triton.compile(source, target, {"num_warps": WARPS, "enable_fp_fusion": False})
+
+    def interpret(self, programs: int, *arguments: Any) -> None:
+        """Run on the CPU. A binary would take a tensor of any type on trust, so that is checked here."""
+        for (name, declared), argument in zip(self._types.items(), arguments, strict=True):
+            if declared.startswith("*") and mangle_type(argument) != declared:
+                raise TypeError(f"{self.name} takes {name} as {declared}, not {mangle_type(argument)}")
+        with _interpreter:
+            self._function[(programs,)](*arguments)
