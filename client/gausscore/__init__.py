@@ -1,0 +1,46 @@
+"""The client of gausscore, a gRPC service that scores and evaluates Gaussian embeddings."""
+
+from gausscore._client import AsyncClient, Client
+from gausscore._connection import Tls
+from gausscore._model import AsyncModel, Model
+from gausscore.errors import (
+    Cancelled,
+    DeadlineExceeded,
+    Error,
+    FailedPrecondition,
+    Internal,
+    InvalidArgument,
+    NotFound,
+    PermissionDenied,
+    ResourceExhausted,
+    Unauthenticated,
+    Unavailable,
+)
+from gausscore.gaussian import Gaussian
+from gausscore.metrics import Metrics
+from gausscore.results import ModelContents, ModelInfo, Report, TopK
+
+__all__ = [
+    "AsyncClient",
+    "AsyncModel",
+    "Cancelled",
+    "Client",
+    "DeadlineExceeded",
+    "Error",
+    "FailedPrecondition",
+    "Gaussian",
+    "Internal",
+    "InvalidArgument",
+    "Metrics",
+    "Model",
+    "ModelContents",
+    "ModelInfo",
+    "NotFound",
+    "PermissionDenied",
+    "Report",
+    "ResourceExhausted",
+    "Tls",
+    "TopK",
+    "Unauthenticated",
+    "Unavailable",
+]

@@ -10,7 +10,7 @@ from gausscore_server.kernels.interface import Backend
 def open_backend(device: str) -> Backend:
     """The back end for "cpu", "cuda" or "cuda:N"; "auto" takes a GPU when there is one."""
     if device == "auto":
-        device = "cuda" if _has_gpu() else "cpu"
+        device = "cuda" if has_gpu() else "cpu"
     if device == "cpu":
         from gausscore_server.kernels.cpu.backend import CpuBackend
 
@@ -22,7 +22,7 @@ def open_backend(device: str) -> Backend:
     raise InvalidArgument(f"device is {device!r}; it must be auto, cpu, cuda or cuda:N")
 
 
-def _has_gpu() -> bool:
+def has_gpu() -> bool:
     try:
         ctypes.CDLL("libcuda.so.1")  # without a driver, spare the seconds that importing torch takes
     except OSError:

@@ -10,7 +10,9 @@ import xxhash
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Numba's cache notices a change only in the file of the cached function, not in what that inlines.
-_SOURCES = xxhash.xxh32_hexdigest(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))))
+_SOURCES = xxhash.xxh32_hexdigest(
+    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")) if path.parent.name != "cuda")
+)
 # Kernels allocate nothing, so they can do without reference counts, which cost an atomic operation a slice.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
@@ -43,3 +45,13 @@ def inline(function: Function) -> Function:
 def subroutine(function: Function) -> Function:
     """Compile a function once for the kernels that call it."""
     return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+@inline
+def is_member(members: Any, value: int) -> bool:
+    """Whether a sorted array holds a value, for kernels: Numba's own `searchsorted` needs its allocator."""
+    low, high = 0, len(members)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if members[middle] < value else (low, middle)
+    return low < len(members) and members[low] == value

@@ -24,17 +24,14 @@ def empty_extent(dimension: int) -> Extent:
 
 
 @kernel(writes(float32, 2), reads(float32, 2))
-def widen(bounds: Floats, values: Floats) -> bool:
-    """Widen (2, d) lowest and highest values to cover (n, d) `values`; say whether those are all finite."""
+def widen(bounds: Floats, values: Floats) -> None:
+    """Widen (2, d) lowest and highest values to cover (n, d) finite `values`."""
     low, high = bounds[0], bounds[1]
-    finite = True
     for row in values:
         for j in range(len(row)):
             value = row[j]
-            finite &= abs(value) < np.float32(np.inf)
             low[j] = min(low[j], value)
             high[j] = max(high[j], value)
-    return finite
 
 
 @kernel(

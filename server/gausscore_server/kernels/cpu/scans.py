@@ -12,7 +12,7 @@ from gausscore_server.kernels.cpu.memory import claim, stack
 from gausscore_server.kernels.cpu.tiles import STARTS, score_lanes, score_tile
 from gausscore_server.kernels.cpu.vector import LANES, above, at_least, count_bits, load
 from gausscore_server.kernels.interface import Floats, Ints, Queries
-from gausscore_server.kernels.jit import inline, kernel, reads, subroutine, writes
+from gausscore_server.kernels.jit import inline, is_member, kernel, reads, subroutine, writes
 
 SCORES, COUNTS, BEST = 0, 1, 2
 TILE_QUERIES = 256
@@ -32,13 +32,7 @@ def _row(ids: Ints, first: int, place: int) -> int:
 def _offer(heap: Ints, score: np.float32, row: int, excluded: Ints) -> None:
     """Put a row in place of a min-heap's lowest key, if it is better and not excluded."""
     key = _pack(np.int64(np.float32(score).view(np.int32)), row)  # type: ignore[arg-type]
-    if key <= heap[0]:
-        return
-    low, high = 0, len(excluded)
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (middle + 1, high) if excluded[middle] < row else (low, middle)
-    if low < len(excluded) and excluded[low] == row:
+    if key <= heap[0] or is_member(excluded, row):
         return
     at, child = 0, 1
     while child < len(heap):

@@ -1,0 +1,140 @@
+"""A call described without I/O, and how one description becomes a blocking method and an awaitable one."""
+
+import functools
+import types
+from collections.abc import Callable, Coroutine, Iterator
+from dataclasses import dataclass
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
+
+import grpc
+from google.protobuf import message_factory
+from google.protobuf.descriptor import MethodDescriptor
+
+from gausscore import errors
+from gausscore.v1 import messages, query_service_pb2
+from gausscore.v1.codec import Assembly, Buffer, Packer
+
+T = TypeVar("T")
+P = ParamSpec("P")
+
+STREAM = query_service_pb2.DESCRIPTOR.services_by_name["QueryService"].methods_by_name["Stream"]
+STREAM_FIELDS = {"Score": "score", "ScoreCandidates": "score_candidates", "TopK": "top_k"}
+"""The unary methods that can travel on a stream instead, and their fields in its messages."""
+
+
+@dataclass(slots=True)
+class Call(Generic[T]):
+    """A request, and how to `read` its response and that response's payload into a result."""
+
+    method: MethodDescriptor
+    request: Any
+    read: Callable[[Any, Buffer], T]
+    packer: Packer | None = None
+    timeout: float | None = None
+    long: bool = False
+    """It may rightly take long, or have a large response: it has no default deadline, and streams."""
+    home: bool = False
+    """It goes to the one server that takes this client's uploads, and not to any replica."""
+    on_progress: Callable[[int, int], object] | None = None
+
+    def is_large(self) -> bool:
+        return self.long or bool(self.packer and self.packer.size)
+
+    def requests(self) -> Iterator[Any]:
+        """The messages of a streamed request."""
+        if self.packer and self.packer.size:
+            self.request.payload.size = self.packer.size
+        yield self.request
+        for chunk in self.packer.chunks() if self.packer else ():
+            message = type(self.request)()
+            message.payload.chunk = chunk
+            yield message
+
+    def on_stream(self, number: int = 0, timeout: float | None = None) -> "Call[T]":
+        """This unary call as one on the `Stream` method."""
+        field = STREAM_FIELDS[self.method.name]
+        request = query_service_pb2.StreamRequest(id=number, timeout_seconds=timeout or 0, **{field: self.request})
+
+        def read(response: query_service_pb2.StreamResponse, buffer: Buffer) -> T:
+            if response.HasField("failure"):
+                raise messages.read_failure(response.failure)
+            return self.read(getattr(response, field), buffer)
+
+        return Call(STREAM, request, read, self.packer, self.timeout, self.long, self.home)
+
+
+class Inbox:
+    """Joins the messages of a response stream into responses with their payloads."""
+
+    def __init__(self, on_progress: Callable[[int, int], object] | None = None) -> None:
+        self._on_progress = on_progress
+        self._response: Any = None
+        self._assembly: Assembly | None = None
+
+    def add(self, message: Any) -> tuple[Any, Buffer] | None:
+        """The response that this message completes, if it does."""
+        if self._assembly:
+            self._assembly.add(message.payload.chunk)
+            if self._assembly.missing:
+                return None
+            buffer, self._assembly = self._assembly.buffer, None
+            return self._response, buffer
+        if message.payload.size:
+            self._response, self._assembly = message, Assembly(message.payload.size)
+        elif not (hasattr(message, "progress") and message.HasField("progress")):
+            return message, None
+        elif self._on_progress:
+            self._on_progress(message.progress.done, message.progress.total)
+        return None
+
+
+def stub(channel: Any, method: MethodDescriptor) -> Any:
+    """The callable for a method on a blocking or an asyncio channel."""
+    kind = "_".join("stream" if streams else "unary" for streams in messages.streaming(method))
+    request, response = (message_factory.GetMessageClass(each) for each in (method.input_type, method.output_type))
+    path = f"/{method.containing_service.full_name}/{method.name}"
+    return getattr(channel, kind)(path, request.SerializeToString, response.FromString)
+
+
+def translate(error: Any, target: str) -> errors.Error:
+    """A failed RPC as the error that the caller catches."""
+    for key, value in error.trailing_metadata() or ():
+        if key == messages.FAILURE_TRAILER:
+            return messages.read_failure(query_service_pb2.Failure.FromString(value))
+    if error.code() == grpc.StatusCode.UNAVAILABLE:
+        return errors.Unavailable(f"no gausscore server answers at {target}: {error.details()}")
+    return errors.for_status(error.code().name)(error.details() or error.code().name)
+
+
+class Blocking(Protocol):
+    """The owner of operations that block."""
+
+    def _send(self, call: Call[T]) -> T: ...
+
+
+class Awaiting(Protocol):
+    """The owner of operations that are awaited."""
+
+    async def _send(self, call: Call[T]) -> T: ...
+
+
+class operation(Generic[P, T]):
+    """Turns a method that describes a `Call` into one that sends it, by its owner's `_send`."""
+
+    def __init__(self, describe: Callable[Concatenate[Any, P], Call[T]]) -> None:
+        self.describe = describe
+
+        @functools.wraps(describe)
+        def method(owner: Any, /, *args: P.args, **kwargs: P.kwargs) -> Any:
+            return owner._send(describe(owner, *args, **kwargs))
+
+        self._method = method
+
+    @overload
+    def __get__(self, owner: Awaiting, kind: type | None = None) -> Callable[P, Coroutine[Any, Any, T]]: ...
+    @overload
+    def __get__(self, owner: Blocking, kind: type | None = None) -> Callable[P, T]: ...
+    @overload
+    def __get__(self, owner: object, kind: type | None = None) -> Callable[..., Any]: ...
+    def __get__(self, owner: object, kind: type | None = None) -> Any:
+        return self._method if owner is None else types.MethodType(self._method, owner)

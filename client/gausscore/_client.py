@@ -1,0 +1,154 @@
+"""The two clients, and the calls that put, list and delete models."""
+
+from typing import Any, Generic, TypeVar
+
+from gausscore._calls import Call, operation
+from gausscore._connection import Connection, Tls
+from gausscore._inputs import put_gaussian, put_keys
+from gausscore._leases import Leases
+from gausscore._model import METHODS, AsyncModel, Handle, Model, ModelHandle
+from gausscore._replies import read_info
+from gausscore._transports import AsyncTransport, BlockingTransport
+from gausscore.gaussian import Gaussian
+from gausscore.results import ModelList
+from gausscore.v1 import model_service_pb2 as pb
+from gausscore.v1 import scoring_pb2
+from gausscore.v1.codec import Buffer, Packer
+from gausscore.v1.messages import enum_code
+
+T = TypeVar("T")
+
+
+class _Client(Generic[Handle]):
+    _handle: type[Handle]
+    _transport_class: type[Any]
+
+    def __init__(
+        self,
+        target: str = "localhost:50051",
+        *,
+        token: str | None = None,
+        tls: Tls | bool = False,
+        allow_plain_token: bool = False,
+        timeout: float | None = 30.0,
+        wait_for_ready: bool = False,
+    ) -> None:
+        """Connect, on first use, to "host:port" or any gRPC target; queries go in turn to all of its addresses.
+
+        `timeout` is the deadline of short calls, in seconds; long ones have none unless they are given one.
+        A call fails after about three seconds without a server, unless it is to `wait_for_ready`.
+        A `token` leaves this machine only over `tls`, unless `allow_plain_token` is set.
+        """
+        connection = Connection.checked(target, token, tls, allow_plain_token, timeout, wait_for_ready)
+        self.target = target
+        self._transport = self._transport_class(connection)
+        self._leases = Leases(connection)
+        self._uploaded: set[str] = set()
+
+    def model(self, name: str, version: str | None = None) -> Handle:
+        """A handle on a model, which follows its newest version unless one is named. It makes no call."""
+        return self._handle(self._transport, name, version, name in self._uploaded)
+
+    @operation
+    def models(self, *, timeout: float | None = None) -> Call[ModelList]:
+        """The models that the server holds."""
+
+        def read(response: pb.ListModelsResponse, _: Buffer) -> ModelList:
+            models = ModelList(map(read_info, response.models))
+            models.problems = dict(sorted(response.problems.items()))
+            return models
+
+        return Call(METHODS["ListModels"], pb.ListModelsRequest(), read, None, timeout, home=True)
+
+    @operation
+    def put_model(
+        self,
+        name: str,
+        *,
+        entities: Gaussian,
+        relations: Gaussian | None = None,
+        similarity: str,
+        exact: bool = True,
+        scale: float = 1.0,
+        inverse_relations: bool = False,
+        entity_labels: Any = None,
+        relation_labels: Any = None,
+        known: Any = None,
+        like: ModelHandle[Any] | None = None,
+        temporary: bool = False,
+        timeout: float | None = None,
+    ) -> Call[Handle]:
+        """Add a model, or replace the one of that name. Returns a handle pinned to this version and this server.
+
+        Without `relations` it is a table of items. `known` is (k, 3) true triples. Labels and known triples
+        that are left out come from the model `like`, if given. A `temporary` model is never written to disk,
+        and the server drops it soon after this client closes or its process dies.
+        """
+        request, packer = pb.PutModelRequest(name=name, temporary=temporary, like=like._ref if like else None), Packer()
+        contents, settings = request.contents, request.contents.settings
+        settings.similarity = enum_code(scoring_pb2.Similarity, similarity, "similarity")
+        settings.exact, settings.scale, settings.inverse_relations = exact, scale, inverse_relations
+        for field, keys in (("entity_labels", entity_labels), ("relation_labels", relation_labels), ("known", known)):
+            if keys is not None:
+                put_keys(packer, getattr(contents, field), keys, field)
+        put_gaussian(packer, contents.entities, entities, "entities")
+        if relations is not None:
+            put_gaussian(packer, contents.relations, relations, "relations")
+
+        def read(response: pb.PutModelResponse, _: Buffer) -> Handle:
+            info = read_info(response.model)
+            self._uploaded.add(name)
+            if temporary:
+                self._leases.keep(name, info.lease_seconds)
+            return self._handle(self._transport, name, info.version, True, info.storage)
+
+        return Call(METHODS["PutModel"], request, read, packer, timeout, long=True, home=True)
+
+    @operation
+    def delete_model(self, name: str, version: str | None = None, *, timeout: float | None = None) -> Call[None]:
+        """Remove a model, and its file if the server has a models folder; with `version`, only that version."""
+
+        def read(_: pb.DeleteModelResponse, __: Buffer) -> None:
+            self._uploaded.discard(name)
+            self._leases.drop(name)
+
+        request = pb.DeleteModelRequest(model=pb.ModelRef(name=name, version=version or ""))
+        return Call(METHODS["DeleteModel"], request, read, None, timeout, home=True)
+
+
+class Client(_Client[Model]):
+    """A client whose calls block. Threads may share it, and it works after a fork and after pickling."""
+
+    _handle, _transport_class = Model, BlockingTransport
+
+    def _send(self, call: Call[T]) -> T:
+        return self._transport.send(call)  # type: ignore[no-any-return]
+
+    def close(self) -> None:
+        self._leases.close()
+        self._transport.close()
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient(_Client[AsyncModel]):
+    """`Client` for asyncio: the same methods, awaited."""
+
+    _handle, _transport_class = AsyncModel, AsyncTransport
+
+    async def _send(self, call: Call[T]) -> T:
+        return await self._transport.send(call)  # type: ignore[no-any-return]
+
+    async def close(self) -> None:
+        self._leases.close()
+        await self._transport.close()
+
+    async def __aenter__(self) -> "AsyncClient":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

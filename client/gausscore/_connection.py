@@ -1,0 +1,116 @@
+"""How a client reaches its servers: targets, credentials, retries, balancing and deadlines."""
+
+import ipaddress
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import grpc
+
+from gausscore._calls import Call
+from gausscore.errors import InvalidArgument
+
+_RETRIES = {
+    "maxAttempts": 5,
+    "initialBackoff": "0.1s",
+    "maxBackoff": "2s",
+    "backoffMultiplier": 3,
+    "retryableStatusCodes": ["UNAVAILABLE"],
+}
+_METHOD_CONFIG = [
+    {"name": [{}], "retryPolicy": _RETRIES},
+    # Repeating one of these, after its reply was lost, could undo or misreport another caller's change.
+    {
+        "name": [
+            {"service": "gausscore.v1.ModelService", "method": f"{verb}Model"} for verb in ("Put", "Update", "Delete")
+        ]
+    },
+]
+_OPTIONS = {
+    "grpc.max_receive_message_length": 1 << 28,
+    "grpc.keepalive_time_ms": 20_000,
+    "grpc.keepalive_timeout_ms": 20_000,
+    "grpc.http2.max_pings_without_data": 0,
+    "grpc.initial_reconnect_backoff_ms": 100,
+    "grpc.max_reconnect_backoff_ms": 1000,
+    "grpc.use_local_subchannel_pool": 1,  # or a new client inherits an old one's wait to reconnect
+}
+
+
+@dataclass(frozen=True)
+class Tls:
+    """PEM files for TLS: the authority to trust, else the system's, and for mutual TLS this client's identity."""
+
+    ca: str | Path | None = None
+    certificate: str | Path | None = None
+    key: str | Path | None = None
+
+    def credentials(self) -> grpc.ChannelCredentials:
+        if bool(self.certificate) != bool(self.key):
+            raise InvalidArgument("mutual TLS needs both a certificate and its key")
+        try:
+            files = [Path(path).read_bytes() if path else None for path in (self.ca, self.key, self.certificate)]
+        except OSError as error:
+            raise InvalidArgument(f"cannot read the TLS file {error.filename}: {error.strerror}") from None
+        return grpc.ssl_channel_credentials(*files)
+
+
+@dataclass(frozen=True)
+class Connection:
+    """A client's settings. It holds no socket, so it survives a fork and pickles."""
+
+    target: str
+    token: str | None = field(repr=False)
+    tls: Tls | None
+    timeout: float | None
+    wait_for_ready: bool
+
+    @staticmethod
+    def checked(
+        target: str, token: str | None, tls: Tls | bool, plain_token: bool, timeout: float | None, wait_for_ready: bool
+    ) -> "Connection":
+        if token and not (token.isascii() and token.isprintable()):
+            raise InvalidArgument("the token must be printable ASCII, without a line break")
+        if token and not (tls or plain_token or is_local(target)):
+            raise InvalidArgument(
+                f"the token would reach {target} unencrypted; pass tls=True, or allow_plain_token=True on a trusted network"
+            )
+        return Connection(target, token or None, Tls() if tls is True else tls or None, timeout, wait_for_ready)
+
+    def open(self, api: Any, home: bool) -> Any:
+        """A channel from `grpc` or `grpc.aio`: to one server if `home`, else over all of the target's addresses."""
+        config = {
+            "methodConfig": _METHOD_CONFIG,
+            "loadBalancingConfig": [{"pick_first" if home else "round_robin": {}}],
+        }
+        options = {**_OPTIONS, "grpc.service_config": json.dumps(config)}
+        if is_local(self.target):
+            options["grpc.enable_http_proxy"] = 0
+        if self.tls:
+            return api.secure_channel(self.target, self.tls.credentials(), list(options.items()))
+        return api.insecure_channel(self.target, list(options.items()))
+
+    def deadline(self, call: Call[Any]) -> float | None:
+        """The seconds that a call may take."""
+        timeout = call.timeout if call.timeout is not None or call.is_large() else self.timeout
+        return None if timeout == math.inf else timeout
+
+    def arguments(self, timeout: float | None) -> dict[str, Any]:
+        metadata = (("authorization", f"Bearer {self.token}"),) if self.token else None
+        return {"timeout": timeout, "metadata": metadata, "wait_for_ready": self.wait_for_ready or None}
+
+
+def is_local(target: str) -> bool:
+    """Whether all of a gRPC target's addresses are this machine's own."""
+    if target.startswith(("unix:", "unix-abstract:")):
+        return True
+    for scheme in ("dns:///", "dns:", "ipv4:", "ipv6:"):
+        target = target.removeprefix(scheme)
+    try:
+        hosts = [urlsplit(f"//{address}").hostname or "" for address in target.split(",")]
+        return all(host == "localhost" or ipaddress.ip_address(host).is_loopback for host in hosts)
+    except ValueError:
+        return False

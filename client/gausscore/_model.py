@@ -1,0 +1,134 @@
+"""A handle on a resident model: its queries, and the calls that read and change it."""
+
+import contextlib
+import copy
+from collections.abc import AsyncIterator, Generator, Iterator
+from typing import Any, Generic, TypeVar
+
+from gausscore._calls import Call, operation
+from gausscore._inputs import put_gaussian, put_keys
+from gausscore._queries import ModelQueries
+from gausscore._replies import read_contents, read_gaussian, read_info
+from gausscore._streams import AsyncStream, BlockingStream
+from gausscore.errors import InvalidArgument
+from gausscore.gaussian import Gaussian
+from gausscore.results import ModelContents, ModelInfo
+from gausscore.v1 import model_service_pb2 as pb
+from gausscore.v1.codec import Buffer, Packer
+
+T = TypeVar("T")
+Handle = TypeVar("Handle", bound="ModelHandle[Any]")
+METHODS = pb.DESCRIPTOR.services_by_name["ModelService"].methods_by_name
+
+
+class ModelHandle(ModelQueries, Generic[Handle]):
+    """A model's name and, if the handle is pinned, its version. `storage` is known on a handle from an upload."""
+
+    def __init__(self, transport: Any, name: str, version: str | None, home: bool, storage: str | None = None) -> None:
+        self.name, self.version, self.storage = name, version, storage
+        self._transport, self._home = transport, home
+        self._ref = pb.ModelRef(name=name, version=version or "")
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r}, version={self.version!r})"
+
+    @operation
+    def info(self, *, timeout: float | None = None) -> Call[ModelInfo]:
+        """The model's version, settings and sizes."""
+        request = pb.GetModelRequest(model=self._ref)
+        return Call(
+            METHODS["GetModel"], request, lambda reply, _: read_info(reply.model), None, timeout, home=self._home
+        )
+
+    @operation
+    def embeddings(
+        self, *, entities: Any = None, relations: Any = None, timeout: float | None = None
+    ) -> Call[Gaussian]:
+        """The Gaussians of some entities, or of some relations, each then followed by its inverse if it has one."""
+        if (entities is None) == (relations is None):
+            raise InvalidArgument("embeddings takes either entities or relations; `read` gives the whole model")
+        request, packer = pb.GetEmbeddingsRequest(model=self._ref), Packer()
+        name, keys = ("entities", entities) if relations is None else ("relations", relations)
+        put_keys(packer, getattr(request, name), keys, name)
+
+        def read(response: pb.GetEmbeddingsResponse, buffer: Buffer) -> Gaussian:
+            return read_gaussian(response.gaussians, buffer)
+
+        return Call(METHODS["GetEmbeddings"], request, read, packer, timeout, home=self._home)
+
+    @operation
+    def read(self, *, timeout: float | None = None) -> Call[ModelContents]:
+        """The whole model, in float32, as it is served."""
+
+        def read(response: pb.ReadModelResponse, buffer: Buffer) -> ModelContents:
+            return read_contents(response.contents, buffer)
+
+        return Call(METHODS["ReadModel"], pb.ReadModelRequest(model=self._ref), read, None, timeout, True, self._home)
+
+    @operation
+    def update(
+        self,
+        *,
+        entities: tuple[Any, Gaussian] | None = None,
+        relations: tuple[Any, Gaussian] | None = None,
+        known: Any = None,
+        add: bool = False,
+        timeout: float | None = None,
+    ) -> Call[Handle]:
+        """Set some rows, given as (keys, Gaussian), and add known triples. Returns a handle on the new version.
+
+        With `add`, new labels make new rows; in a table without labels, so do ids that carry on from its end.
+        """
+        request, packer = pb.UpdateModelRequest(model=self._ref, add=add), Packer()
+        for name, rows in (("entities", entities), ("relations", relations)):
+            if rows is not None:
+                if not isinstance(rows, tuple | list) or len(rows) != 2:
+                    raise InvalidArgument(f"{name} must be a pair: the rows' keys, and their Gaussian", name)
+                put_keys(packer, getattr(request, name).keys, rows[0], name)
+                put_gaussian(packer, getattr(request, name).gaussians, rows[1], name)
+        if known is not None:
+            put_keys(packer, request.known, known, "known")
+
+        def read(response: pb.UpdateModelResponse, _: Buffer) -> Any:
+            info = read_info(response.model)
+            return type(self)(self._transport, info.name, info.version, True, info.storage)
+
+        return Call(METHODS["UpdateModel"], request, read, packer, timeout, long=True, home=True)
+
+    @contextlib.contextmanager
+    def _through(self, stream: BlockingStream | AsyncStream) -> Iterator[Any]:
+        handle: Any = copy.copy(self)
+        handle._send = stream.send
+        try:
+            yield handle
+        finally:
+            del handle._send
+            stream.close()
+
+
+class Model(ModelHandle["Model"]):
+    """A resident model, from `Client.model` or `Client.put_model`. Any number of threads may share it."""
+
+    def _send(self, call: Call[T]) -> T:
+        return self._transport.send(call)  # type: ignore[no-any-return]
+
+    def stream(self) -> contextlib.AbstractContextManager["Model"]:
+        """This model, with its queries sharing one gRPC stream, at about half the cost a call."""
+        return self._through(BlockingStream(self._transport, self._home))
+
+
+class AsyncModel(ModelHandle["AsyncModel"]):
+    """`Model` for asyncio. Awaiting the handle itself checks that the server holds the model."""
+
+    async def _send(self, call: Call[T]) -> T:
+        return await self._transport.send(call)  # type: ignore[no-any-return]
+
+    def __await__(self) -> Generator[Any, None, "AsyncModel"]:
+        yield from self.info().__await__()
+        return self
+
+    @contextlib.asynccontextmanager
+    async def stream(self) -> AsyncIterator["AsyncModel"]:
+        """This model, with its queries sharing one gRPC stream, at about half the cost a call."""
+        with self._through(AsyncStream(self._transport, self._home)) as handle:
+            yield handle

@@ -1,0 +1,230 @@
+"""The calls that question a resident model, described once for both clients."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from gausscore._calls import Call, operation
+from gausscore._inputs import as_keys, is_list, put_keys, put_lists, put_queries
+from gausscore._replies import read_array, read_lists, read_report
+from gausscore.errors import InvalidArgument
+from gausscore.gaussian import Gaussian
+from gausscore.results import Report, ScoreLists, Scores, TopK
+from gausscore.v1 import evaluation_pb2, scoring_pb2
+from gausscore.v1 import query_service_pb2 as pb
+from gausscore.v1.codec import Buffer, Packer
+from gausscore.v1.messages import enum_code, whole_number
+from gausscore.v1.model_service_pb2 import ModelRef
+
+_METHODS = pb.DESCRIPTOR.services_by_name["QueryService"].methods_by_name
+_SHORT_SCANS = 64  # a call that scans for more queries than this is a long one,
+_SHORT_RESULTS = 1 << 16  # and so is one with more results than this
+
+
+class ModelQueries:
+    """Keys are ids (int) or labels (str). Heads, tails and items may instead be a `Gaussian` of new entities.
+
+    Queries come as `heads` and `relations` (asking for tails), `relations` and `tails` (for heads),
+    `heads` and `tails` (for relations) or, on a model without relations, `items`.
+    """
+
+    _ref: ModelRef
+    _home: bool
+
+    def _call(
+        self, method: str, request: Any, read: Any, packer: Packer, timeout: float | None, long: bool
+    ) -> Call[Any]:
+        return Call(_METHODS[method], request, read, packer, timeout, long, self._home)
+
+    @operation
+    def score(self, heads: Any, relations: Any, tails: Any, *, timeout: float | None = None) -> Call[Scores]:
+        """The scores of triples, whose three parts broadcast together. Heads or tails may be Gaussians."""
+        if isinstance(tails, Gaussian):
+            return self._score({"relations": relations, "tails": tails}, heads, "heads", timeout)
+        return self._score({"heads": heads, "relations": relations}, tails, "tails", timeout)
+
+    @operation
+    def score_items(self, queries: Any, items: Any, *, timeout: float | None = None) -> Call[Scores]:
+        """On a model without relations, the similarities of queries and items, which broadcast together."""
+        return self._score({"items": queries}, items, "items", timeout)
+
+    def _score(self, queries: dict[str, Any], answers: Any, field: str, timeout: float | None) -> Call[Scores]:
+        request, packer = pb.ScoreRequest(model=self._ref), Packer()
+        shapes = [
+            *put_queries(packer, request.queries, **queries),
+            put_keys(packer, request.answers, answers, field).shape,
+        ]
+
+        def read(response: pb.ScoreResponse, buffer: Buffer) -> Scores:
+            scores = read_array(response.scores, buffer).view(Scores)
+            scores.version = response.version
+            return scores
+
+        return self._call("Score", request, read, packer, timeout, _size(shapes) > _SHORT_RESULTS)
+
+    @operation
+    def score_candidates(
+        self,
+        *,
+        heads: Any = None,
+        relations: Any = None,
+        tails: Any = None,
+        items: Any = None,
+        candidates: Any,
+        timeout: float | None = None,
+    ) -> Call[ScoreLists]:
+        """The scores of each query's candidates: a list of keys for each query, of any length, or one for all."""
+        request, packer = pb.ScoreCandidatesRequest(model=self._ref), Packer()
+        shapes = put_queries(packer, request.queries, heads=heads, relations=relations, tails=tails, items=items)
+        longest = put_lists(packer, request.candidates, candidates, "candidates")
+
+        def read(response: pb.ScoreCandidatesResponse, buffer: Buffer) -> ScoreLists:
+            scores = ScoreLists(read_lists(response.scores, read_array(response.lengths, buffer).tolist(), buffer))
+            scores.version = response.version
+            return scores
+
+        return self._call("ScoreCandidates", request, read, packer, timeout, _size(shapes) * longest > _SHORT_RESULTS)
+
+    @operation
+    def top_k(
+        self,
+        *,
+        heads: Any = None,
+        relations: Any = None,
+        tails: Any = None,
+        items: Any = None,
+        k: int = 10,
+        candidates: Any = None,
+        exclude: Any = None,
+        exclude_known: bool = True,
+        labels: bool = True,
+        timeout: float | None = None,
+    ) -> Call[TopK]:
+        """Each query's k best answers, the lower id first among equals.
+
+        Answers come from `candidates`, if given, and never from `exclude`: each is a list of keys for
+        each query, or one for all. The model's known answers are left out unless `exclude_known` is false.
+        """
+        k = whole_number(k, "k")
+        request = pb.TopKRequest(model=self._ref, k=k, include_known=not exclude_known, omit_labels=not labels)
+        packer = Packer()
+        count = _size(put_queries(packer, request.queries, heads=heads, relations=relations, tails=tails, items=items))
+        if candidates is not None:
+            put_lists(packer, request.candidates, candidates, "candidates")
+        if exclude is not None:
+            put_lists(packer, request.exclude, exclude, "exclude")
+        return self._call(
+            "TopK", request, _read_top_k, packer, timeout, count > _SHORT_SCANS or count * k > _SHORT_RESULTS
+        )
+
+    @operation
+    def hard_negatives(
+        self, triples: Any, *, side: str = "tail", k: int = 10, candidates: Any = None, timeout: float | None = None
+    ) -> Call[TopK]:
+        """For each of (n, 3) triples, the k best-scoring wrong heads or tails.
+
+        Left out are the model's known answers, and those that these triples themselves give.
+        """
+        keys = as_keys(triples, "triples")
+        if keys.ndim != 2 or keys.shape[1] != 3:
+            raise InvalidArgument(f"triples has shape {keys.shape}; it must be (n, 3)", "triples")
+        enum_code(evaluation_pb2.Side, side, "side")
+        anchors, relations, targets = (keys if side == "tail" else keys[:, ::-1]).T
+        pairs = list(zip(anchors.tolist(), relations.tolist(), strict=True))
+        answers: dict[tuple[Any, Any], list[Any]] = {}
+        for pair, target in zip(pairs, targets.tolist(), strict=True):
+            answers.setdefault(pair, []).append(target)
+        queries = {"heads" if side == "tail" else "tails": anchors, "relations": relations}
+        exclude = [answers[pair] for pair in pairs]
+        describe = vars(ModelQueries)["top_k"].describe
+        call: Call[TopK] = describe(
+            self, **queries, k=k, candidates=candidates, exclude=exclude, labels=keys.dtype == object, timeout=timeout
+        )
+        return call
+
+    @operation
+    def evaluate(
+        self,
+        triples: Any,
+        *,
+        known: Any = None,
+        filtered: bool = True,
+        side: str = "both",
+        ties: str = "realistic",
+        ks: Iterable[int] = (1, 3, 10),
+        candidates: Any = None,
+        head_candidates: Any = None,
+        tail_candidates: Any = None,
+        head_negatives: Any = None,
+        tail_negatives: Any = None,
+        skip_unknown: bool = False,
+        by_relation: bool = False,
+        bootstrap: int = 0,
+        confidence: float = 0.95,
+        seed: int = 0,
+        on_progress: Callable[[int, int], object] | None = None,
+        timeout: float | None = None,
+    ) -> Call[Report]:
+        """Rank the head and the tail of each of (n, 3) triples.
+
+        Filtering removes the other answers among the model's triples, `known` (one (k, 3) array, or a list
+        of them) and `triples`. Each of the three candidate arguments is a list of keys, or a mapping from
+        relation to such a list. Negatives are (n, K) keys, each triple's own candidates. `bootstrap` is a
+        number of resamples. `on_progress(done, total)` hears of the queries ranked so far.
+        """
+        request = evaluation_pb2.EvaluateRequest(
+            model=self._ref,
+            raw=not filtered,
+            side=None if side == "both" else enum_code(evaluation_pb2.Side, side, "side"),
+            ties=enum_code(scoring_pb2.Ties, ties, "ties"),
+            ks=[whole_number(k, "ks") for k in ks],
+            skip_unknown=skip_unknown,
+            by_relation=by_relation,
+        )
+        if bootstrap:
+            request.bootstrap.samples, request.bootstrap.confidence = whole_number(bootstrap, "bootstrap"), confidence
+            request.bootstrap.seed = seed
+        packer = Packer()
+        keys = put_keys(packer, request.triples, triples, "triples")
+        for part in _parts(known):
+            put_keys(packer, request.known.add(), part, "known")
+        for name, negatives in (("head_negatives", head_negatives), ("tail_negatives", tail_negatives)):
+            if negatives is not None:
+                put_keys(packer, getattr(request, name), negatives, name)
+        for code, sets in enumerate((candidates, head_candidates, tail_candidates)):
+            for relation, entities in sets.items() if isinstance(sets, Mapping) else [(None, sets)]:
+                if entities is not None:
+                    message = request.candidates.add(side=code)
+                    put_keys(packer, message.entities, entities, "candidates")
+                    if relation is not None:
+                        put_keys(packer, message.relation, relation, "candidates")
+
+        call = self._call(
+            "Evaluate", request, lambda reply, buffer: read_report(reply.report, buffer, keys), packer, timeout, True
+        )
+        call.on_progress = on_progress
+        return call
+
+
+def _size(shapes: list[tuple[int, ...]]) -> int:
+    """The size that shapes broadcast to. The server is the one to complain if they do not."""
+    axes = max(map(len, shapes), default=0)
+    return math.prod(max(shape[-i] for shape in shapes if len(shape) >= i) for i in range(1, axes + 1))
+
+
+def _parts(known: Any) -> list[Any]:
+    """Known triples as a list of arrays, whether they came as one or as several."""
+    if isinstance(known, list | tuple) and known and is_list(known[0]) and all(map(is_list, known[0][:1])):
+        return list(known)
+    return [] if known is None else [known]
+
+
+def _read_top_k(response: pb.TopKResponse, buffer: Buffer) -> TopK:
+    lengths = read_array(response.lengths, buffer).tolist()
+    labels = read_lists(response.labels, lengths, buffer) if response.HasField("labels") else None
+    return TopK(
+        read_lists(response.ids, lengths, buffer),
+        read_lists(response.scores, lengths, buffer),
+        labels,
+        response.version,
+    )

@@ -1,0 +1,164 @@
+"""Many calls on one gRPC stream, matched to their responses by id, from any number of threads or tasks."""
+
+import asyncio
+import concurrent.futures
+import itertools
+import queue
+import threading
+from collections.abc import AsyncIterator
+from typing import Any, TypeVar
+
+import grpc
+
+from gausscore._calls import STREAM, STREAM_FIELDS, Call, Inbox, translate
+from gausscore._transports import AsyncTransport, BlockingTransport
+from gausscore.errors import Cancelled, DeadlineExceeded, Error, Unavailable
+
+T = TypeVar("T")
+
+
+class _Line:
+    """One open stream, and the futures of the calls that wait on it."""
+
+    def __init__(self, outbox: Any) -> None:
+        self.outbox = outbox
+        self.rpc: Any = None
+        self.waiting: dict[int, Any] = {}
+        self.failure: Error | None = None
+        self._inbox = Inbox()
+
+    def deliver(self, message: Any) -> None:
+        if (response := self._inbox.add(message)) and (future := self.waiting.pop(response[0].id, None)):
+            future.done() or future.set_result(response)
+
+    def fail(self, failure: Error) -> None:
+        self.failure = self.failure or failure
+        self.outbox.put_nowait(None)
+        while self.waiting:
+            future = self.waiting.popitem()[1]
+            future.done() or future.set_exception(self.failure)
+
+
+class _Stream:
+    """Small queries go on the stream, which reopens after a failure; other calls go their usual way."""
+
+    def __init__(self, transport: Any, home: bool) -> None:
+        self._transport, self._home = transport, home
+        self._numbers = itertools.count()
+        self._line: _Line | None = None
+
+    def _open(self) -> _Line:
+        raise NotImplementedError
+
+    def _post(self, call: Call[T], future: Any) -> tuple[Call[T], float | None]:
+        """Send a call, whose response will resolve `future`; return it as it travels, with its timeout."""
+        if self._line is None or self._line.failure:
+            self._line = self._open()
+        timeout = self._transport.connection.deadline(call)
+        call = call.on_stream(next(self._numbers), timeout)
+        self._line.waiting[call.request.id] = future
+        self._line.outbox.put_nowait(call.request)
+        return call, timeout
+
+    def _start(self, requests: Any) -> Any:
+        return self._transport.stub(STREAM, self._home)(requests, **self._transport.connection.arguments(None))
+
+    def _ended(self, error: grpc.RpcError | None) -> Error:
+        return (
+            translate(error, self._transport.connection.target) if error else Unavailable("the server ended the stream")
+        )
+
+    def _hang_up(self) -> None:
+        if self._line:
+            self._line.fail(Cancelled("the stream is closed"))
+            self._line.rpc.cancel()
+
+
+def _rides(call: Call[Any]) -> bool:
+    return call.method.name in STREAM_FIELDS and not call.is_large()
+
+
+class BlockingStream(_Stream):
+    def __init__(self, transport: BlockingTransport, home: bool) -> None:
+        super().__init__(transport, home)
+        self._lock = threading.Lock()
+
+    def send(self, call: Call[T]) -> T:
+        if not _rides(call):
+            return self._transport.send(call)  # type: ignore[no-any-return]
+        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        with self._lock:
+            call, timeout = self._post(call, future)
+        try:
+            response = future.result(timeout)
+        except concurrent.futures.TimeoutError:
+            raise DeadlineExceeded(f"no answer within {timeout} s") from None
+        return call.read(*response)
+
+    def close(self) -> None:
+        with self._lock:
+            self._hang_up()
+
+    def _open(self) -> _Line:
+        line = _Line(queue.SimpleQueue())
+        line.rpc = self._start(iter(line.outbox.get, None))
+        threading.Thread(target=self._listen, args=(line,), name="gausscore-stream", daemon=True).start()
+        return line
+
+    def _listen(self, line: _Line) -> None:
+        failure = self._ended(None)
+        try:
+            for message in line.rpc:
+                with self._lock:
+                    line.deliver(message)
+        except grpc.RpcError as error:
+            failure = self._ended(error)
+        with self._lock:
+            line.fail(failure)
+
+
+class AsyncStream(_Stream):
+    def __init__(self, transport: AsyncTransport, home: bool) -> None:
+        super().__init__(transport, home)
+
+    async def send(self, call: Call[T]) -> T:
+        if not _rides(call):
+            return await self._transport.send(call)  # type: ignore[no-any-return]
+        loop = asyncio.get_running_loop()
+        future = loop.create_future()
+        call, timeout = self._post(call, future)
+
+        def expire() -> None:
+            if not future.done():
+                future.set_exception(DeadlineExceeded(f"no answer within {timeout} s"))
+
+        timer = None if timeout is None else loop.call_later(timeout, expire)
+        try:
+            return call.read(*await future)
+        finally:
+            if timer:
+                timer.cancel()
+
+    def close(self) -> None:
+        self._hang_up()
+
+    def _open(self) -> _Line:
+        line = _Line(asyncio.Queue())
+
+        async def requests() -> AsyncIterator[Any]:
+            while (request := await line.outbox.get()) is not None:
+                yield request
+
+        line.rpc = self._start(requests())
+        self._listener = asyncio.create_task(self._listen(line))
+        return line
+
+    async def _listen(self, line: _Line) -> None:
+        failure = self._ended(None)
+        try:
+            async for message in line.rpc:
+                line.deliver(message)
+        except grpc.RpcError as error:
+            failure = self._ended(error)
+        finally:
+            line.fail(failure)

@@ -1,0 +1,172 @@
+"""What the calls on a resident model return."""
+
+import csv
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gausscore.gaussian import Gaussian
+from gausscore.metrics import Metrics
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """One version of a resident model. `storage` is "disk", "memory" or "temporary"."""
+
+    name: str
+    version: str
+    similarity: str
+    exact: bool
+    scale: float
+    inverse_relations: bool
+    entities: int
+    relations: int
+    dimension: int
+    known_triples: int
+    has_entity_labels: bool
+    has_relation_labels: bool
+    bytes: int
+    device: str
+    storage: str
+    lease_seconds: float
+
+
+class ModelList(list[ModelInfo]):
+    """A server's models, by name."""
+
+    problems: dict[str, str]
+    """For each model whose file could not be loaded, why."""
+
+
+@dataclass(frozen=True)
+class ModelContents:
+    """A model as it is served. `client.put_model(name, **vars(contents))` uploads the same version."""
+
+    entities: Gaussian
+    relations: Gaussian | None
+    similarity: str
+    exact: bool
+    scale: float
+    inverse_relations: bool
+    entity_labels: list[str] | None
+    relation_labels: list[str] | None
+    known: NDArray[np.int64] | None
+
+
+class Scores(np.ndarray[Any, np.dtype[np.float32]]):
+    """An array of scores that also names the model version that gave them."""
+
+    version: str = ""
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        return array[()] if return_scalar else array.view(np.ndarray)  # what is computed from it is plain
+
+
+class ScoreLists(list[NDArray[np.float32]]):
+    """One array of scores a query."""
+
+    version: str
+
+
+@dataclass(frozen=True)
+class TopK:
+    """The best answers: one array a query, best first, up to k long. `labels` is None if the model has none."""
+
+    ids: list[NDArray[np.int64]]
+    scores: list[NDArray[np.float32]]
+    labels: list[NDArray[np.object_]] | None
+    version: str
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """Bootstrap confidence intervals, each (low, high)."""
+
+    mrr: tuple[float, float]
+    mean_rank: tuple[float, float]
+    hits: dict[int, tuple[float, float]]
+
+
+@dataclass(frozen=True, repr=False)
+class SideMetrics(Metrics):
+    """One side's metrics, with `ranks` and `candidates` for each query. "both" has the head queries first."""
+
+    optimistic_ranks: NDArray[np.int64] | None = field(default=None, compare=False)
+    pessimistic_ranks: NDArray[np.int64] | None = field(default=None, compare=False)
+    intervals: Intervals | None = field(default=None, compare=False)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {**super().as_dict(), **({"intervals": asdict(self.intervals)} if self.intervals else {})}
+
+
+@dataclass(frozen=True)
+class Group:
+    """The metrics of one relation's test triples, or one relation type's. A side not ranked is None."""
+
+    both: Metrics
+    head: Metrics | None
+    tail: Metrics | None
+    relation_type: str
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of an evaluation. A side not ranked is None."""
+
+    both: SideMetrics
+    head: SideMetrics | None
+    tail: SideMetrics | None
+    version: str
+    known: dict[str, int]
+    """How many triples from each source filtered the candidates: "model", "caller" and "evaluated"."""
+    triples: NDArray[Any] = field(repr=False)
+    """The test triples that were ranked, as the caller gave them."""
+    skipped: NDArray[np.int64]
+    """The positions of the test triples skipped for an unknown label."""
+    skipped_known: int
+    by_relation: dict[str, Group]
+    by_relation_type: dict[str, Group]
+
+    def as_dict(self) -> dict[str, Any]:
+        """Everything but the single ranks, ready for JSON."""
+        summary = {
+            **{name: side.as_dict() for name, side in _sides(self).items()},
+            "version": self.version,
+            "ties": self.both.ties,
+            "triples": len(self.triples),
+            "known": self.known,
+            "skipped": {"test": len(self.skipped), "known": self.skipped_known},
+        }
+        for title, groups in (("by_relation", self.by_relation), ("by_relation_type", self.by_relation_type)):
+            for name, group in groups.items():
+                sides = {side: metrics.as_dict() for side, metrics in _sides(group).items()}
+                summary.setdefault(title, {})[name] = {"type": group.relation_type, **sides}
+        return summary
+
+    def save_ranks(self, path: str | Path) -> None:
+        """Write a CSV file with each triple's ranks and candidate counts.
+
+        A label that a spreadsheet would run as a formula gets an apostrophe in front.
+        """
+        columns = {
+            name: [_inert(key) for key in keys] for name, keys in zip(_TRIPLE, self.triples.T.tolist(), strict=True)
+        }
+        for name, side in _sides(self).items():
+            if name != "both":
+                columns |= {f"{name}_rank": side.ranks.tolist(), f"{name}_candidates": side.candidates.tolist()}
+        with Path(path).open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([list(columns), *zip(*columns.values(), strict=True)])
+
+
+_TRIPLE = ("head", "relation", "tail")
+
+
+def _sides(result: Report | Group) -> dict[str, Any]:
+    return {name: side for name in ("both", "head", "tail") if (side := getattr(result, name)) is not None}
+
+
+def _inert(key: int | str) -> int | str:
+    return f"'{key}" if isinstance(key, str) and key.startswith(("=", "+", "-", "@", "\t", "\r")) else key

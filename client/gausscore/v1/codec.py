@@ -1,0 +1,171 @@
+"""NumPy arrays to and from `Tensor` messages, with a payload in chunks for what outgrows a message."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from gausscore.errors import InvalidArgument
+from gausscore.v1 import tensor_pb2 as pb
+
+Array: TypeAlias = NDArray[Any]
+Buffer: TypeAlias = NDArray[np.uint8] | None
+"""A message's payload, once all its chunks have come."""
+
+CHUNK_BYTES = 1 << 20
+MAX_AXES = 16
+BFLOAT16 = np.dtype([("bfloat16", "<u2")])
+"""Stands for bfloat16, which NumPy lacks, in the client. The server has the real type, from ml_dtypes."""
+
+_NAMES = {code: name.removeprefix("DATA_TYPE_").lower() for name, code in pb.DataType.items() if code}
+_NAMES[pb.DATA_TYPE_STRING] = "object"
+_CODES: dict[np.dtype[Any], Any] = {np.dtype(name): code for code, name in _NAMES.items() if name != "bfloat16"}
+_CODES[BFLOAT16] = pb.DATA_TYPE_BFLOAT16
+_STRINGS_AT_ONCE = 1 << 15  # work on text holds the GIL, so it is done in pieces
+_FEW_STRINGS = 4096
+
+
+class Packer:
+    """Fills the tensors of one message. What does not fit in `room` bytes becomes its payload."""
+
+    def __init__(self, room: float = CHUNK_BYTES) -> None:
+        self.size = 0
+        self._room = room
+        self._pieces: list[Iterable[Array]] = []
+
+    def put(self, tensor: pb.Tensor, array: Array) -> None:
+        """Fill `tensor` with numbers, or with an object array of text. A payload refers to the array, uncopied."""
+        tensor.dtype = _CODES[array.dtype]
+        tensor.shape.extend(array.shape)
+        if array.dtype == object:
+            texts = array.ravel().tolist()
+            if len(texts) <= _FEW_STRINGS and (size := 4 * (len(texts) + sum(map(len, texts)))) <= self._room:
+                self._room -= size
+                tensor.strings.extend(texts)
+                return
+            pieces = (
+                pb.Tensor(strings=texts[i : i + _STRINGS_AT_ONCE]) for i in range(0, len(texts), _STRINGS_AT_ONCE)
+            )
+            array = np.frombuffer(b"".join(piece.SerializeToString() for piece in pieces), np.uint8)
+        if array.nbytes <= self._room:
+            self._room -= array.nbytes
+            tensor.data = array.tobytes()
+        else:
+            self._defer(tensor, array.nbytes, _blocks(array))
+
+    def put_lazily(self, tensor: pb.Tensor, shape: tuple[int, ...], blocks: Iterable[NDArray[np.float32]]) -> None:
+        """Fill `tensor` with blocks of rows that are made only as they are sent."""
+        tensor.dtype = pb.DATA_TYPE_FLOAT32
+        tensor.shape.extend(shape)
+        self._defer(tensor, 4 * math.prod(shape), blocks)
+
+    def chunks(self) -> Iterator[bytes]:
+        """The payload, once."""
+        for piece in self._pieces:
+            for block in piece:
+                flat = np.ascontiguousarray(block).reshape(-1).view(np.uint8)
+                for start in range(0, len(flat), CHUNK_BYTES):
+                    yield flat[start : start + CHUNK_BYTES].tobytes()
+
+    def _defer(self, tensor: pb.Tensor, length: int, blocks: Iterable[Array]) -> None:
+        padding = np.zeros(-self.size % 8, np.uint8)
+        tensor.range.offset, tensor.range.length = self.size + len(padding), length
+        self.size += len(padding) + length
+        self._pieces += [[padding], blocks]
+
+
+def _blocks(array: Array) -> Iterator[Array]:
+    """An array in pieces small enough that making each contiguous costs no memory to speak of."""
+    if array.flags.c_contiguous or array.nbytes <= CHUNK_BYTES:
+        yield array
+    elif rows := CHUNK_BYTES * len(array) // array.nbytes:
+        yield from (array[start : start + rows] for start in range(0, len(array), rows))
+    else:
+        for row in array:
+            yield from _blocks(row)
+
+
+class Assembly:
+    """A payload while its chunks arrive. Memory is touched only as they do."""
+
+    def __init__(self, size: int) -> None:
+        self.buffer = np.empty(size, np.uint8)
+        self.missing = size
+
+    def add(self, chunk: bytes | memoryview) -> None:
+        if not 0 < len(chunk) <= self.missing:
+            raise InvalidArgument(f"a chunk has {len(chunk)} bytes, where 1 to {self.missing} are due", "payload")
+        start = len(self.buffer) - self.missing
+        self.buffer[start : start + len(chunk)] = np.frombuffer(chunk, np.uint8)
+        self.missing -= len(chunk)
+
+
+def layout(tensor: pb.Tensor, field: str) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    """The type and shape that a tensor declares."""
+    shape, listed = tuple(tensor.shape), len(tensor.floats) + len(tensor.ints) + len(tensor.strings)
+    if shape and (len(shape) > MAX_AXES or min(shape) < 0 or math.prod(filter(None, shape)) >= 2**56):
+        raise InvalidArgument(f"{field}.shape is {shape[:MAX_AXES]}; it needs up to {MAX_AXES} sane lengths", field)
+    name = _NAMES.get(tensor.dtype)
+    if not tensor.dtype and listed:
+        name = "object" if tensor.strings else "int64" if tensor.ints else "float64"
+    if name is None:
+        raise InvalidArgument(
+            f"{field} is missing, or its dtype is unset; it needs values, and with bytes a dtype", field
+        )
+    return np.dtype(name), (listed,) if listed and not shape else shape
+
+
+def check_length(length: int, dtype: np.dtype[Any], shape: tuple[int, ...], field: str) -> None:
+    if dtype != object and length != (needed := dtype.itemsize * math.prod(shape)):
+        raise InvalidArgument(f"{field} has {length} bytes, but {dtype} of shape {shape} takes {needed}", field)
+
+
+def check_range(tensor: pb.Tensor, payload_size: int, field: str) -> None:
+    if tensor.range.offset % 8 or tensor.range.offset + tensor.range.length > payload_size:
+        raise InvalidArgument(
+            f"{field}.range must start at a multiple of 8, and end within the payload's {payload_size} bytes", field
+        )
+
+
+def unpack(tensor: pb.Tensor, buffer: Buffer, field: str) -> Array:
+    """A tensor's values, uncopied where possible, and so perhaps read-only. Text gives an object array."""
+    dtype, shape = layout(tensor, field)
+    data: Any = tensor.data
+    lists = [values for values in (tensor.floats, tensor.ints, tensor.strings) if values]
+    if len(lists) + bool(data) + (ranged := tensor.HasField("range")) > 1:
+        raise InvalidArgument(f"{field} may set only one of data, floats, ints, strings and range", field)
+    if lists:
+        return _from_list(tensor, lists[0], dtype, shape, field)
+    if ranged:
+        check_range(tensor, 0 if buffer is None else len(buffer), field)
+        data = b"" if buffer is None else buffer[tensor.range.offset : tensor.range.offset + tensor.range.length]
+    return from_bytes(data, dtype, shape, field)
+
+
+def from_bytes(data: Any, dtype: np.dtype[Any], shape: tuple[int, ...], field: str) -> Array:
+    if dtype == object:
+        try:
+            texts = pb.Tensor.FromString(bytes(data))
+        except DecodeError:
+            raise InvalidArgument(f"{field} does not hold a Tensor with UTF-8 strings", field) from None
+        return _from_list(texts, texts.strings, dtype, shape, field)
+    check_length(len(data), dtype, shape, field)
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def _from_list(tensor: pb.Tensor, values: Any, dtype: np.dtype[Any], shape: tuple[int, ...], field: str) -> Array:
+    if len(values) != math.prod(shape):
+        raise InvalidArgument(f"{field} has {len(values)} values, but shape {shape} takes {math.prod(shape)}", field)
+    if values and ((dtype == object) != bool(tensor.strings) or (tensor.floats and dtype.kind in "iu")):
+        raise InvalidArgument(f"{field} has a list of values that does not suit its dtype", field)
+    array = np.empty(len(values), dtype)
+    try:
+        with np.errstate(over="ignore"):  # an infinity gets its own error, with its position
+            for start in range(0, len(array), _STRINGS_AT_ONCE):
+                array[start : start + _STRINGS_AT_ONCE] = values[start : start + _STRINGS_AT_ONCE]
+    except OverflowError:
+        raise InvalidArgument(f"{field} has a value that {dtype} cannot hold", field) from None
+    return array.reshape(shape)

@@ -1,0 +1,84 @@
+"""What both ends of a call read alike: methods, enums, counts, metrics and failures."""
+
+import dataclasses
+from functools import cache
+from typing import Any
+
+from google.protobuf.descriptor import MethodDescriptor
+from google.protobuf.descriptor_pb2 import MethodDescriptorProto
+
+from gausscore import errors
+from gausscore.metrics import Metrics
+from gausscore.v1 import query_service_pb2, scoring_pb2
+
+FAILURE_TRAILER = "gausscore-failure-bin"
+_MESSAGE_BYTES = 1000  # gRPC drops a status whose trailers pass a few kilobytes
+_TOTALS = [field.name for field in dataclasses.fields(Metrics) if field.compare and field.name != "ties"]
+
+
+@cache
+def streaming(method: MethodDescriptor) -> tuple[bool, bool]:
+    """Whether a method's requests, and its responses, are streams."""
+    proto = MethodDescriptorProto()
+    method.CopyToProto(proto)
+    return proto.client_streaming, proto.server_streaming
+
+
+@cache
+def _names(enum: Any) -> dict[str, int]:
+    prefix = enum.Name(0).removesuffix("UNSPECIFIED")
+    return {name.removeprefix(prefix).lower(): code for name, code in enum.items() if code}
+
+
+def enum_code(enum: Any, name: str, field: str) -> Any:
+    """The code of a name as users type it: "kl" for SIMILARITY_KL."""
+    names = _names(enum)
+    if name not in names:
+        raise errors.InvalidArgument(f"{field} is {name!r}; it must be one of {', '.join(names)}", field)
+    return names[name]
+
+
+def enum_name(enum: Any, code: int, field: str, default: str | None = None) -> str:
+    """The name of a code. An unset one is an error, unless the field has a default."""
+    names = _names(enum)
+    name = next((name for name in names if names[name] == code), None) if code else default
+    if name is None:
+        raise errors.InvalidArgument(f"{field} is {code or 'unset'}; it must be one of {', '.join(names)}", field)
+    return name
+
+
+def whole_number(value: Any, field: str) -> int:
+    """A count from 1 up, such as k."""
+    if not hasattr(value, "__index__") or not 1 <= value < 2**63:
+        raise errors.InvalidArgument(f"{field} is {value!r}; it must be a whole number, 1 or more", field)
+    return int(value)
+
+
+def write_metrics(metrics: Metrics) -> scoring_pb2.RankMetrics:
+    totals = scoring_pb2.RankTotals(
+        ties=enum_code(scoring_pb2.Ties, metrics.ties, "ties"), **{name: getattr(metrics, name) for name in _TOTALS}
+    )
+    return scoring_pb2.RankMetrics(
+        mrr=metrics.mrr,
+        mean_rank=metrics.mean_rank,
+        hits=metrics.hits,
+        adjusted_mean_rank_index=metrics.adjusted_mean_rank_index,
+        mean_positive_score=metrics.mean_positive_score,
+        mean_negative_score=metrics.mean_negative_score,
+        totals=totals,
+    )
+
+
+def read_metrics(message: scoring_pb2.RankMetrics) -> Metrics:
+    totals = {name: getattr(message.totals, name) for name in _TOTALS}
+    totals["hit_sums"] = dict(sorted(totals["hit_sums"].items()))
+    return Metrics(ties=enum_name(scoring_pb2.Ties, message.totals.ties, "ties"), **totals)
+
+
+def write_failure(error: errors.Error) -> query_service_pb2.Failure:
+    message = str(error).encode(errors="replace")[:_MESSAGE_BYTES].decode(errors="ignore")
+    return query_service_pb2.Failure(status=error.status, message=message, field=error.field or "", index=error.index)
+
+
+def read_failure(failure: query_service_pb2.Failure) -> errors.Error:
+    return errors.for_status(failure.status)(failure.message, failure.field or None, tuple(failure.index) or None)

@@ -1,0 +1,1 @@
+"""The `gausscore` command: one module a subcommand."""

@@ -1,0 +1,165 @@
+"""`gausscore serve`: run the server until SIGTERM or an interrupt."""
+
+import asyncio
+import enum
+import gc
+import logging
+import signal
+import sys
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gausscore.errors import InvalidArgument, Unavailable
+from gausscore_server.cli import logs
+from gausscore_server.engine.limits import Limits
+
+if TYPE_CHECKING:
+    from gausscore_server.rpc.server import Config
+
+log = logging.getLogger(__name__)
+_SWITCH_SECONDS = 0.0005  # how long a worker thread may keep the GIL from the event loop
+
+
+class Level(str, enum.Enum):
+    debug = "debug"
+    info = "info"
+    warning = "warning"
+    error = "error"
+
+
+def _option(panel: str, name: str, meaning: str, **more: Any) -> Any:
+    variable = f"GAUSSCORE_{name.upper().replace('-', '_')}"
+    return typer.Option(f"--{name}", envvar=variable, help=meaning, rich_help_panel=panel, **more)
+
+
+def _limit(name: str, meaning: str, least: float = 1) -> Any:
+    return _option("Limits", name, meaning, min=least)
+
+
+def serve(
+    context: typer.Context,
+    models_dir: Annotated[
+        Path | None,
+        typer.Argument(envvar="GAUSSCORE_MODELS_DIR", help="Model files to serve and follow; uploads are saved here."),
+    ] = None,
+    host: Annotated[str, _option("Server", "host", "The address; any but loopback needs credentials.")] = "127.0.0.1",
+    port: Annotated[int, _option("Server", "port", "The gRPC port; 0 picks a free one.", min=0, max=65535)] = 50051,
+    metrics_port: Annotated[
+        int, _option("Server", "metrics-port", "Prometheus's port; 0 picks a free one, -1 none.", min=-1, max=65535)
+    ] = 9464,
+    device: Annotated[str, _option("Server", "device", "auto, cpu, cuda or cuda:N.")] = "auto",
+    grace_seconds: Annotated[
+        float, _option("Server", "grace-seconds", "How long calls may finish after SIGTERM.", min=0)
+    ] = 25,
+    max_connection_seconds: Annotated[
+        float,
+        _option(
+            "Server",
+            "max-connection-seconds",
+            "When clients reconnect, to find new replicas; 0 is never.",
+            min=0,
+            max=2e6,
+        ),
+    ] = 0,
+    log_level: Annotated[
+        Level, _option("Server", "log-level", "debug logs every call.", case_sensitive=False)
+    ] = Level.info,
+    query_token: Annotated[
+        str, _option("Access", "query-token", "A token that may query. Prefer the variable, or a file.")
+    ] = "",
+    query_token_file: Annotated[Path | None, _option("Access", "query-token-file", "Such tokens, one a line.")] = None,
+    admin_token: Annotated[str, _option("Access", "admin-token", "A token that may also change models.")] = "",
+    admin_token_file: Annotated[Path | None, _option("Access", "admin-token-file", "Such tokens, one a line.")] = None,
+    allow_anonymous: Annotated[
+        bool, _option("Access", "allow-anonymous", "Let callers without a token query.")
+    ] = False,
+    tls_certificate: Annotated[
+        Path | None, _option("Access", "tls-certificate", "The server's PEM certificate chain.")
+    ] = None,
+    tls_key: Annotated[Path | None, _option("Access", "tls-key", "Its PEM key.")] = None,
+    tls_client_ca: Annotated[
+        Path | None, _option("Access", "tls-client-ca", "Require client certificates from this authority.")
+    ] = None,
+    max_request_bytes: Annotated[
+        int, _limit("max-request-bytes", "One request, but for an upload's tables.")
+    ] = Limits.max_request_bytes,
+    max_result_bytes: Annotated[int, _limit("max-result-bytes", "One result.")] = Limits.max_result_bytes,
+    max_queue_bytes: Annotated[
+        int, _limit("max-queue-bytes", "All requests and results in progress.")
+    ] = Limits.max_queue_bytes,
+    max_queue_calls: Annotated[int, _limit("max-queue-calls", "Calls in progress.")] = Limits.max_queue_calls,
+    max_queue_seconds: Annotated[
+        float, _limit("max-queue-seconds", "Estimated work of waiting online calls.", 0)
+    ] = Limits.max_queue_seconds,
+    max_long_jobs: Annotated[int, _limit("max-long-jobs", "Evaluations and other long calls.")] = Limits.max_long_jobs,
+    max_models: Annotated[int, _limit("max-models", "Resident models.")] = Limits.max_models,
+    max_model_bytes: Annotated[
+        int, _limit("max-model-bytes", "One model's tables; 0 is whatever fits.", 0)
+    ] = Limits.max_model_bytes,
+    stall_seconds: Annotated[
+        float, _limit("stall-seconds", "The wait for a caller's next message.", 0.1)
+    ] = Limits.stall_seconds,
+    lease_seconds: Annotated[
+        float, _limit("lease-seconds", "A temporary model's life without a call.", 0.1)
+    ] = Limits.lease_seconds,
+) -> None:
+    """Serve models over gRPC, and metrics to Prometheus."""
+    import uvloop
+
+    from gausscore_server.rpc.access import Access
+    from gausscore_server.rpc.server import Config
+
+    logs.configure(log_level.value)
+    tokens = _tokens(query_token, query_token_file), _tokens(admin_token, admin_token_file)
+    config = Config(
+        host=host,
+        port=port,
+        device=device,
+        folder=models_dir,
+        limits=Limits(**{field.name: context.params[field.name] for field in fields(Limits)}),
+        access=Access(*tokens, allow_anonymous, tls_certificate, tls_key, tls_client_ca),
+        grace_seconds=grace_seconds,
+        max_connection_seconds=max_connection_seconds,
+    )
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    uvloop.run(_serve_until_signal(config, metrics_port))
+
+
+def _tokens(token: str, file: Path | None) -> tuple[str, ...]:
+    try:
+        lines = file.read_text("utf-8-sig").split() if file else []
+    except (OSError, ValueError) as error:
+        raise InvalidArgument(
+            f"cannot read the token file {file}: {getattr(error, 'strerror', 'it is not text')}"
+        ) from None
+    if file and not lines:
+        raise InvalidArgument(f"the token file {file} is empty")
+    return (*token.split(), *lines)
+
+
+async def _serve_until_signal(config: "Config", metrics_port: int) -> None:
+    from prometheus_client import start_http_server
+
+    from gausscore_server.engine.telemetry import Telemetry
+    from gausscore_server.rpc.server import serving
+
+    stop, telemetry = asyncio.Event(), Telemetry()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with serving(config, telemetry) as target:
+        facts: dict[str, Any] = {"address": target}
+        if metrics_port >= 0:
+            try:
+                facts["metrics_port"] = start_http_server(metrics_port, config.host.strip("[]"), telemetry.registry)[
+                    0
+                ].server_port
+            except OSError as error:
+                raise Unavailable(
+                    f"cannot serve metrics on port {metrics_port} (--metrics-port): {error.strerror}"
+                ) from None
+        gc.freeze()  # a full collection over all that is imported would stall calls for a tenth of a second
+        log.info("ready", extra=facts)
+        await stop.wait()

@@ -1,0 +1,76 @@
+"""The models being served, by name. Only the event loop changes it, so a swap is one assignment."""
+
+import difflib
+import logging
+import time
+from dataclasses import dataclass, field
+
+from gausscore.errors import FailedPrecondition, InvalidArgument, NotFound, quote
+from gausscore_server.models.model import Model
+
+log = logging.getLogger(__name__)
+MAX_NAME_BYTES = 128
+
+
+@dataclass
+class Resident:
+    """A model under its name. `storage` is "disk", "memory" or "temporary"."""
+
+    name: str
+    model: Model
+    storage: str
+    used: float = field(default_factory=time.monotonic)
+
+
+def check_name(name: str) -> None:
+    """A name must be safe as a file's name in the models folder, and in a log."""
+    if (
+        not (name.isprintable() and 0 < len(name.encode()) <= MAX_NAME_BYTES)
+        or name[0] == "."
+        or set(name) & set("/\\")
+    ):
+        raise InvalidArgument(
+            f"{quote(name)} cannot name a model: use up to {MAX_NAME_BYTES} bytes of printable text,"
+            " without a slash, a backslash or a leading dot",
+            "name",
+        )
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.residents: dict[str, Resident] = {}
+        self.problems: dict[str, str] = {}
+        """Why the file of a model could not be loaded."""
+
+    def get(self, name: str, version: str = "") -> Resident:
+        resident = self.residents.get(name)
+        if resident is None:
+            near = difflib.get_close_matches(name[:MAX_NAME_BYTES], self.residents, n=5, cutoff=0)
+            hint = self.problems.get(name) or (f"it holds {', '.join(map(quote, near))}" if near else "it holds none")
+            more = ", …" if len(self.residents) > len(near) and name not in self.problems else ""
+            raise NotFound(f"the server has no model {quote(name)}: {hint}{more}", "model")
+        if version and version != resident.model.version:
+            raise FailedPrecondition(
+                f"model {quote(name)} is at version {resident.model.version}, not {quote(version)}; ask for it by"
+                " name alone to follow its newest version",
+                "model",
+            )
+        resident.used = time.monotonic()
+        return resident
+
+    def install(self, name: str, model: Model, storage: str) -> Resident:
+        """Serve a model. Calls already running keep the version that they began with."""
+        resident = self.residents[name] = Resident(name, model, storage)
+        self.problems.pop(name, None)
+        log.info("serving a model", extra={"model": name, "version": model.version, "storage": storage})
+        return resident
+
+    def remove(self, name: str, reason: str) -> None:
+        self.problems.pop(name, None)
+        if self.residents.pop(name, None):
+            log.info("removed a model", extra={"model": name, "reason": reason})
+
+    def expire(self, lease_seconds: float) -> None:
+        for resident in list(self.residents.values()):
+            if resident.storage == "temporary" and time.monotonic() - resident.used > lease_seconds:
+                self.remove(resident.name, "its lease ran out")

@@ -1,0 +1,143 @@
+"""The compute thread: it batches online calls, and takes turns between them and the slices of long work.
+
+Batches form only while the device is busy, so a lone call waits for nothing. Each round gives one slice
+to every online batch and one to one long job: online calls wait a slice at most, and long jobs still finish.
+"""
+
+import asyncio
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from gausscore.errors import ResourceExhausted
+from gausscore_server.engine.telemetry import MethodMeters
+from gausscore_server.ops.steps import Steps
+
+SLICE_SECONDS = 0.002
+_BATCH_CALLS = 256
+_BATCH_SLICES = 1.0
+_BATCH_SHARERS = 32  # however large a table is, this many like calls may share one pass over it
+_STUCK_SECONDS = 120
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    """One call's work. `compute` takes the items of a batch of jobs with one key, and gives a result for each."""
+
+    compute: Callable[[list[Any]], Steps[list[Any]]]
+    item: Any
+    key: Hashable | None  # None for a long job, which runs alone
+    slices: float
+    meters: MethodMeters
+    future: asyncio.Future[Any]
+    queued: float = field(default_factory=time.perf_counter)
+
+
+class _Batch:
+    def __init__(self, jobs: list[Job]) -> None:
+        self.jobs = jobs
+        self.steps = jobs[0].compute([job.item for job in jobs])
+        self.started = 0.0
+        self.seconds = 0.0
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._wake = threading.Condition(threading.Lock())
+        self._waiting: dict[Hashable, deque[Job]] = {}
+        self._online: dict[Hashable, _Batch] = {}
+        self._long: deque[_Batch] = deque()
+        self._stopping = False
+        self._busy_since: float | None = None
+        self._thread = threading.Thread(target=self._work, name="gausscore-compute", daemon=True)
+        self._thread.start()
+
+    @property
+    def alive(self) -> bool:
+        since = self._busy_since
+        return self._thread.is_alive() and (since is None or time.perf_counter() - since < _STUCK_SECONDS)
+
+    def submit(self, job: Job) -> None:
+        """Queue a job. Cancelling its future drops it, between slices if it has begun."""
+        with self._wake:
+            if job.key is None:
+                self._long.append(_Batch([job]))
+            else:
+                self._waiting.setdefault(job.key, deque()).append(job)
+            self._wake.notify()
+
+    def stop(self) -> None:
+        with self._wake:
+            self._stopping = True
+            self._wake.notify()
+        self._thread.join(5)
+
+    def _work(self) -> None:
+        while self._round():
+            pass
+
+    def _round(self) -> bool:
+        with self._wake:
+            self._wake.wait_for(lambda: self._waiting or self._online or self._long or self._stopping)
+            for key in self._waiting.keys() - self._online.keys():
+                self._form_batch(key)
+        for key, batch in list(self._online.items()):
+            if self._step(batch):
+                del self._online[key]
+        if self._long:
+            batch = self._long.popleft()
+            if not self._step(batch):
+                self._long.append(batch)
+        return not self._stopping
+
+    def _form_batch(self, key: Hashable) -> None:
+        queue, jobs = self._waiting[key], []
+        room = max(_BATCH_SLICES, _BATCH_SHARERS * queue[0].slices)
+        while queue and len(jobs) < _BATCH_CALLS and queue[0].slices <= room:
+            job = queue.popleft()
+            if not job.future.cancelled():
+                jobs.append(job)
+                room -= job.slices
+        if not queue:
+            del self._waiting[key]
+        if jobs:
+            self._online[key] = _Batch(jobs)
+
+    def _step(self, batch: _Batch) -> bool:
+        """Run one slice, and say whether the batch is over."""
+        if all(job.future.cancelled() for job in batch.jobs):
+            return True
+        start = self._busy_since = time.perf_counter()
+        batch.started = batch.started or start
+        try:
+            next(batch.steps)
+            return False
+        except StopIteration as stop:
+            results = stop.value
+        except Exception as error:
+            if len(batch.jobs) > 1:  # run each alone, so that only the one to blame fails
+                self._online |= {job: _Batch([job]) for job in batch.jobs}
+                return True
+            results = [
+                ResourceExhausted("the device ran out of memory for this call")
+                if isinstance(error, MemoryError)
+                else error
+            ]
+        finally:
+            batch.seconds += time.perf_counter() - start
+            self._busy_since = None
+        self._loop.call_soon_threadsafe(_deliver, batch, results)
+        return True
+
+
+def _deliver(batch: _Batch, results: list[Any]) -> None:
+    batch.jobs[0].meters.batch.observe(len(batch.jobs))
+    for job, result in zip(batch.jobs, results, strict=True):
+        job.meters.queue.observe(batch.started - job.queued)
+        job.meters.compute.observe(batch.seconds)
+        if not job.future.done():
+            (job.future.set_exception if isinstance(result, Exception) else job.future.set_result)(result)

@@ -1,0 +1,76 @@
+"""A server's Prometheus metrics. Label values come from the proto and from lasting models' names alone."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+SECONDS = [round(step * 10.0**power, 6) for power in range(-4, 3) for step in (1, 2.5, 5)]
+CALLS = [2**power for power in range(9)]
+
+Samples = Iterable[tuple[list[str], float]]
+
+
+@dataclass(frozen=True)
+class MethodMeters:
+    """One method's series, looked up once."""
+
+    name: str
+    total: Histogram
+    queue: Histogram
+    compute: Histogram
+    batch: Histogram
+    pairs: Counter
+    ok: Counter
+    calls: Counter  # not yet labelled
+
+
+class Telemetry:
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        ours: dict[str, Any] = {"namespace": "gausscore", "registry": self.registry}
+        by_method = {"labelnames": ["method"], **ours}
+        self._by_method = [
+            Histogram(
+                "call_duration_seconds", "Time from a call's arrival to its reply.", buckets=SECONDS, **by_method
+            ),
+            Histogram(
+                "queue_duration_seconds", "Time that a call waited for the device.", buckets=SECONDS, **by_method
+            ),
+            Histogram(
+                "compute_duration_seconds", "Time on the device of a call's batch.", buckets=SECONDS, **by_method
+            ),
+            Histogram("batch_calls", "Calls that shared one batch.", buckets=CALLS, **by_method),
+            Counter("pairs_scored", "(Query, candidate) pairs scored.", **by_method),
+        ]
+        self.calls = Counter("calls", "Finished calls.", ["method", "status"], **ours)
+        self.loads = Counter("model_loads", "Loads of files in the models folder.", ["outcome"], **ours)
+        for outcome in ("ok", "failed"):
+            self.loads.labels(outcome)
+
+    def method(self, name: str) -> MethodMeters:
+        series: list[Any] = [metric.labels(name) for metric in self._by_method]
+        return MethodMeters(name, *series, self.calls.labels(name, "OK"), self.calls)
+
+    def gauge(self, name: str, meaning: str, labels: list[str], read: Callable[[], Samples]) -> None:
+        """Add a gauge that is read at each scrape, so that a series ends with the thing it describes."""
+        self.registry.register(_Gauge(f"gausscore_{name}", meaning, labels, read))
+
+
+@dataclass(frozen=True, eq=False)
+class _Gauge(Collector):
+    name: str
+    meaning: str
+    labels: list[str]
+    read: Callable[[], Samples]
+
+    def collect(self) -> Iterable[GaugeMetricFamily]:
+        family = GaugeMetricFamily(self.name, self.meaning, labels=self.labels)
+        for values, number in self.read():
+            family.add_metric(values, number)
+        yield family

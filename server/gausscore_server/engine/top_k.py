@@ -1,0 +1,118 @@
+"""The best answers to a model's queries: small calls share one pass over the table, large ones run in slices."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gausscore_server.engine.admission import Ticket
+from gausscore_server.engine.scoring import score_lists
+from gausscore_server.kernels import keys
+from gausscore_server.kernels.interface import Floats, Ints, Lists
+from gausscore_server.models.questions import Question
+from gausscore_server.ops import lists, scan
+from gausscore_server.ops.steps import Steps, pause
+
+_ONLINE_QUERIES = 64
+_SMALL = 1 << 16  # ids in the lists of an online call, or in the results of a slice
+_EXCLUDED_AT_ONCE = 1 << 19
+_ANSWER_BYTES = 20  # a key, an id and a score
+
+
+@dataclass(frozen=True, slots=True)
+class Search:
+    """A vector of queries. `candidates` and `exclude` are a list for each query, or one array for all."""
+
+    question: Question
+    k: int
+    candidates: Lists | Ints | None
+    exclude: Lists | Ints | None
+    exclude_known: bool
+
+
+async def top_k(ticket: Ticket, search: Search, label_bytes: int) -> tuple[Floats, Ints, Ints]:
+    """The answers' scores and ids, best first, one query's after another; and how many each query has."""
+    question, candidates, count = search.question, search.candidates, len(search.question)
+    if isinstance(candidates, Lists):
+        pairs, slices = len(candidates.ids), scan.pair_slices(question.table, count, len(candidates.ids))
+    else:
+        rows = question.answers.count if candidates is None else len(candidates)
+        pairs, slices = count * rows, scan.scan_slices(question.table, count, rows)
+    if search.k > question.answers.count:
+        search = replace(search, k=question.answers.count)
+    answers = min(count * search.k, pairs)
+    ticket.reserve_result(answers * (_ANSWER_BYTES + label_bytes))
+    listed = sum(
+        len(each.ids) if isinstance(each, Lists) else count * len(each)
+        for each in (candidates, search.exclude)
+        if each is not None
+    )
+    if count <= _ONLINE_QUERIES and max(listed, answers) <= _SMALL:
+        key = (_search_batch, question.kind, candidates is None, search.exclude_known, (search.k // 64).bit_length())
+        best = await ticket.batch(_search_batch, search, key, slices)
+    else:
+        best = await ticket.run(_search(search))
+    ticket.meters.pairs.inc(pairs)
+    scores, rows_found = keys.unpack(best.ids)
+    return scores, rows_found // question.stride, best.lengths()
+
+
+def _each(given: Lists | Ints | None, count: int) -> Lists:
+    if given is None:
+        return Lists.empty(count)
+    return given if isinstance(given, Lists) else lists.repeated(given, count)
+
+
+def _search_batch(batch: list[Search]) -> Steps[list[Lists]]:
+    def join(name: str) -> Lists | None:
+        if all(getattr(each, name) is None for each in batch):
+            return None
+        return lists.concatenate([_each(getattr(each, name), len(each.question)) for each in batch])
+
+    question, k = Question.join([each.question for each in batch]), max(each.k for each in batch)
+    best = yield from _search(Search(question, k, join("candidates"), join("exclude"), batch[0].exclude_known))
+    if len(batch) == 1:
+        return [best]
+    results, stop = [], 0
+    for each in batch:
+        own = best.take(slice(stop, stop := stop + len(each.question)))
+        results.append(own if each.k == k else lists.first(own, each.k))
+    return results
+
+
+def _search(search: Search) -> Steps[Lists]:
+    """The keys of the best rows."""
+    question, candidates, exclude = search.question, search.candidates, search.exclude
+    table, shared = question.table, lists.distinct(candidates) if isinstance(candidates, np.ndarray) else None
+    if isinstance(exclude, np.ndarray) and not isinstance(candidates, Lists):
+        # One list for all queries is cheaper to take out of the rows than to repeat for each.
+        allowed = np.arange(question.answers.count) if shared is None else shared
+        shared, exclude = allowed[~lists.contains(lists.distinct(exclude), allowed)], None
+    found = []
+    for part in _parts(replace(search, exclude=exclude) if exclude is not search.exclude else search):
+        yield from pause(part)
+        some = question if part.stop - part.start == len(question) else question.take(part)
+        excluded = some.known() if search.exclude_known else Lists.empty(len(some))
+        if exclude is not None:
+            excluded = lists.union(
+                excluded, exclude.take(part) if isinstance(exclude, Lists) else _each(exclude, len(some))
+            )
+        if isinstance(candidates, Lists):
+            left = lists.without(candidates.take(part), excluded)
+            scores = yield from score_lists(some, left)
+            found.append(scan.best_of_lists(scores, Lists(left.offsets, left.ids * some.stride), search.k))
+        else:
+            excluded = Lists(excluded.offsets, excluded.ids * some.stride)
+            found.append((yield from scan.best(table, some.prepare(), some.rows(shared), search.k, excluded)))
+    return lists.concatenate(found) if found else Lists.empty(0)
+
+
+def _parts(search: Search) -> list[slice]:
+    """Runs of queries whose lists and results are small enough to handle at once."""
+    question = search.question
+    if len(question) == 1:
+        return [slice(0, 1)]
+    sizes = question.known_lengths() if search.exclude_known else np.zeros(len(question), np.int64)
+    for given in (search.exclude, search.candidates if isinstance(search.candidates, Lists) else None):
+        if given is not None:  # these are sorted, and so cost more than known answers
+            sizes = sizes + 8 * (given.lengths() if isinstance(given, Lists) else len(given))
+    return lists.batches(sizes, _EXCLUDED_AT_ONCE, max(1, min(question.table.slice_queries, 2 * _SMALL // search.k)))

@@ -1,0 +1,51 @@
+"""What runs before anything is served: the kernels against the plain formula, and a new model's first query."""
+
+import numpy as np
+
+from gausscore.errors import Internal
+from gausscore_server.kernels import keys
+from gausscore_server.kernels.interface import MEAN, VARIANCE, Backend, Lists
+from gausscore_server.models.model import Model
+from gausscore_server.models.questions import Question
+from gausscore_server.models.survey import Survey
+from gausscore_server.ops.gaussians import Gaussians
+from gausscore_server.ops.similarities import SIMILARITIES, Scoring
+
+_QUERIES, _ROWS, _DIMENSION = 3, 37, 67  # none is a multiple of a tile, and the last takes two spans
+
+
+def check_kernels(backend: Backend) -> None:
+    """Run every kernel for every similarity on this very device, and raise unless all are right and agree."""
+    random = np.random.default_rng(0)
+    query, items = (
+        Gaussians(random.normal(size=(count, _DIMENSION)), random.uniform(0.1, 2, (count, _DIMENSION)))
+        for count in (_QUERIES, _ROWS)
+    )
+    query.variance[1:] *= [[1e4], [1e12]]  # so that each group size runs
+    query32, items32 = (Gaussians(*(part.astype(np.float32) for part in each)) for each in (query, items))
+    table, survey, rows = backend.wrap(*items32), Survey.blank(_ROWS, _DIMENSION), range(_ROWS)
+    for part in (MEAN, VARIANCE):
+        survey.record(part, 0, items32[part])
+    for name in SIMILARITIES:
+        queries = Scoring(name).prepare_pair(query32, survey.extent)[0]
+        scores = table.score_all(queries, rows)
+        plain = Scoring(name).plain(np, Gaussians(query.mean[:, None], query.variance[:, None]), items)
+        first = scores[:, 0].copy()
+        best = table.best(queries, rows, 1, np.full(_QUERIES, keys.NONE), Lists.empty(_QUERIES)).max(1)
+        if not (
+            np.allclose(scores, plain, rtol=1e-5, atol=0)
+            and np.array_equal(table.score_pairs(queries, np.arange(_QUERIES), np.zeros(_QUERIES, np.int64)), first)
+            and np.array_equal(table.count(queries, rows, first).sum(1), (scores >= first[:, None]).sum(1))
+            and np.array_equal(keys.unpack(best)[1], scores.argmax(1))
+        ):
+            raise Internal(f"the {name} kernels give wrong results on {backend.name}, so the server will not use it")
+
+
+def warm(model: Model) -> Model:
+    """Compute what a model computes on first use, and score one pair, so that no caller waits for either."""
+    zero = np.zeros(1, np.int64)
+    named = {"heads": zero, "relations": zero} if model.catalogue.relations.count else {"items": zero}
+    question = Question.ask(model, **named)
+    if not (np.isfinite(question.table.score_pairs(question.prepare(), zero, zero)) and model.version and model.nbytes):
+        raise Internal("a checked model gave a score that is not finite")
+    return model

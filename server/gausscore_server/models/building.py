@@ -1,0 +1,161 @@
+"""Building a model from tables that arrive in blocks of rows, so that no second copy of one is ever held."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gausscore.errors import InvalidArgument
+from gausscore_server.kernels.interface import MEAN, VARIANCE, Floats, Ints, Table
+from gausscore_server.kernels.keys import LAST_ID
+from gausscore_server.models.known import Known
+from gausscore_server.models.labels import Labels
+from gausscore_server.models.model import Catalogue, Settings
+from gausscore_server.models.survey import PAGE_ROWS, Survey
+from gausscore_server.models.vocabulary import Vocabulary, resolve_triples
+from gausscore_server.ops.gaussians import BFLOAT16, Array, refuse, to_mean, to_variance
+from gausscore_server.ops.similarities import SIMILARITIES
+
+MAX_DIMENSION = 16384
+NO_TRIPLES: Ints = np.empty((0, 3), np.int64)
+_BLOCK_VALUES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Column:
+    """One of a model's arrays as it arrives: the "mean", "variance", "log_variance" or "std" of a table."""
+
+    table: str
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+
+    @property
+    def field(self) -> str:
+        return f"{self.table}.{self.name}"
+
+    @property
+    def part(self) -> int:
+        return MEAN if self.name == "mean" else VARIANCE
+
+    @property
+    def stored_dtype(self) -> np.dtype[Any]:
+        """The precision in which a model file keeps it: its own, unless it has to be converted."""
+        if self.name in ("mean", "variance") and (self.dtype.kind == "f" or self.dtype == BFLOAT16):
+            return self.dtype
+        return np.dtype(np.float64 if self.dtype.itemsize == 8 else np.float32)
+
+
+def blocks(count: int, dimension: int) -> Iterator[range]:
+    """Runs of whole pages, a few megabytes each, that cover a table."""
+    rows = max(1, _BLOCK_VALUES // (PAGE_ROWS * dimension)) * PAGE_ROWS
+    return (range(start, min(start + rows, count)) for start in range(0, count, rows))
+
+
+def check_shapes(settings: Settings, columns: list[Column]) -> dict[str, tuple[int, int]]:
+    """The shape of each table, if these columns can make a model."""
+    shapes = {column.table: column.shape for column in columns if column.part == MEAN}
+    for column in columns:
+        mean = shapes[column.table]
+        if column.dtype == object:
+            raise InvalidArgument(f"{column.field} must hold numbers, not text", column.field)
+        if len(mean) != 2 or not (0 < mean[0] <= LAST_ID and 0 < mean[1] <= MAX_DIMENSION):
+            limits = f"n from 1 to {LAST_ID:,} and d from 1 to {MAX_DIMENSION:,}"
+            raise InvalidArgument(
+                f"{column.table}.mean has shape {mean}; it must be (n, d), with {limits}", column.field
+            )
+        if column.shape not in (mean, mean[:1], (mean[0], 1)):
+            raise InvalidArgument(
+                f"{column.field} has shape {column.shape}; it must be {mean} like the means, or one value a row",
+                column.field,
+            )
+    if "relations" in shapes:
+        (rows, dimension), wanted = shapes["relations"], shapes["entities"][1]
+        if dimension != wanted:
+            raise InvalidArgument(
+                f"relations have {dimension} dimensions and entities {wanted}; they must agree", "relations"
+            )
+        if rows % settings.rows_a_relation:
+            raise InvalidArgument(f"relations has {rows} rows; with inverse relations each takes two", "relations")
+        if not settings.formula.triple:
+            kinds = " or ".join(name for name, each in SIMILARITIES.items() if each.triple)
+            raise InvalidArgument(
+                f"{settings.similarity} compares pairs; a model with relations takes {kinds}", "similarity"
+            )
+    elif settings.inverse_relations:
+        raise InvalidArgument("inverse_relations is set, but the model has no relations", "inverse_relations")
+    return {table: (shape[0], shape[1]) for table, shape in shapes.items()}
+
+
+class Builder:
+    """Checks and surveys a model's rows, and writes them to `tables` if it has been given any."""
+
+    def __init__(self, settings: Settings, columns: list[Column]) -> None:
+        self.settings, self.columns = settings, columns
+        self.shapes = check_shapes(settings, columns)
+        self.tables: dict[str, Table] = {}
+        self.counts = self.shapes["entities"][0], self.shapes.get("relations", (0,))[0] // settings.rows_a_relation
+
+    @cached_property
+    def _surveys(self) -> dict[str, Survey]:
+        return {table: Survey.blank(*shape) for table, shape in self.shapes.items()}
+
+    @property
+    def nbytes(self) -> int:
+        return sum(8 * math.prod(shape) for shape in self.shapes.values())
+
+    def blocks(self, column: Column) -> Iterator[range]:
+        """The runs of rows in which `add` takes a column."""
+        return blocks(*self.shapes[column.table])
+
+    def add(self, column: Column, rows: range, values: Array) -> Array:
+        """Take in one block of a column. Returns it as a model file stores it."""
+        if column.name not in ("mean", "variance"):
+            values = to_variance(values, column.name, column.stored_dtype, column.field, rows.start)
+        served = check_rows(self.settings, self.shapes, column, values, rows.start)
+        self._surveys[column.table].record(column.part, rows.start, served)
+        if self.tables:
+            self.tables[column.table].write(column.part, rows, served)
+        return values.astype(column.stored_dtype, copy=False)
+
+    def finish(self, entity_labels: Labels | None, relation_labels: Labels | None, known: Array | Known) -> Catalogue:
+        """The catalogue, once all rows are in. `known` is (n, 3) keys, or triples already checked and indexed."""
+        entities = _vocabulary("entity", self.counts[0], entity_labels)
+        relations = _vocabulary("relation", self.counts[1], relation_labels)
+        if not isinstance(known, Known):
+            known = Known(resolve_triples(known, entities, relations, "known")[0])
+        catalogue = Catalogue(self.settings, entities, relations, known, self._surveys)
+        catalogue.check_scores_are_finite()
+        return catalogue
+
+
+def check_rows(
+    settings: Settings, shapes: dict[str, tuple[int, int]], column: Column, values: Array, first: int
+) -> Floats:
+    """Means or variances from row `first` on, checked, as the (n, d) float32 that is served."""
+    if column.part == MEAN:
+        return np.ascontiguousarray(to_mean(values, np.float32, column.field, first))
+    variance = to_variance(values, "variance", np.float32, column.field, first)
+    needs_positive = settings.formula.positive == "both" or (settings.formula.positive and "relations" not in shapes)
+    if needs_positive and not variance.min() > 0:
+        refuse(
+            values, variance == 0, column.field, f"{settings.similarity} needs variances above zero in float32", first
+        )
+    return np.ascontiguousarray(
+        np.broadcast_to(variance.reshape(len(values), -1), (len(values), shapes[column.table][1]))
+    )
+
+
+def labels_from(texts: Array | None, field: str) -> Labels | None:
+    if texts is not None and (texts.dtype != object or texts.ndim != 1):
+        raise InvalidArgument(f"{field} must be a list of text, not {texts.dtype} of shape {texts.shape}", field)
+    return None if texts is None else Labels.of(texts.tolist(), field)
+
+
+def _vocabulary(noun: str, count: int, labels: Labels | None) -> Vocabulary:
+    if labels is not None and len(labels) != count:
+        raise InvalidArgument(f"there are {len(labels):,} {noun} labels for {count:,} {noun} ids", f"{noun}_labels")
+    return Vocabulary(noun, count, labels)

@@ -1,0 +1,148 @@
+"""The model file: tables, labels, known triples and settings in one .safetensors file (docs/model-file.md)."""
+
+import contextlib
+import errno
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from gausscore.errors import Error, FailedPrecondition, InvalidArgument, ResourceExhausted
+from gausscore_server.kernels.interface import MEAN, VARIANCE
+from gausscore_server.models.building import NO_TRIPLES, Builder, Column
+from gausscore_server.models.labels import Labels
+from gausscore_server.models.model import Catalogue, Model, Settings
+from gausscore_server.models.tensor_file import StoredTensor, TensorWriter, read_header
+from gausscore_server.ops.gaussians import Array
+
+FORMAT = "1"
+SUFFIX = ".safetensors"
+TENSORS = {
+    ("entities", MEAN): "entity_mean",
+    ("entities", VARIANCE): "entity_variance",
+    ("relations", MEAN): "relation_mean",
+    ("relations", VARIANCE): "relation_variance",
+}
+
+
+class Sliceable(Protocol):
+    """An array, in memory or in a file."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    def __getitem__(self, rows: slice, /) -> Array: ...
+
+
+class ModelWriter(TensorWriter):
+    def add(self, column: Column, rows: Array) -> None:
+        self.append(TENSORS[column.table, column.part], rows)
+
+    def finish(self, catalogue: Catalogue) -> None:
+        """Write all but the tables, and seal the file."""
+        for vocabulary in (catalogue.entities, catalogue.relations):
+            if vocabulary.labels:
+                self.append(f"{vocabulary.noun}_label_offsets", vocabulary.labels.offsets)
+                self.append(f"{vocabulary.noun}_label_bytes", vocabulary.labels.data)
+        if catalogue.known:
+            self.append("known", catalogue.known.triples().astype(np.int32))
+        settings = catalogue.settings
+        flags = {name: str(bool(getattr(settings, name))).lower() for name in ("exact", "inverse_relations")}
+        scoring = {"similarity": settings.similarity, "scale": repr(float(settings.scale)), **flags}
+        self.seal({"gausscore_format": FORMAT, "version": catalogue.version, **scoring})
+
+
+@contextlib.contextmanager
+def disk_errors(action: str) -> Iterator[None]:
+    """Turn a full, read-only or otherwise failing disk into an error that says so."""
+    try:
+        yield
+    except OSError as error:
+        kind = ResourceExhausted if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else FailedPrecondition
+        raise kind(f"cannot {action}: {error.strerror or error}") from None
+
+
+def columns_of(tensors: Mapping[str, Sliceable]) -> list[Column]:
+    """The columns of a model among tensors with a model file's names."""
+    tables = ["entities", *(["relations"] if {"relation_mean", "relation_variance"} & tensors.keys() else [])]
+    wanted = {key: name for key, name in TENSORS.items() if key[0] in tables}
+    if missing := [name for name in wanted.values() if name not in tensors]:
+        found = ", ".join(repr(name[:60]) for name in list(tensors)[:8]) or "none"
+        raise InvalidArgument(f"there is no tensor of numbers named {' or '.join(missing)}; the tensors are {found}")
+    return [
+        Column(table, "mean" if part == MEAN else "variance", tensors[name].dtype, tensors[name].shape)
+        for (table, part), name in wanted.items()
+    ]
+
+
+def _feed(builder: Builder, tensors: Mapping[str, Sliceable]) -> Iterator[tuple[Column, Array]]:
+    for column in builder.columns:
+        tensor = tensors[TENSORS[column.table, column.part]]
+        for rows in builder.blocks(column):
+            yield column, builder.add(column, rows, tensor[rows.start : rows.stop])
+
+
+def save_model(
+    path: Path,
+    settings: Settings,
+    tensors: Mapping[str, Sliceable],
+    entity_labels: Sequence[str] | None = None,
+    relation_labels: Sequence[str] | None = None,
+    known: Array = NO_TRIPLES,
+) -> Catalogue:
+    """Check a model and write its file. `tensors` has the names in TENSORS, and `known` is (n, 3) keys."""
+    builder = Builder(settings, columns_of(tensors))
+    labels = [
+        None if texts is None else Labels.of(texts, field)
+        for field, texts in (("entity_labels", entity_labels), ("relation_labels", relation_labels))
+    ]
+    with disk_errors(f"write {path}"), contextlib.closing(ModelWriter(path)) as writer:
+        for column, rows in _feed(builder, tensors):
+            writer.add(column, rows)
+        catalogue = builder.finish(labels[0], labels[1], known)
+        writer.finish(catalogue)
+        writer.publish()
+    return catalogue
+
+
+def load_model(path: Path, allocate: Callable[[Builder], object]) -> Model:
+    """Read and check a model file. `allocate` gives the builder its tables, or refuses their size."""
+    try:
+        with disk_errors("read it"), path.open("rb") as file:
+            metadata, tensors = read_header(file)
+            builder = Builder(_read_settings(metadata), columns_of(tensors))
+            allocate(builder)
+            for _ in _feed(builder, tensors):
+                pass
+            known = tensors["known"][:] if "known" in tensors else NO_TRIPLES
+            catalogue = builder.finish(_read_labels(tensors, "entity"), _read_labels(tensors, "relation"), known)
+        if catalogue.version != metadata.get("version"):
+            raise InvalidArgument("it is damaged: its contents do not match the hash that it was written with")
+    except Error as error:
+        raise type(error)(f"cannot load {path.name!r}: {error}") from None
+    return Model(catalogue, builder.tables)
+
+
+def _read_settings(metadata: dict[str, str]) -> Settings:
+    if "gausscore_format" not in metadata:
+        raise InvalidArgument("it is not a gausscore model; make one from it with `gausscore import tables`")
+    if metadata["gausscore_format"] != FORMAT:
+        raise InvalidArgument(f"it has format {metadata['gausscore_format'][:20]!r}; this release reads {FORMAT}")
+    try:
+        exact, inverse = ({"true": True, "false": False}[metadata[name]] for name in ("exact", "inverse_relations"))
+        return Settings(metadata["similarity"], exact, float(metadata["scale"]), inverse)
+    except (KeyError, ValueError) as error:
+        raise InvalidArgument(f"its settings are damaged ({str(error)[:200]})") from None
+
+
+def _read_labels(tensors: Mapping[str, StoredTensor], noun: str) -> Labels | None:
+    names = [f"{noun}_label_bytes", f"{noun}_label_offsets"]
+    if not all(name in tensors for name in names):
+        return None
+    data, offsets = (tensors[name][:] for name in names)
+    well_typed = (data.dtype, data.ndim, offsets.dtype, offsets.ndim) == (np.uint8, 1, np.int64, 1) and len(offsets)
+    if not (well_typed and offsets[0] == 0 and offsets[-1] == len(data) and (offsets[1:] >= offsets[:-1]).all()):
+        raise InvalidArgument(f"its {noun} labels are damaged")
+    return Labels(data, offsets, f"{noun}_labels")

@@ -1,0 +1,115 @@
+"""One immutable version of a model, resident on a device."""
+
+import json
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import xxhash
+
+from gausscore.errors import InvalidArgument
+from gausscore_server.kernels.interface import VARIANCE, Ints, Table
+from gausscore_server.kernels.ranges import LARGEST
+from gausscore_server.models.known import Known
+from gausscore_server.models.survey import Survey
+from gausscore_server.models.vocabulary import Vocabulary
+from gausscore_server.ops.gaussians import Gaussians
+from gausscore_server.ops.similarities import SIMILARITIES, Scoring
+
+
+@dataclass(frozen=True)
+class Settings(Scoring):
+    """How a model scores. With `inverse_relations`, relation r has the rows 2r and 2r + 1."""
+
+    inverse_relations: bool = False
+
+    def __post_init__(self) -> None:
+        if self.similarity not in SIMILARITIES:
+            raise InvalidArgument(
+                f"similarity is {self.similarity[:80]!r}; it must be one of {', '.join(SIMILARITIES)}"
+            )
+        if not 1e-20 <= abs(self.scale) <= 1e20:
+            raise InvalidArgument(f"scale is {self.scale}; its size must be from 1e-20 to 1e20", "scale")
+
+    @property
+    def rows_a_relation(self) -> int:
+        return 2 if self.inverse_relations else 1
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    """All of a model but its rows. `surveys` has "entities" and, if the model has any, "relations"."""
+
+    settings: Settings
+    entities: Vocabulary
+    relations: Vocabulary
+    known: Known
+    surveys: dict[str, Survey]
+
+    @cached_property
+    def version(self) -> str:
+        """A hash of all that can affect an answer."""
+        settings = self.settings
+        scoring = [settings.similarity, bool(settings.exact), float(settings.scale), bool(settings.inverse_relations)]
+        arrays = [np.array([self.entities.count, self.relations.count]), self.known.triples()]
+        arrays += [self.surveys[name].digests for name in sorted(self.surveys)]
+        for labels in (self.entities.labels, self.relations.labels):
+            arrays += [labels.offsets, labels.data] if labels else [np.empty(0), np.empty(0)]
+        state = xxhash.xxh3_128(json.dumps([scoring, [array.size for array in arrays]]).encode())
+        for array in arrays:
+            state.update(array.ravel().data)
+        return state.hexdigest()[:24]
+
+    def check_scores_are_finite(self) -> None:
+        """Refuse a model in which some query could divide by zero, or leave float32's range."""
+        entities = self.surveys["entities"].extent.astype(np.float64)
+        others = self.surveys.get("relations", self.surveys["entities"]).extent.astype(np.float64)
+        lowest = {"entities": entities[VARIANCE, 0], "relations": others[VARIANCE, 0]}
+        positive = self.settings.formula.positive
+        floor = np.minimum(*lowest.values()) if positive == "both" else sum(lowest.values()) if positive else np.ones(1)
+        if not floor.all():
+            j = int(floor.argmin())
+            name = next(name for name in lowest if not lowest[name][j])
+            raise InvalidArgument(
+                f"{name}.variance has a zero in dimension {j}; {self.settings.similarity} divides by it or takes"
+                " its logarithm, so it must be positive in float32",
+                f"{name}.variance",
+            )
+        widest = np.abs(entities).max(axis=(1, 2)) * 2 + np.abs(others).max(axis=(1, 2))
+        bound = ((widest[0] ** 2 + widest[1]) / min(1, floor.min()) + 200) * len(entities[0, 0]) * 2
+        if not bound * max(1, abs(self.settings.scale)) < LARGEST:
+            raise InvalidArgument(
+                f"the model's scores could reach 1e{math.log10(bound * abs(self.settings.scale)):.0f}, too near the end"
+                f" of float32's range: it has means up to {widest[0] / 3:.0e} and variances from {floor.min():.0e}"
+                f" to {widest[1] / 3:.0e}"
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    """A catalogue, with a table for each of its surveys."""
+
+    catalogue: Catalogue
+    tables: dict[str, Table]
+
+    @property
+    def version(self) -> str:
+        return self.catalogue.version
+
+    @property
+    def dimension(self) -> int:
+        return self.tables["entities"].shape[1]
+
+    @cached_property
+    def nbytes(self) -> int:
+        extras = (self.catalogue.entities.labels, self.catalogue.relations.labels, self.catalogue.known)
+        return sum(8 * math.prod(table.shape) for table in self.tables.values()) + sum(e.nbytes for e in extras if e)
+
+    def gather(self, table: str, rows: Ints) -> Gaussians:
+        return Gaussians(*self.tables[table].gather(rows))
+
+
+def relation_rows(settings: Settings, ids: Ints) -> Ints:
+    """All rows of these relations: with inverses, two for each."""
+    return (ids.reshape(-1, 1) * 2 + np.arange(2)).ravel() if settings.inverse_relations else ids

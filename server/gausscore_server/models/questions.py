@@ -1,0 +1,174 @@
+"""Queries to a model, from what the caller names to what the kernels take."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from gausscore.errors import InvalidArgument
+from gausscore_server.kernels.interface import Ints, Lists, Queries, Rows, Table
+from gausscore_server.models.known import query_keys
+from gausscore_server.models.model import Model
+from gausscore_server.models.vocabulary import Vocabulary
+from gausscore_server.ops.gaussians import Array, Gaussians, broadcast
+from gausscore_server.ops.similarities import difference
+
+Given: TypeAlias = Ints | Gaussians
+"""The model's own entities or relations by id, or new entities."""
+
+_SIDES = {
+    ("heads", "relations"): "tail",
+    ("tails", "relations"): "head",
+    ("heads", "tails"): "relation",
+    ("items",): "item",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    """An array of queries that ask for one `side`. The arrays in `given` have its shape."""
+
+    model: Model
+    side: str
+    shape: tuple[int, ...]
+    given: tuple[Given, ...]
+
+    @staticmethod
+    def ask(model: Model, **named: Array | Gaussians) -> "Question":
+        """From the caller's heads, relations, tails or items: keys, or checked Gaussians."""
+        names = next((names for names in _SIDES if set(names) == named.keys()), None)
+        if names is None or (names == ("items",)) == bool(model.catalogue.relations.count):
+            wanted = (
+                "two of heads, relations and tails"
+                if model.catalogue.relations.count
+                else "items, as it has no relations"
+            )
+            raise InvalidArgument(f"queries to this model need {wanted}; these have {', '.join(named) or 'nothing'}")
+        given = [_resolve(model, name, named[name]) for name in names]
+        shapes = [each.mean.shape[:-1] if isinstance(each, Gaussians) else each.shape for each in given]
+        shape = broadcast(**dict(zip(names, shapes, strict=True)))
+        if len(set(shapes)) > 1:
+            given = [_stretch(each, shape) for each in given]
+        return Question(model, _SIDES[names], shape, tuple(given))
+
+    @staticmethod
+    def join(questions: Sequence["Question"]) -> "Question":
+        """The queries of questions of one `kind`, in turn, as a vector."""
+        if len(questions) == 1:
+            return questions[0] if len(questions[0].shape) == 1 else questions[0].take(slice(None))
+        columns = zip(*(Question.join([question]).given for question in questions), strict=True)
+        given = tuple(
+            Gaussians(*map(np.concatenate, zip(*each, strict=True)))
+            if isinstance(each[0], Gaussians)
+            else np.concatenate(each)
+            for each in columns
+        )
+        return Question(questions[0].model, questions[0].side, (sum(map(len, questions)),), given)
+
+    def __len__(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """What questions must share to be joined."""
+        return self.model, self.side, *map(type, self.given)
+
+    @property
+    def table(self) -> Table:
+        """The table that holds the answers."""
+        return self.model.tables["relations" if self.side == "relation" else "entities"]
+
+    @property
+    def answers(self) -> Vocabulary:
+        return self.model.catalogue.relations if self.side == "relation" else self.model.catalogue.entities
+
+    @property
+    def stride(self) -> int:
+        """An answer's row in `table` is its id times this."""
+        return self.model.catalogue.settings.rows_a_relation if self.side == "relation" else 1
+
+    def rows(self, ids: Ints | None = None) -> Rows:
+        """The rows of these answers, or of all."""
+        if self.stride == 1:
+            return range(self.answers.count) if ids is None else ids
+        return (np.arange(self.answers.count) if ids is None else ids) * self.stride
+
+    def take(self, which: slice | Ints) -> "Question":
+        """The queries at these flat positions, as a vector."""
+        if len(self.shape) == 1:
+            index: tuple[slice | Ints | None, ...] = (which,)
+        elif self.shape:
+            index = np.unravel_index(
+                np.arange(*which.indices(len(self))) if isinstance(which, slice) else which, self.shape
+            )
+        else:
+            index = (None,)
+        given = tuple(
+            Gaussians(g.mean[index], g.variance[index]) if isinstance(g, Gaussians) else g[index] for g in self.given
+        )
+        return Question(
+            self.model, self.side, (len(given[0][0] if isinstance(given[0], Gaussians) else given[0]),), given
+        )
+
+    def known_keys(self) -> Ints | None:
+        """A vector of queries as keys of the known answers; None where they can have none."""
+        first, second = self.given[0], self.given[-1]
+        if self.side == "item" or isinstance(first, Gaussians) or isinstance(second, Gaussians):
+            return None
+        return query_keys(first, second)
+
+    def known(self) -> Lists:
+        """The model's known answers to a vector of queries."""
+        keys, known = self.known_keys(), self.model.catalogue.known
+        return known.answers[self.side].of(keys) if known and keys is not None else Lists.empty(len(self))
+
+    def known_lengths(self) -> Ints:
+        """How long the lists of `known` would be."""
+        keys, known = self.known_keys(), self.model.catalogue.known
+        return known.answers[self.side].spans(keys)[1] if known and keys is not None else np.zeros(len(self), np.int64)
+
+    def prepare(self) -> Queries:
+        """A vector of queries, ready for `table`."""
+        catalogue, first = self.model.catalogue, self._entities(0)
+        settings, extent = (
+            catalogue.settings,
+            catalogue.surveys["relations" if self.side == "relation" else "entities"].extent,
+        )
+        if self.side == "item":
+            queries, bounded = settings.prepare_pair(first, extent)
+        elif self.side == "relation":
+            with np.errstate(over="ignore"):
+                queries, bounded = settings.prepare_pair(difference(first, self._entities(1)), extent)
+        else:
+            side, rows = self.side, np.asarray(self.given[1])
+            if settings.inverse_relations:
+                side, rows = "tail", 2 * rows + (side == "head")
+            queries, bounded = settings.prepare_triple(
+                side, first, self.model.gather("relations", np.ascontiguousarray(rows)), extent
+            )
+        if not bounded:
+            raise InvalidArgument(
+                f"a query's Gaussian has no finite {settings.similarity} score in float32 with some of the model's rows:"
+                " a variance that is divided by or logged is zero, or the values are too extreme"
+            )
+        return queries
+
+    def _entities(self, place: int) -> Gaussians:
+        given = self.given[place]
+        return given if isinstance(given, Gaussians) else self.model.gather("entities", np.ascontiguousarray(given))
+
+
+def _resolve(model: Model, name: str, value: Array | Gaussians) -> Given:
+    if not isinstance(value, Gaussians):
+        return (model.catalogue.relations if name == "relations" else model.catalogue.entities).resolve(value, name)
+    if value.mean.shape[-1] != model.dimension:
+        raise InvalidArgument(f"{name} has {value.mean.shape[-1]} dimensions; the model has {model.dimension}", name)
+    return value
+
+
+def _stretch(given: Given, shape: tuple[int, ...]) -> Given:
+    if isinstance(given, Gaussians):
+        return Gaussians(*(np.broadcast_to(part, (*shape, part.shape[-1])) for part in given))
+    return np.broadcast_to(given, shape)

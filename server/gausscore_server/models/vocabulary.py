@@ -1,0 +1,70 @@
+"""From a caller's keys, which are ids or labels, to checked ids."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gausscore.errors import InvalidArgument, quote
+from gausscore_server.kernels.interface import Ints
+from gausscore_server.models.labels import Labels
+from gausscore_server.ops.gaussians import Array, locate
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """A model's entities or its relations: how many there are, and their labels if they have any."""
+
+    noun: str
+    count: int
+    labels: Labels | None = None
+
+    def find(self, keys: Array, field: str) -> Ints:
+        """The ids of keys, in their shape; −1 for an unknown label. Ids are not checked."""
+        if keys.dtype.kind in "iu" or not keys.size:
+            return keys.astype(np.int64, copy=False)
+        if keys.dtype != object:
+            raise InvalidArgument(f"{field} holds {keys.dtype}; it must hold integer ids, or labels", field)
+        if self.labels is None:
+            raise InvalidArgument(f"{field} holds labels, but the model has no {self.noun} labels; use ids", field)
+        return self.labels.find(keys)
+
+    def resolve(self, keys: Array, field: str) -> Ints:
+        """The ids of keys, in their shape. An unknown key is an error."""
+        ids = self.find(keys, field)
+        if ids.view(np.uint64).max(initial=0) >= self.count:
+            index = np.unravel_index((ids.view(np.uint64) >= self.count).argmax(), ids.shape)
+            raise self.unknown(keys[index], field, tuple(map(int, index)))
+        return ids
+
+    def unknown(self, key: int | str, field: str, index: tuple[int, ...]) -> InvalidArgument:
+        if isinstance(key, str) and self.labels:
+            near = " or ".join(map(quote, self.labels.near(key)))
+            problem = f"{quote(key)}, which is no {self.noun} of the model" + (near and f"; did you mean {near}?")
+        else:
+            problem = f"{key}; the model's {self.noun} ids run from 0 to {self.count - 1}"
+        return InvalidArgument(f"{locate(field, index)} is {problem}", field, index)
+
+    def names(self, ids: Ints) -> list[str]:
+        """Labels or, without them, ids as text."""
+        return list(self.labels.texts(ids) if self.labels else map(str, ids.tolist()))
+
+
+def resolve_triples(
+    keys: Array, entities: Vocabulary, relations: Vocabulary, field: str, skip_unknown: bool = False
+) -> tuple[Ints, Ints]:
+    """(n, 3) keys as ids, and the positions of those that were skipped for an unknown label."""
+    if not keys.size:
+        return np.empty((0, 3), np.int64), np.empty(0, np.int64)
+    if keys.ndim != 2 or keys.shape[1] != 3:
+        raise InvalidArgument(f"{field} has shape {keys.shape}; it must be (n, 3): head, relation, tail", field)
+    if not relations.count:
+        raise InvalidArgument(f"{field} holds triples, but the model has no relations", field)
+    columns = (entities, relations, entities)
+    ids = np.stack([column.find(keys[:, i], field) for i, column in enumerate(columns)], axis=1)
+    unknown = ids.view(np.uint64) >= np.array([column.count for column in columns], np.uint64)
+    if not unknown.any():
+        return ids, np.empty(0, np.int64)
+    if skip_unknown and keys.dtype == object:
+        return ids[~unknown.any(1)], np.flatnonzero(unknown.any(1))
+    row, column = divmod(int(unknown.argmax()), 3)
+    raise columns[column].unknown(keys[row, column], field, (row, column))

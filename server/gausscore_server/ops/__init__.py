@@ -1,0 +1,1 @@
+"""The mathematics, as functions of arrays: similarities, scans, losses and metrics."""

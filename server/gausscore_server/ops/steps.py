@@ -1,0 +1,31 @@
+"""Long work as a generator that yields between slices, so that other work can get in."""
+
+from collections.abc import Generator, Iterator
+from typing import TypeAlias, TypeVar
+
+T = TypeVar("T")
+
+Steps: TypeAlias = Generator[None, None, T]
+"""Work of about two milliseconds from one yield to the next. The generator returns its result."""
+
+
+def parts(count: int, most: int) -> Iterator[slice]:
+    """Slices of nearly equal length, at most `most` (but at least 1), that cover range(count)."""
+    number = -(-count // max(1, most))
+    return (slice(i * count // number, (i + 1) * count // number) for i in range(number))
+
+
+def pause(part: slice) -> Steps[None]:
+    """Yield before each part but the first, so that work of a single part takes a single turn."""
+    if part.start:
+        yield
+
+
+def complete(steps: Steps[T]) -> T:
+    """Run work to its end."""
+    try:
+        while True:
+            next(steps)
+    except StopIteration as stop:
+        result: T = stop.value
+        return result

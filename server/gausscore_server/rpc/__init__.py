@@ -1,0 +1,1 @@
+"""Protobuf in, protobuf out: the gRPC services, their errors and their access rules."""

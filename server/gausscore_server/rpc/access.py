@@ -1,0 +1,108 @@
+"""Who may call what: bearer tokens in two roles, TLS, and the rule that a public address needs credentials."""
+
+import hmac
+import ipaddress
+import logging
+import ssl
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from gausscore.errors import InvalidArgument, PermissionDenied, Unauthenticated
+
+log = logging.getLogger(__name__)
+CHANGING = frozenset({"PutModel", "UpdateModel", "DeleteModel"})
+_SHORTEST_TOKEN = 8
+
+
+@dataclass(frozen=True)
+class Access:
+    """With no field set, anyone who can connect may do anything; `check_host` allows that on loopback alone."""
+
+    query_tokens: tuple[str, ...] = field(default=(), repr=False)
+    admin_tokens: tuple[str, ...] = field(default=(), repr=False)
+    anonymous: bool = False
+    """Callers without a token may query, and no more."""
+    certificate: Path | None = None
+    key: Path | None = None
+    client_ca: Path | None = None
+    """Callers need a certificate from this authority. Where no token is set, that lets them query."""
+
+    def __post_init__(self) -> None:
+        if bool(self.certificate) != bool(self.key) or (self.client_ca and not self.certificate):
+            raise InvalidArgument("TLS needs both --tls-certificate and --tls-key, and so does --tls-client-ca")
+        for token in self.query_tokens + self.admin_tokens:
+            if len(token) < _SHORTEST_TOKEN or not (token.isascii() and token.isprintable()):
+                raise InvalidArgument(f"a token must be {_SHORTEST_TOKEN} or more printable ASCII characters")
+
+    @property
+    def is_open(self) -> bool:
+        return not (self.query_tokens or self.admin_tokens or self.anonymous or self.client_ca)
+
+    def check_host(self, host: str) -> None:
+        try:
+            loopback = host == "localhost" or ipaddress.ip_address(host).is_loopback
+        except ValueError:
+            loopback = False
+        if self.is_open and not loopback:
+            raise InvalidArgument(
+                f"serving on {host!r} needs credentials: set GAUSSCORE_QUERY_TOKEN, GAUSSCORE_ADMIN_TOKEN or"
+                " --tls-client-ca, or pass --allow-anonymous for read-only use by anyone"
+            )
+
+    def authorise(self, method: str, header: str | None) -> None:
+        """Raise unless the value of a call's `authorization` header lets it use a method."""
+        if self.is_open:
+            return
+        if header and (self.query_tokens or self.admin_tokens):
+            scheme, _, token = header.partition(" ")
+            admin, query = (_among(token.strip(), tokens) for tokens in (self.admin_tokens, self.query_tokens))
+            if scheme.lower() != "bearer" or not (admin or query):
+                raise Unauthenticated("the bearer token is wrong")
+            if admin:
+                return
+        elif not self.anonymous and (self.query_tokens or not self.client_ca):
+            raise Unauthenticated("the server needs a bearer token; pass token=, or set GAUSSCORE_TOKEN for commands")
+        if method in CHANGING:
+            raise PermissionDenied(f"{method} changes models, which takes an admin token; this caller may only query")
+
+    def credentials(self) -> Any:
+        """The server's TLS credentials, read again from their files for each new connection if they have changed."""
+        try:
+            current = self._read()
+        except OSError as error:
+            raise InvalidArgument(f"cannot use the TLS files: {error}") from None
+
+        def fetch() -> Any:
+            nonlocal current
+            try:
+                if self._contents() == current:
+                    return None
+                current = self._read()
+            except OSError as error:  # such as a new certificate beside the old key, for a moment
+                log.warning("keeping the old TLS certificate", extra={"reason": str(error)})
+                return None
+            return _configuration(current)
+
+        return grpc.dynamic_ssl_server_credentials(_configuration(current), fetch, bool(self.client_ca))
+
+    def _contents(self) -> list[bytes | None]:
+        return [path.read_bytes() if path else None for path in (self.key, self.certificate, self.client_ca)]
+
+    def _read(self) -> list[bytes | None]:
+        """The files' contents, once OpenSSL has accepted them."""
+        contents, context = self._contents(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(str(self.certificate), self.key, password="")
+        if self.client_ca:
+            context.load_verify_locations(self.client_ca)
+        return contents
+
+
+def _configuration(contents: list[Any]) -> Any:
+    return grpc.ssl_server_certificate_configuration([(contents[0], contents[1])], contents[2])
+
+
+def _among(token: str, tokens: tuple[str, ...]) -> bool:
+    return sum(hmac.compare_digest(token.encode(errors="replace"), each.encode()) for each in tokens) > 0

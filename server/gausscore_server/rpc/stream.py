@@ -1,0 +1,98 @@
+"""The Stream method: many calls on one RPC, each admitted, measured and failed on its own."""
+
+import asyncio
+from typing import Any
+
+from gausscore.errors import Error, InvalidArgument
+from gausscore.v1 import messages
+from gausscore.v1 import query_service_pb2 as pb
+from gausscore_server.engine.engine import Engine
+from gausscore_server.engine.telemetry import MethodMeters
+from gausscore_server.rpc import queries
+from gausscore_server.rpc.exchange import Exchange, TimeLimit, Wire
+from gausscore_server.rpc.routing import Handler, Record, Router, abort
+
+SERVICE = pb.DESCRIPTOR.services_by_name["QueryService"]
+CALLS: dict[str, tuple[str, Handler]] = {
+    "score": ("Score", queries.score),
+    "score_candidates": ("ScoreCandidates", queries.score_candidates),
+    "top_k": ("TopK", queries.find_top_k),
+}
+_IN_FLIGHT = 256  # calls of one stream; past that it is not read, and gRPC's flow control holds the caller back
+
+
+class Streams:
+    def __init__(self, router: Router, meters: dict[str, MethodMeters]) -> None:
+        self._router, self._meters = router, meters
+
+    async def serve(self, _: Any, context: Any) -> None:
+        with Record(self._meters["Stream"], context) as record:
+            engine, wire = self._router.open(SERVICE.methods_by_name["Stream"], context)
+            return await _Session(engine, wire, self._meters).run(self._router.draining)
+        await abort(context, record)
+
+
+class _Session:
+    def __init__(self, engine: Engine, wire: Wire, meters: dict[str, MethodMeters]) -> None:
+        self._engine, self._wire, self._meters = engine, wire, meters
+        self._calls: set[asyncio.Task[None]] = set()
+        self._room = asyncio.Semaphore(_IN_FLIGHT)
+        self._writing = asyncio.Lock()
+        self._broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    async def run(self, draining: asyncio.Event) -> None:
+        """Until the caller has sent all, or the server is stopping; either way, calls begun are finished."""
+        reading, stopping = asyncio.create_task(self._read()), asyncio.create_task(draining.wait())
+        try:
+            await asyncio.wait([reading, stopping, self._broken], return_when=asyncio.FIRST_COMPLETED)
+            while not self._broken.done() and self._calls:
+                await asyncio.wait([*self._calls, self._broken], return_when=asyncio.FIRST_COMPLETED)
+            for ending in (self._broken, reading):
+                if ending.done():
+                    ending.result()
+        finally:
+            for task in (reading, stopping, self._broken, *self._calls):
+                task.cancel()
+
+    async def _read(self) -> None:
+        while await self._room.acquire() and isinstance(data := await self._wire.context.read(), bytes):
+            request = self._wire.parse(data)
+            field = request.WhichOneof("call")
+            if field is None:
+                raise InvalidArgument("a message on the stream names no call")
+            received = asyncio.get_running_loop().create_future() if request.payload.size else None
+            call = asyncio.create_task(self._answer(request, field, len(data), received))
+            self._calls.add(call)
+            call.add_done_callback(self._end)
+            if received:
+                await received  # the next messages are this call's chunks
+
+    def _end(self, call: asyncio.Task[None]) -> None:
+        self._calls.discard(call)
+        self._room.release()
+        if not call.cancelled() and (error := call.exception()) and not self._broken.done():
+            self._broken.set_exception(error)
+
+    async def _answer(
+        self, request: pb.StreamRequest, field: str, size: int, received: asyncio.Future[None] | None
+    ) -> None:
+        """One call. It raises only if the stream cannot go on: in the middle of a payload, in either direction."""
+        (name, handler), wire, in_step = CALLS[field], self._wire, received is None
+        with Record(self._meters[name], wire.context) as record:
+            record.ticket = self._engine.admission.admit(self._meters[name])
+            exchange = Exchange(self._engine, record.ticket, wire, size, streams=True)
+            if received:
+                await exchange.receive(request)
+                received.set_result(None)
+                in_step = True
+            with TimeLimit(request.timeout_seconds, "the call was not answered", "its timeout"):
+                response = await handler(exchange, getattr(request, field))
+            in_step = False
+            async with self._writing:
+                return await wire.send(pb.StreamResponse(id=request.id, **{field: response}), exchange.packer)
+        error: Error = record.error  # type: ignore[assignment]
+        record.error = None
+        if not in_step:
+            raise error
+        async with self._writing:
+            await wire.send(pb.StreamResponse(id=request.id, failure=messages.write_failure(error)))

@@ -1,0 +1,123 @@
+"""PutModel and UpdateModel. An upload's tables go to the device block by block, as their chunks arrive."""
+
+import math
+from typing import Any
+
+from gausscore.errors import InvalidArgument
+from gausscore.v1 import codec, scoring_pb2, tensor_pb2
+from gausscore.v1 import model_service_pb2 as pb
+from gausscore.v1.messages import enum_name
+from gausscore_server.engine.store import Upload
+from gausscore_server.models.building import NO_TRIPLES, Builder, Column, labels_from
+from gausscore_server.models.model import Catalogue, Model, Settings
+from gausscore_server.ops.gaussians import Array
+from gausscore_server.rpc.exchange import Exchange, PayloadReader
+from gausscore_server.rpc.fields import read_gaussians, read_optional, spread_name
+from gausscore_server.rpc.models import describe
+
+
+async def put_model(exchange: Exchange, request: pb.PutModelRequest) -> pb.PutModelResponse:
+    contents, store = request.contents, exchange.engine.store
+    like = exchange.model(request.like).catalogue if request.HasField("like") else None
+    columns = _read_columns(contents)
+    others = {
+        name: getattr(contents, name)
+        for name in ("entity_labels", "relation_labels", "known")
+        if contents.HasField(name)
+    }
+    tensors: dict[Column | str, tensor_pb2.Tensor] = {**columns, **others}  # type: ignore[dict-item]
+    for key, tensor in tensors.items():
+        if tensor.HasField("range"):
+            field = key if isinstance(key, str) else key.field
+            codec.check_range(tensor, request.payload.size, field)
+            codec.check_length(tensor.range.length, *codec.layout(tensor, field), field)
+    exchange.ticket.reserve_request(sum(tensor.range.length for tensor in others.values()))
+    reader, arrays = PayloadReader(exchange.wire, request.payload.size), {}
+
+    async with store.upload(
+        request.name, Builder(_read_settings(contents.settings), list(columns)), request.temporary
+    ) as upload:
+        for key, tensor in sorted(tensors.items(), key=lambda item: item[1].range.offset):
+            if isinstance(key, Column):
+                await _add_column(exchange, upload, key, tensor, reader)
+            else:
+                arrays[key] = await _read_whole(exchange, tensor, key, reader)
+        resident = await store.commit(request.name, upload, request.temporary, lambda: _finish(upload, arrays, like))
+    return pb.PutModelResponse(model=describe(exchange.engine, resident))
+
+
+async def update_model(exchange: Exchange, request: pb.UpdateModelRequest) -> pb.UpdateModelResponse:
+    buffer = exchange.buffer
+
+    def read() -> tuple[dict[str, Any], Array]:
+        given = {name: getattr(request, name) for name in ("entities", "relations") if request.HasField(name)}  # type: ignore[arg-type]
+        known = read_optional(request, "known", buffer)
+        if not given and known is None:
+            raise InvalidArgument("an update needs entities, relations or known triples")
+        rows = {
+            name: (codec.unpack(each.keys, buffer, f"{name}.keys"), read_gaussians(each.gaussians, buffer, name))
+            for name, each in given.items()
+        }
+        return rows, NO_TRIPLES if known is None else known
+
+    resident = await exchange.engine.store.update(
+        request.model.name, request.model.version, *await exchange.aside(read), request.add
+    )
+    return pb.UpdateModelResponse(model=describe(exchange.engine, resident))
+
+
+def _read_settings(message: pb.ModelSettings) -> Settings:
+    return Settings(
+        enum_name(scoring_pb2.Similarity, message.similarity, "similarity"),
+        message.exact or not message.HasField("exact"),
+        message.scale if message.HasField("scale") else 1.0,
+        message.inverse_relations,
+    )
+
+
+def _read_columns(contents: pb.ModelContents) -> dict[Column, tensor_pb2.Tensor]:
+    columns = {}
+    for table in ("entities", "relations") if contents.HasField("relations") else ("entities",):
+        gaussians = getattr(contents, table)
+        for name in ("mean", spread_name(gaussians, table)):
+            tensor = getattr(gaussians, name)
+            columns[Column(table, name, *codec.layout(tensor, f"{table}.{name}"))] = tensor
+    return columns
+
+
+async def _read_whole(exchange: Exchange, tensor: tensor_pb2.Tensor, field: str, reader: PayloadReader) -> Array:
+    if not tensor.HasField("range"):
+        return await exchange.aside(lambda: codec.unpack(tensor, None, field))
+    data = await reader.read(tensor.range.offset, tensor.range.length)
+    return await exchange.aside(lambda: codec.from_bytes(data, *codec.layout(tensor, field), field), len(data))
+
+
+async def _add_column(
+    exchange: Exchange, upload: Upload, column: Column, tensor: tensor_pb2.Tensor, reader: PayloadReader
+) -> None:
+    whole = None if tensor.HasField("range") else await _read_whole(exchange, tensor, column.field, reader)
+    row_bytes = math.prod(column.shape[1:]) * column.dtype.itemsize
+    for rows in upload.builder.blocks(column):
+        if whole is None:
+            data = await reader.read(tensor.range.offset + rows.start * row_bytes, len(rows) * row_bytes)
+            await upload.add(column, rows, data.view(column.dtype).reshape(len(rows), *column.shape[1:]))
+        else:
+            await upload.add(column, rows, whole[rows.start : rows.stop])
+
+
+def _finish(upload: Upload, arrays: dict[str, Array], like: Catalogue | None) -> Model:
+    entity_labels, relation_labels = (
+        labels_from(arrays.get(name), name) for name in ("entity_labels", "relation_labels")
+    )
+    if like is None:
+        return upload.finish(entity_labels, relation_labels, arrays.get("known", NO_TRIPLES))
+    if upload.builder.counts != (like.entities.count, like.relations.count):
+        raise InvalidArgument(
+            "the model has {:,} entities and {:,} relations, and the one that it is `like` has {:,} and {:,}".format(
+                *upload.builder.counts, like.entities.count, like.relations.count
+            ),
+            "like",
+        )
+    return upload.finish(
+        entity_labels or like.entities.labels, relation_labels or like.relations.labels, arrays.get("known", like.known)
+    )
