@@ -2,6 +2,7 @@
 
 import ctypes
 import re
+from importlib.util import find_spec
 
 from gausscore.errors import InvalidArgument
 from gausscore_server.kernels.interface import Backend
@@ -16,6 +17,10 @@ def open_backend(device: str) -> Backend:
 
         return CpuBackend()
     if re.fullmatch(r"cuda(:\d+)?", device):
+        if not find_spec("triton"):
+            raise InvalidArgument(
+                f"device is {device!r}, but Triton is not installed; use cpu, or install a CUDA build of torch"
+            )
         from gausscore_server.kernels.cuda.backend import CudaBackend
 
         return CudaBackend(device)
