@@ -1,0 +1,82 @@
+"""What is particular to the CUDA back end: opening a device, its failures, and its fixed set of binaries."""
+
+import itertools
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from gausscore.errors import InvalidArgument
+from gausscore_server.kernels import keys
+from gausscore_server.kernels.arithmetic import DISTANCE, FRACTION, WEIGHTED
+from gausscore_server.kernels.devices import open_backend
+from gausscore_server.kernels.interface import MEAN, VARIANCE, Lists, Queries
+
+device = pytest.importorskip("gausscore_server.kernels.cuda.device")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def zero_queries(form, count, dimension, group):
+    zeros = np.zeros((count, dimension), np.float32)
+    return Queries(form, -1.0, zeros, zeros, zeros, np.zeros(count, np.float32), np.full(count, group))
+
+
+def test_jobs_of_every_size_use_just_the_binaries_made_in_advance(monkeypatch):
+    table, launched = open_backend("cuda").allocate(3000, 5), set()
+
+    def record(_, kernel, form, tile, programs, *arguments):
+        assert programs > 0
+        assert {type(argument) for argument in arguments} <= {int, float, torch.Tensor}
+        launched.add((kernel, form, tile))
+
+    for kind in (device.Gpu, device.Interpreter):
+        monkeypatch.setattr(kind, "fit", device.Gpu.fit)
+        monkeypatch.setattr(kind, "launch", record)
+    sizes = itertools.product([WEIGHTED, FRACTION, DISTANCE], [1, 3, 16, 33], [1, 16], [1, 16, 2999], [1, 16, 10_000])
+    for form, count, group, rows, k in sizes:
+        queries, ids = zero_queries(form, count, 5, group), np.arange(rows)
+        table.score_pairs(queries, ids % count, ids)
+        table.score_all(queries, ids)
+        table.count(queries, range(1, rows + 1), queries.offset)
+        table.best(queries, range(rows), k, np.full(count, keys.NONE), Lists.empty(count))
+    assert launched == set(device.VARIANTS)
+
+
+def test_a_gpu_that_is_not_there_is_refused():
+    with pytest.raises(InvalidArgument, match="device is 'cuda:99', but the last GPU here is cuda:"):
+        open_backend("cuda:99")
+
+
+@pytest.mark.parametrize(
+    ("setup", "complaint"), [("pass", "finds no CUDA GPU"), ("sys.modules['triton'] = None", "Triton is not installed")]
+)
+def test_a_machine_without_cuda_is_told_so(setup, complaint):
+    code = f"import sys; {setup}; from gausscore_server.kernels.devices import open_backend; open_backend('cuda')"
+    environment = os.environ | {"TRITON_INTERPRET": "0", "CUDA_VISIBLE_DEVICES": ""}
+    last = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True).stderr
+    assert "InvalidArgument: device is 'cuda'" in last
+    assert complaint in last
+
+
+@needs_gpu
+def test_a_table_too_large_for_the_gpu_raises_memory_error_and_does_no_harm():
+    backend = open_backend("cuda")
+    with pytest.raises(MemoryError, match="cuda:0 is out of memory"):
+        backend.allocate(2**30, 4096)
+    backend.check()
+
+
+@needs_gpu
+def test_offsets_reach_past_two_to_the_31_elements():
+    backend, count, dimension = open_backend("cuda"), 2**24 + 2**20, 64
+    if backend.memory()[1] < 10 * 2**30:
+        pytest.skip("needs 10 GiB of free GPU memory")
+    table, last = backend.allocate(count, dimension), range(count - 1, count)
+    table.write(MEAN, last, np.full((1, dimension), 2, np.float32))
+    table.write(VARIANCE, np.array(last), np.ones((1, dimension), np.float32))
+    queries = zero_queries(DISTANCE, 3, dimension, 16)
+    assert table.score_all(queries, last).tolist() == [[-5 * dimension]] * 3
+    assert table.count(queries, range(count), np.full(3, -5 * dimension, np.float32)).tolist() == [[count - 1, 1]] * 3

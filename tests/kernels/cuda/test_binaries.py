@@ -1,0 +1,35 @@
+"""What Triton makes of the kernels for real GPUs, read from the binaries that a launch would use."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gausscore_server.kernels.arithmetic import DISTANCE, FRACTION, WEIGHTED
+
+scans = pytest.importorskip("gausscore_server.kernels.cuda.scans")
+
+
+@pytest.fixture(scope="module", params=["80", "90"], ids="sm_{}".format)
+def binaries(request):
+    command = [sys.executable, Path(__file__).with_name("disassemble.py"), request.param]
+    printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
+    return [json.loads(line) for line in printed.splitlines()]
+
+
+def test_every_variant_compiles_to_exact_unspecialised_and_tight_code(binaries):
+    assert len(binaries) == len(scans.VARIANTS)
+    for binary in binaries:
+        # The assembler may fuse an addition or a product only where it names no rounding.
+        exact = {f"{name}.rn.f32" for name in ("add", "sub", "mul", "fma", "sqrt")}
+        assert set(binary["float_arithmetic"]) <= exact | {"rcp.approx.ftz.f32"}, binary
+        assert not binary["assumes_alignment"], binary
+        # No spills, no shared memory and no barriers in the loop over dimensions.
+        assert not {"LDL", "STL", "LDS", "STS", "BAR"} & set(binary["loop_operations"]), binary
+        assert binary["stack_bytes"] <= 512, binary  # a few values may wait there from one span to the next
+        if binary["tile"] == list(scans.WIDE):
+            terms = 4 * 32  # a quad of each of a thread's pairs
+            assert binary["loop_length"] / terms < {WEIGHTED: 6, FRACTION: 7, DISTANCE: 7}[binary["form"]], binary
