@@ -76,7 +76,8 @@ class Connection:
             raise InvalidArgument("the token must be printable ASCII, without a line break")
         if token and not (tls or plain_token or is_local(target)):
             raise InvalidArgument(
-                f"the token would reach {target} unencrypted; pass tls=True, or allow_plain_token=True on a trusted network"
+                f"the token would reach {target} unencrypted;"
+                " pass tls=True or, on a trusted network, allow_plain_token=True"
             )
         return Connection(target, token or None, Tls() if tls is True else tls or None, timeout, wait_for_ready)
 

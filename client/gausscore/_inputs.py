@@ -59,12 +59,13 @@ def as_keys(value: Any, field: str) -> Array:
         return np.empty(value.shape, np.int64)
     if value.dtype.kind in "iu":
         return as_numbers(value, field)
+    keys: Array = value.astype(object, copy=False)
     if value.dtype.kind in "UT":
-        return value.astype(object)
-    flat = value.ravel().tolist()
+        return keys
+    flat = keys.ravel().tolist()
     kinds = set(map(type, flat))
     if all(issubclass(kind, str) for kind in kinds):
-        return value
+        return keys
     if all(hasattr(kind, "__index__") and kind not in (bool, np.bool_, np.ndarray) for kind in kinds):
         try:
             return np.array(flat if kinds == {int} else [key.__index__() for key in flat], np.int64).reshape(
@@ -113,6 +114,7 @@ def put_queries(packer: Packer, message: query_service_pb2.Queries, **given: Any
 
 def put_lists(packer: Packer, message: query_service_pb2.KeyLists, value: Any, field: str) -> int:
     """Fill `message` with one list of keys for all queries, or a list for each; return the longest's length."""
+    lengths: Array | None
     if isinstance(value, list | tuple) and value and is_list(value[0]):
         lists = [as_keys(keys, f"{field}[{i}]").ravel() for i, keys in enumerate(value)]
         lengths = np.array([len(keys) for keys in lists])

@@ -175,7 +175,7 @@ class ModelQueries:
         request = evaluation_pb2.EvaluateRequest(
             model=self._ref,
             raw=not filtered,
-            side=None if side == "both" else enum_code(evaluation_pb2.Side, side, "side"),
+            side=evaluation_pb2.SIDE_UNSPECIFIED if side == "both" else enum_code(evaluation_pb2.Side, side, "side"),
             ties=enum_code(scoring_pb2.Ties, ties, "ties"),
             ks=[whole_number(k, "ks") for k in ks],
             skip_unknown=skip_unknown,

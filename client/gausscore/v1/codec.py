@@ -119,7 +119,7 @@ def layout(tensor: pb.Tensor, field: str) -> tuple[np.dtype[Any], tuple[int, ...
 
 
 def check_length(length: int, dtype: np.dtype[Any], shape: tuple[int, ...], field: str) -> None:
-    if dtype != object and length != (needed := dtype.itemsize * math.prod(shape)):
+    if dtype.kind != "O" and length != (needed := dtype.itemsize * math.prod(shape)):
         raise InvalidArgument(f"{field} has {length} bytes, but {dtype} of shape {shape} takes {needed}", field)
 
 
@@ -146,7 +146,7 @@ def unpack(tensor: pb.Tensor, buffer: Buffer, field: str) -> Array:
 
 
 def from_bytes(data: Any, dtype: np.dtype[Any], shape: tuple[int, ...], field: str) -> Array:
-    if dtype == object:
+    if dtype.kind == "O":
         try:
             texts = pb.Tensor.FromString(bytes(data))
         except DecodeError:
@@ -159,7 +159,7 @@ def from_bytes(data: Any, dtype: np.dtype[Any], shape: tuple[int, ...], field: s
 def _from_list(tensor: pb.Tensor, values: Any, dtype: np.dtype[Any], shape: tuple[int, ...], field: str) -> Array:
     if len(values) != math.prod(shape):
         raise InvalidArgument(f"{field} has {len(values)} values, but shape {shape} takes {math.prod(shape)}", field)
-    if values and ((dtype == object) != bool(tensor.strings) or (tensor.floats and dtype.kind in "iu")):
+    if values and ((dtype.kind == "O") != bool(tensor.strings) or (tensor.floats and dtype.kind in "iu")):
         raise InvalidArgument(f"{field} has a list of values that does not suit its dtype", field)
     array = np.empty(len(values), dtype)
     try:

@@ -70,7 +70,7 @@ class Ticket:
     async def run(self, steps: Steps[T], *, online: bool = False) -> T:
         """Run work by itself: as a long job or, if it takes about a slice, among the online calls."""
         if online:
-            return await self.batch(_alone, steps, key=steps, slices=1)
+            return await self.batch(_alone, steps, key=object(), slices=1)
         admission = self._admission
         if admission.long_jobs >= self.limits.max_long_jobs:
             raise admission.full("long jobs", "max_long_jobs")

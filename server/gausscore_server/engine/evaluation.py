@@ -121,7 +121,7 @@ def _known_answers(model: Model, side: str, asked: Ints, triples: Ints) -> Answe
     """The answers to the `asked` keys, from the model's triples and from these."""
     asked, (keys, answers) = lists.distinct(asked), split(triples, side)
     own, relevant = model.catalogue.known.answers[side].of(asked), lists.contains(asked, keys)
-    return Answers.index(
+    return Answers.build(
         np.concatenate([asked[own.owners()], keys[relevant]]), np.concatenate([own.ids, answers[relevant]])
     )
 

@@ -114,7 +114,7 @@ def _relation_types(triples: Ints, count: int) -> list[str]:
     """Each relation's "1-1", "1-N", "N-1" or "N-N", by its heads a tail and its tails a head."""
     ends = []
     for side in ("head", "tail"):
-        index = Answers.index(*split(triples, side))
+        index = Answers.build(*split(triples, side))
         relations = index.keys & 0xFFFFFFFF
         answers = np.bincount(relations, index.lists.lengths()[:-1], count)
         ends.append(np.where(answers >= _MANY * np.bincount(relations, minlength=count), "N", "1").tolist())

@@ -95,7 +95,7 @@ class Scheduler:
         return not self._stopping
 
     def _form_batch(self, key: Hashable) -> None:
-        queue, jobs = self._waiting[key], []
+        queue, jobs = self._waiting[key], list[Job]()
         room = max(_BATCH_SLICES, _BATCH_SHARERS * queue[0].slices)
         while queue and len(jobs) < _BATCH_CALLS and queue[0].slices <= room:
             job = queue.popleft()

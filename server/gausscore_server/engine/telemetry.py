@@ -19,13 +19,13 @@ class MethodMeters:
     """One method's series, looked up once."""
 
     name: str
+    calls: Counter  # not yet labelled
     total: Histogram
     queue: Histogram
     compute: Histogram
     batch: Histogram
     pairs: Counter
     ok: Counter
-    calls: Counter  # not yet labelled
 
 
 class Telemetry:
@@ -54,8 +54,8 @@ class Telemetry:
             self.loads.labels(outcome)
 
     def method(self, name: str) -> MethodMeters:
-        series: list[Any] = [metric.labels(name) for metric in self._by_method]
-        return MethodMeters(name, *series, self.calls.labels(name, "OK"), self.calls)
+        series: list[Any] = [*(metric.labels(name) for metric in self._by_method), self.calls.labels(name, "OK")]
+        return MethodMeters(name, self.calls, *series)
 
     def gauge(self, name: str, meaning: str, labels: list[str], read: Callable[[], Samples]) -> None:
         """Add a gauge that is read at each scrape, so that a series ends with the thing it describes."""

@@ -3,7 +3,7 @@
 Arguments and results are contiguous NumPy arrays on the host. Ids are int64 and already checked.
 """
 
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,7 +31,8 @@ class Queries(NamedTuple):
     group: Ints  # (Q,); steps that may pass between normalisations: 16, 4, or 1 for `careful_step`
 
     def take(self, which: slice | Ints) -> "Queries":
-        return Queries(self.form, self.factor, *(field[which] for field in self[2:]))
+        fields: list[Any] = [field[which] for field in self[2:]]
+        return Queries(self.form, self.factor, *fields)
 
 
 class Lists(NamedTuple):

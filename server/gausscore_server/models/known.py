@@ -32,7 +32,7 @@ class Answers(NamedTuple):
     lists: Lists  # one more than there are keys: the last, for any other key, is empty
 
     @staticmethod
-    def index(keys: Ints, answers: Ints) -> "Answers":
+    def build(keys: Ints, answers: Ints) -> "Answers":
         distinct, owners = np.unique(keys, return_inverse=True)
         return Answers(distinct, lists.from_pairs(lists.distinct(owners << 32 | answers), len(distinct) + 1))
 
@@ -67,7 +67,7 @@ class Known:
     """A set of (n, 3) triples of ids, kept as an index for each side."""
 
     def __init__(self, triples: Ints) -> None:
-        self.answers = {side: Answers.index(*split(triples, side)) for side in COLUMNS}
+        self.answers = {side: Answers.build(*split(triples, side)) for side in COLUMNS}
 
     def __len__(self) -> int:
         return len(self.answers["tail"].lists.ids)

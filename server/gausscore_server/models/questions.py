@@ -150,7 +150,7 @@ class Question:
             )
         if not bounded:
             raise InvalidArgument(
-                f"a query's Gaussian has no finite {settings.similarity} score in float32 with some of the model's rows:"
+                f"a query's Gaussian has no finite {settings.similarity} score in float32 with some rows:"
                 " a variance that is divided by or logged is zero, or the values are too extreme"
             )
         return queries

@@ -79,7 +79,7 @@ class TensorWriter:
         """Start a tensor, or add rows to the one last started."""
         blank = {"dtype": _CODES[rows.dtype], "shape": [0, *rows.shape[1:]], "data_offsets": [self._size] * 2}
         entry = self._entries.setdefault(name, blank)
-        self._size += self._file.write(np.ascontiguousarray(rows).reshape(-1).view(np.uint8))
+        self._size += self._file.write(np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data)
         entry["shape"][0] += len(rows)
         entry["data_offsets"][1] = self._size
 

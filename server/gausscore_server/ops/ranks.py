@@ -47,8 +47,7 @@ def check_ks(ks: Iterable[int]) -> list[int]:
 def ranks(standings: Standings, ties: str) -> Doubles:
     """Each row's rank. Under "expected" it is the mean over tie orders, which is the realistic rank."""
     divisor = {"optimistic": np.inf, "pessimistic": 1.0}.get(ties, standings.sharing + 1.0)
-    result: Doubles = 1 + standings.above + standings.level / divisor
-    return result
+    return np.asarray(1 + standings.above + standings.level / divisor, np.float64)
 
 
 @kernel(reads(int64), reads(int64), reads(int64), reads(int64), writes(float64, 2))
@@ -74,7 +73,8 @@ def row_values(standings: Standings, ties: str, ks: list[int]) -> Doubles:
     rank, cutoffs = ranks(standings, ties), np.array(ks, np.int64)
     values = np.vstack([rank, 1 / rank, rank <= cutoffs[:, None]])
     if ties == "expected":
-        _average_over_orders(*map(np.ascontiguousarray, standings[:3]), cutoffs, values)
+        above, level, sharing = map(np.ascontiguousarray, standings[:3])
+        _average_over_orders(above, level, sharing, cutoffs, values)
     return values
 
 

@@ -43,7 +43,7 @@ class Similarity:
 
 
 def _weighted(entity: Floats, relation: Floats) -> Terms:
-    precision = 1 / relation
+    precision = np.reciprocal(relation)
     return Terms(WEIGHTED, entity, precision, entity * precision + np.log(relation))
 
 

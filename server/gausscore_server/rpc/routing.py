@@ -66,12 +66,11 @@ class Router:
                 if streams_in and name not in _OWN_PAYLOAD:
                     await exchange.receive(request)
                 response = await handler(exchange, request)
-                return (
-                    await wire.send(response, exchange.packer, name in _LAZY)
-                    if streams_out
-                    else response.SerializeToString()
-                )
-            return await abort(context, record)
+                if not streams_out:
+                    return response.SerializeToString()  # type: ignore[no-any-return]
+                await wire.send(response, exchange.packer, name in _LAZY)
+            await abort(context, record)
+            return None
 
         kind = "_".join("stream" if streams else "unary" for streams in (streams_in, streams_out))
         return getattr(grpc, f"{kind}_rpc_method_handler")(behaviour)

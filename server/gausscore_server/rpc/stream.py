@@ -42,7 +42,8 @@ class _Session:
 
     async def run(self, draining: asyncio.Event) -> None:
         """Until the caller has sent all, or the server is stopping; either way, calls begun are finished."""
-        reading, stopping = asyncio.create_task(self._read()), asyncio.create_task(draining.wait())
+        reading: asyncio.Future[Any] = asyncio.create_task(self._read())
+        stopping: asyncio.Future[Any] = asyncio.create_task(draining.wait())
         try:
             await asyncio.wait([reading, stopping, self._broken], return_when=asyncio.FIRST_COMPLETED)
             while not self._broken.done() and self._calls:

@@ -50,7 +50,7 @@ async def update_model(exchange: Exchange, request: pb.UpdateModelRequest) -> pb
     buffer = exchange.buffer
 
     def read() -> tuple[dict[str, Any], Array]:
-        given = {name: getattr(request, name) for name in ("entities", "relations") if request.HasField(name)}  # type: ignore[arg-type]
+        given = {name: getattr(request, name) for name in ("entities", "relations") if request.HasField(name)}
         known = read_optional(request, "known", buffer)
         if not given and known is None:
             raise InvalidArgument("an update needs entities, relations or known triples")

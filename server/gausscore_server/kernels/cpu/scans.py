@@ -25,7 +25,7 @@ _pack = inline(keys.pack)
 
 @inline
 def _row(ids: Ints, first: int, place: int) -> int:
-    return ids[place] if len(ids) else first + place  # type: ignore[no-any-return]
+    return ids[place] if len(ids) else first + place
 
 
 @subroutine

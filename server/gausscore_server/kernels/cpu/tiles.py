@@ -64,7 +64,7 @@ def _operand(values: Floats, start: int, j: int, shared: bool) -> Lanes:
 
 
 @inline
-def _sum(form: int, rows: Any, query: Any, start: int, shared: bool, width: int, group: int) -> Lanes:
+def _sum(form: Any, rows: Any, query: Any, start: int, shared: bool, width: int, group: int) -> Lanes:
     mean, a, w = query
     total, product, exponent = floats(0), floats(1), ints(0)
     first = 0
