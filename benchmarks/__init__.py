@@ -1,0 +1,1 @@
+"""Timings of gausscore beside its peers: `make benchmarks`, or `python -m benchmarks SUITE...`."""
