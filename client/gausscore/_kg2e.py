@@ -1,0 +1,19 @@
+"""The settings under which a model ranks as PyKEEN's KG2E ranks it."""
+
+from typing import Any
+
+from gausscore.errors import InvalidArgument, quote
+
+
+def settings(class_name: str, exact: bool) -> dict[str, Any]:
+    """`similarity`, `exact` and `scale` for the class of a KG2E interaction's similarity, and its `exact`."""
+    if class_name == "NegativeKullbackLeiblerDivergence":
+        # PyKEEN's inexact form drops the factor ½ along with the constant.
+        return {"similarity": "kl", "exact": bool(exact), "scale": 1.0 if exact else 2.0}
+    if class_name == "ExpectedLikelihood":
+        # PyKEEN has the opposite sign and no ½, and training adapts to that. The constant of its exact form
+        # depends on the shape of the batch and moves no rank; ours has the dimension in its place.
+        return {"similarity": "expected_likelihood", "exact": bool(exact), "scale": -2.0}
+    raise InvalidArgument(
+        f"the KG2E similarity {quote(class_name)} is neither NegativeKullbackLeiblerDivergence nor ExpectedLikelihood"
+    )
