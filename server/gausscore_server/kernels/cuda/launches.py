@@ -64,20 +64,18 @@ class Scan:
         narrow = self._count <= _NARROW_QUERIES or self._group == 1
         self._tile = device.fit(scans.NARROW if narrow else scans.WIDE, self._count, len(rows))
         self._width = self._count + -self._count % self._tile.queries
-        self._padded = (
-            slice(None) if self._width == self._count else np.minimum(np.arange(self._width), self._count - 1)
-        )
-        self._queries = queries.take(self._padded)
+        self._padded = np.minimum(np.arange(self._width), self._count - 1)
+        self._queries = queries.take(self._padded) if self._width > self._count else queries
 
     def scores(self) -> Floats:
-        leading, _ = self._send()
+        leading, ids, _ = self._send()
         scores = self._cells.new_empty((self._count, len(self._rows)))
-        self._launch(leading, scans.SCORES, scores)
+        self._launch(leading, scans.SCORES, scores, ids, ids, ids, 1)
         return scores.cpu().numpy()
 
     def counts(self, thresholds: Floats) -> Ints:
-        leading, (sent, tally) = self._send(thresholds[self._padded], np.zeros((self._width, 2), np.int64))
-        self._launch(leading, scans.COUNTS, sent, tally)
+        leading, ids, (sent, tally) = self._send(thresholds[self._padded], np.zeros((self._width, 2), np.int64))
+        self._launch(leading, scans.COUNTS, sent, tally, ids, ids, 1)
         return tally.cpu().numpy().reshape(-1, 2)[: self._count]
 
     def best(self, k: int, limits: Ints, excluded: Ints) -> Ints:
@@ -85,9 +83,9 @@ class Scan:
         rows = len(self._rows)
         blocks = -(-min(rows, max(2 * math.isqrt(k * rows), _FEWEST_BINS)) // _BLOCK)
         bins, depth = blocks * _BLOCK, -(-rows // (blocks * _BLOCK))
-        leading, filters = self._send(limits[self._padded], excluded)
+        leading, _, filters = self._send(limits[self._padded], excluded)
         tally = self._cells.new_full((self._width, bins), keys.NONE, dtype=torch.int64)
-        self._launch(leading, scans.BEST, self._cells, tally, *filters, blocks=blocks)
+        self._launch(leading, scans.BEST, self._cells, tally, *filters, blocks)
         best, best_bins = tally[: self._count].topk(k, sorted=False)
         if depth > 1:
             found = tally.new_empty((self._count, k * depth))
@@ -96,17 +94,14 @@ class Scan:
             best = found.topk(k, sorted=False).values
         return best.cpu().numpy()
 
-    def _send(self, *arrays: NDArray[Any]) -> tuple[tuple[Any, ...], list[torch.Tensor]]:
-        """The arguments that `scan` and `rescan` begin with, and `arrays` on the device."""
+    def _send(self, *arrays: NDArray[Any]) -> tuple[tuple[Any, ...], torch.Tensor, list[torch.Tensor]]:
+        """The arguments that `scan` and `rescan` begin with, then the rows' ids and `arrays` on the device."""
         leading, ids, *sent = _send(self._device, self._cells, self._queries, self._group, listed(self._rows), *arrays)
         first = self._rows.start if isinstance(self._rows, range) else scans.LISTED.value
-        return (*leading, ids, first, len(self._rows)), sent
+        return (*leading, ids, first, len(self._rows)), ids, sent
 
-    def _launch(
-        self, leading: tuple[Any, ...], reduction: Any, floats: torch.Tensor, *ints: torch.Tensor, blocks: int = 1
-    ) -> None:
-        """Run `scan`. The row ids stand in for the integer arrays that this reduction never touches."""
-        tally, limits, excluded = [*ints] + [leading[-3]] * (3 - len(ints))
+    def _launch(self, leading: tuple[Any, ...], reduction: Any, *trailing: Any) -> None:
+        """Run `scan`. An array that this reduction never touches may be any of the right type."""
         programs = self._width // self._tile.queries * -(-len(self._rows) // self._tile.rows)
-        arguments = (*leading, self._count, reduction.value, floats, tally, limits, excluded, blocks)
+        arguments = (*leading, self._count, reduction.value, *trailing)
         self._device.launch(scans.scan, self._queries.form, self._tile, programs, *arguments)
