@@ -57,18 +57,23 @@ class Router:
         streams_in, streams_out = messages.streaming(method)
         meters, name = self._meters(method.name), method.name
 
+        async def answer(record: Record, data: Any, context: Any) -> bytes | None:
+            engine, wire = self.open(method, context)
+            record.ticket = engine.admission.admit(meters)
+            data = await wire.read("the request") if streams_in else data
+            exchange, request = Exchange(engine, record.ticket, wire, len(data), streams_out), wire.parse(data)
+            if streams_in and name not in _OWN_PAYLOAD:
+                await exchange.receive(request)
+            response = await handler(exchange, request)
+            if not streams_out:
+                return response.SerializeToString()  # type: ignore[no-any-return]
+            await wire.send(response, exchange.packer, name in _LAZY)
+            return None
+
         async def behaviour(data: Any, context: Any) -> bytes | None:
+            # gRPC keeps the frame that aborts in a reference cycle, so the call's arrays live in another.
             with Record(meters, context) as record:
-                engine, wire = self.open(method, context)
-                record.ticket = engine.admission.admit(meters)
-                data = await wire.read("the request") if streams_in else data
-                exchange, request = Exchange(engine, record.ticket, wire, len(data), streams_out), wire.parse(data)
-                if streams_in and name not in _OWN_PAYLOAD:
-                    await exchange.receive(request)
-                response = await handler(exchange, request)
-                if not streams_out:
-                    return response.SerializeToString()  # type: ignore[no-any-return]
-                await wire.send(response, exchange.packer, name in _LAZY)
+                return await answer(record, data, context)
             await abort(context, record)
             return None
 
@@ -111,6 +116,8 @@ class Record:
             if self.error and self.error.field:
                 facts["field"] = self.error.field
             log.log(level, "call ended", extra=facts, exc_info=raised if level == logging.ERROR else None)
+        if raised is not None:  # its frames hold the call's model and arrays, often in a cycle with itself
+            raised.__traceback__ = raised.__context__ = None
         return isinstance(raised, Exception)
 
     def _explain(self, raised: BaseException) -> Error:
@@ -134,7 +141,6 @@ async def abort(context: Any, record: Record) -> None:
     """End an RPC with the status of its record's error."""
     if record.error and not context.done():
         failure = messages.write_failure(record.error)
-        record.error = None  # its traceback holds the call's arrays, in a cycle
         trailers = ((messages.FAILURE_TRAILER, failure.SerializeToString()), (REQUEST_ID, record.request_id))
         await context.abort(grpc.StatusCode[failure.status], failure.message, trailers)
 
