@@ -115,7 +115,7 @@ def put_queries(packer: Packer, message: query_service_pb2.Queries, **given: Any
 def put_lists(packer: Packer, message: query_service_pb2.KeyLists, value: Any, field: str) -> int:
     """Fill `message` with one list of keys for all queries, or a list for each; return the longest's length."""
     lengths: Array | None
-    if isinstance(value, list | tuple) and value and is_list(value[0]):
+    if is_nested(value):
         lists = [as_keys(keys, f"{field}[{i}]").ravel() for i, keys in enumerate(value)]
         lengths = np.array([len(keys) for keys in lists])
         keys = lists[0] if len(lists) == 1 else np.concatenate(lists)
@@ -131,6 +131,7 @@ def put_lists(packer: Packer, message: query_service_pb2.KeyLists, value: Any, f
     return int(lengths.max(initial=0))
 
 
-def is_list(value: Any) -> bool:
-    """Whether a value holds keys, rather than being one."""
-    return isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1) > 0
+def is_nested(value: Any) -> bool:
+    """Whether a value is a Python list or tuple whose members hold keys, rather than being keys."""
+    first = value[0] if isinstance(value, list | tuple) and value else None
+    return isinstance(first, Iterable) and not isinstance(first, str) and getattr(first, "ndim", 1) > 0

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from gausscore._calls import Call, operation
-from gausscore._inputs import as_keys, is_list, put_keys, put_lists, put_queries
+from gausscore._inputs import as_keys, is_nested, put_keys, put_lists, put_queries
 from gausscore._replies import read_array, read_lists, read_report
 from gausscore.errors import InvalidArgument
 from gausscore.gaussian import Gaussian
@@ -38,9 +38,9 @@ class ModelQueries:
 
     @operation
     def score(self, heads: Any, relations: Any, tails: Any, *, timeout: float | None = None) -> Call[Scores]:
-        """The scores of triples, whose three parts broadcast together. Heads or tails may be Gaussians."""
+        """The scores of triples, whose three parts broadcast together. Heads and tails may be Gaussians."""
         if isinstance(tails, Gaussian):
-            return self._score({"relations": relations, "tails": tails}, heads, "heads", timeout)
+            return self._score({"heads": heads, "tails": tails}, relations, "relations", timeout)
         return self._score({"heads": heads, "relations": relations}, tails, "tails", timeout)
 
     @operation
@@ -131,15 +131,20 @@ class ModelQueries:
         enum_code(evaluation_pb2.Side, side, "side")
         anchors, relations, targets = (keys if side == "tail" else keys[:, ::-1]).T
         pairs = list(zip(anchors.tolist(), relations.tolist(), strict=True))
-        answers: dict[tuple[Any, Any], list[Any]] = {}
-        for pair, target in zip(pairs, targets.tolist(), strict=True):
-            answers.setdefault(pair, []).append(target)
+        seen: dict[tuple[Any, Any], int] = {}
+        firsts = [seen.setdefault(pair, row) for row, pair in enumerate(pairs)]
+        exclude: list[list[Any]] = [[] for _ in pairs]
+        for first, target in zip(firsts, targets.tolist(), strict=True):
+            exclude[first].append(target)
+        # Triples with one query take the result of the first, so that its answers are sent once and not once for each.
+        if is_nested(candidates) or getattr(candidates, "ndim", 1) > 1:
+            exclude, firsts = [exclude[first] for first in firsts], list(range(len(pairs)))
         queries = {"heads" if side == "tail" else "tails": anchors, "relations": relations}
-        exclude = [answers[pair] for pair in pairs]
         describe = vars(ModelQueries)["top_k"].describe
         call: Call[TopK] = describe(
             self, **queries, k=k, candidates=candidates, exclude=exclude, labels=keys.dtype == object, timeout=timeout
         )
+        call.read = lambda response, buffer: _pick(_read_top_k(response, buffer), firsts)
         return call
 
     @operation
@@ -182,6 +187,8 @@ class ModelQueries:
             by_relation=by_relation,
         )
         if bootstrap:
+            if not hasattr(seed, "__index__") or not 0 <= seed < 2**64:
+                raise InvalidArgument(f"seed is {seed!r}; it must be a whole number from 0 to 2**64 - 1", "seed")
             request.bootstrap.samples, request.bootstrap.confidence = whole_number(bootstrap, "bootstrap"), confidence
             request.bootstrap.seed = seed
         packer = Packer()
@@ -214,9 +221,14 @@ def _size(shapes: list[tuple[int, ...]]) -> int:
 
 def _parts(known: Any) -> list[Any]:
     """Known triples as a list of arrays, whether they came as one or as several."""
-    if isinstance(known, list | tuple) and known and is_list(known[0]) and all(map(is_list, known[0][:1])):
-        return list(known)
+    if is_nested(known) and ((first := as_keys(known[0], "known")).ndim > 1 or not first.size):
+        return [first, *known[1:]]
     return [] if known is None else [known]
+
+
+def _pick(best: TopK, rows: list[int]) -> TopK:
+    labels = None if best.labels is None else [best.labels[row] for row in rows]
+    return TopK([best.ids[row] for row in rows], [best.scores[row] for row in rows], labels, best.version)
 
 
 def _read_top_k(response: pb.TopKResponse, buffer: Buffer) -> TopK:

@@ -2,9 +2,11 @@
 
 import asyncio
 import concurrent.futures
+import dataclasses
 import itertools
 import queue
 import threading
+import time
 from collections.abc import AsyncIterator
 from typing import Any, TypeVar
 
@@ -40,7 +42,10 @@ class _Line:
 
 
 class _Stream:
-    """Small queries go on the stream, which reopens after a failure; other calls go their usual way."""
+    """Small queries go on the stream, which reopens after a failure; other calls go their usual way.
+
+    So does a query whose stream loses its server, since the usual way retries, and finds another replica.
+    """
 
     def __init__(self, transport: Any, home: bool) -> None:
         self._transport, self._home = transport, home
@@ -74,6 +79,11 @@ class _Stream:
             self._line.rpc.cancel()
 
 
+def _remainder(call: Call[T], timeout: float | None, start: float) -> Call[T]:
+    """A call, with what is left of its time."""
+    return call if timeout is None else dataclasses.replace(call, timeout=timeout - (time.monotonic() - start))
+
+
 def _rides(call: Call[Any]) -> bool:
     return call.method.name in STREAM_FIELDS and not call.is_large()
 
@@ -87,13 +97,15 @@ class BlockingStream(_Stream):
         if not _rides(call):
             return self._transport.send(call)  # type: ignore[no-any-return]
         future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        start = time.monotonic()
         with self._lock:
-            call, timeout = self._post(call, future)
+            posted, timeout = self._post(call, future)
         try:
-            response = future.result(timeout)
+            return posted.read(*future.result(timeout))
+        except Unavailable:
+            return self._transport.send(_remainder(call, timeout, start))  # type: ignore[no-any-return]
         except concurrent.futures.TimeoutError:
             raise DeadlineExceeded(f"no answer within {timeout} s") from None
-        return call.read(*response)
 
     def close(self) -> None:
         with self._lock:
@@ -125,8 +137,8 @@ class AsyncStream(_Stream):
         if not _rides(call):
             return await self._transport.send(call)  # type: ignore[no-any-return]
         loop = asyncio.get_running_loop()
-        future = loop.create_future()
-        call, timeout = self._post(call, future)
+        future, start = loop.create_future(), time.monotonic()
+        posted, timeout = self._post(call, future)
 
         def expire() -> None:
             if not future.done():
@@ -134,7 +146,9 @@ class AsyncStream(_Stream):
 
         timer = None if timeout is None else loop.call_later(timeout, expire)
         try:
-            return call.read(*await future)
+            return posted.read(*await future)
+        except Unavailable:
+            return await self._transport.send(_remainder(call, timeout, start))  # type: ignore[no-any-return]
         finally:
             if timer:
                 timer.cancel()

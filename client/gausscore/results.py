@@ -59,7 +59,10 @@ class ModelContents:
 class Scores(np.ndarray[Any, np.dtype[np.float32]]):
     """An array of scores that also names the model version that gave them."""
 
-    version: str = ""
+    version: str
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.version = getattr(source, "version", "")  # a slice names it too
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return array[()] if return_scalar else array.view(np.ndarray)  # what is computed from it is plain
@@ -128,6 +131,7 @@ class Report:
     """The positions of the test triples skipped for an unknown label."""
     skipped_known: int
     by_relation: dict[str, Group]
+    """Keyed by label or, in a model without relation labels, by the id as text."""
     by_relation_type: dict[str, Group]
 
     def as_dict(self) -> dict[str, Any]:

@@ -42,7 +42,8 @@ class Packer:
         tensor.shape.extend(array.shape)
         if array.dtype == object:
             texts = array.ravel().tolist()
-            if len(texts) <= _FEW_STRINGS and (size := 4 * (len(texts) + sum(map(len, texts)))) <= self._room:
+            is_listed = array.ndim and len(texts) <= _FEW_STRINGS  # a list without a shape would read as a vector
+            if is_listed and (size := 4 * (len(texts) + sum(map(len, texts)))) <= self._room:
                 self._room -= size
                 tensor.strings.extend(texts)
                 return

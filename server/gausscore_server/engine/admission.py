@@ -35,15 +35,16 @@ class Admission:
 class Ticket:
     """One admitted call: its share of the server's memory, held until `release`, and its way to the device."""
 
-    __slots__ = ("_admission", "_bytes", "limits", "meters")
+    __slots__ = ("_admission", "_bytes", "_is_long", "limits", "meters")
 
     def __init__(self, admission: Admission, meters: MethodMeters) -> None:
         self._admission, self.limits, self.meters = admission, admission.limits, meters
-        self._bytes = 0
+        self._bytes, self._is_long = 0, False
 
     def release(self) -> None:
         self._admission.calls -= 1
         self._admission.bytes -= self._bytes
+        self._admission.long_jobs -= self._is_long
 
     def reserve_request(self, size: int) -> None:
         self._reserve(size, "request", "max_request_bytes")
@@ -51,6 +52,14 @@ class Ticket:
     def reserve_result(self, size: int) -> None:
         """Claim a result's bytes before anything is allocated."""
         self._reserve(size, "result", "max_result_bytes")
+
+    def reserve_long_job(self) -> None:
+        """Claim a place among the long jobs. The call keeps it, so that it is never refused halfway."""
+        if not self._is_long:
+            if self._admission.long_jobs >= self.limits.max_long_jobs:
+                raise self._admission.full("long jobs", "max_long_jobs")
+            self._admission.long_jobs += 1
+            self._is_long = True
 
     def _reserve(self, size: int, what: str, limit: str) -> None:
         admission = self._admission
@@ -71,15 +80,9 @@ class Ticket:
         """Run work by itself: as a long job or, if it takes about a slice, among the online calls."""
         if online:
             return await self.batch(_alone, steps, key=object(), slices=1)
-        admission = self._admission
-        if admission.long_jobs >= self.limits.max_long_jobs:
-            raise admission.full("long jobs", "max_long_jobs")
-        admission.long_jobs += 1
-        try:
-            result: T = await self._submit(_alone, steps, None, 0)
-            return result
-        finally:
-            admission.long_jobs -= 1
+        self.reserve_long_job()
+        result: T = await self._submit(_alone, steps, None, 0)
+        return result
 
     async def batch(
         self, compute: Callable[[list[Item]], Steps[list[T]]], item: Item, key: Hashable, slices: float

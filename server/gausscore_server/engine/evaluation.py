@@ -69,6 +69,7 @@ class _Plan:
 
 async def evaluate(ticket: Ticket, evaluation: Evaluation, progress: Progress) -> Report:
     ticket.reserve_result(evaluation.triples.size // 3 * len(evaluation.sides) * (_ROW_BYTES + 8 * len(evaluation.ks)))
+    ticket.reserve_long_job()
     plan = await asyncio.to_thread(_plan, evaluation)
     progress.total = len(plan.triples) * len(plan.rankings)
 

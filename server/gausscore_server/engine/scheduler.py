@@ -113,25 +113,32 @@ class Scheduler:
             return True
         start = self._busy_since = time.perf_counter()
         batch.started = batch.started or start
-        try:
-            next(batch.steps)
+        results = _advance(batch.steps)
+        batch.seconds += time.perf_counter() - start
+        self._busy_since = None
+        if results is None:
             return False
-        except StopIteration as stop:
-            results = stop.value
-        except Exception as error:
-            if len(batch.jobs) > 1:  # run each alone, so that only the one to blame fails
-                self._online |= {job: _Batch([job]) for job in batch.jobs}
-                return True
-            results = [
-                ResourceExhausted("the device ran out of memory for this call")
-                if isinstance(error, MemoryError)
-                else error
-            ]
-        finally:
-            batch.seconds += time.perf_counter() - start
-            self._busy_since = None
-        self._loop.call_soon_threadsafe(_deliver, batch, results)
+        if not isinstance(results, Exception):
+            self._loop.call_soon_threadsafe(_deliver, batch, results)
+        elif len(batch.jobs) == 1:
+            self._loop.call_soon_threadsafe(_deliver, batch, [results])
+        else:  # run each alone, so that only the one to blame fails
+            self._online |= {job: _Batch([job]) for job in batch.jobs}
+        del results  # an error's traceback leads back to this frame: a cycle would keep the model in memory
         return True
+
+
+def _advance(steps: Steps[list[Any]]) -> list[Any] | Exception | None:
+    """Run one slice. Returns the work's results or its error, or None if there is more to do."""
+    try:
+        return next(steps)
+    except StopIteration as stop:
+        results: list[Any] = stop.value
+        return results
+    except MemoryError:
+        return ResourceExhausted("the device ran out of memory for this call")
+    except Exception as error:
+        return error
 
 
 def _deliver(batch: _Batch, results: list[Any]) -> None:

@@ -22,12 +22,13 @@ class _Pairs(NamedTuple):
 async def score(ticket: Ticket, question: Question, ids: Ints, shape: tuple[int, ...] | None = None) -> Floats:
     """Queries, seen in `shape` if one is given, with the answers `ids`, broadcast together."""
     shape = question.shape if shape is None else shape
-    full = ids.shape if not shape else broadcast(queries=shape, answers=ids.shape)
+    full = broadcast(queries=shape, answers=ids.shape) if shape else ids.shape
     size = math.prod(full)
+    if not size:
+        return np.empty(full, np.float32)
     ticket.reserve_result(4 * size)
-    if (slices := scan.pair_slices(question.table, len(question), size)) > 1 or size > scan.pairs_a_slice(
-        question.table
-    ):
+    slices = scan.pair_slices(question.table, len(question), size)
+    if slices > 1 or size > scan.pairs_a_slice(question.table):
         rows = np.asarray(question.rows(ids))
         scores = await ticket.run(
             scan.score_broadcast(question.table, lambda at: question.take(at).prepare(), shape, rows)

@@ -44,9 +44,11 @@ class Upload:
         self._adding = asyncio.get_running_loop().run_in_executor(None, self._add, column, rows, values)
 
     async def drain(self) -> None:
-        adding, self._adding = self._adding, None
-        if adding:
-            await adding
+        try:
+            if self._adding:
+                await self._adding
+        finally:
+            self._adding = None
 
     def _add(self, column: Column, rows: range, values: Array) -> None:
         stored = self.builder.add(column, rows, values)
@@ -107,9 +109,8 @@ class Store:
 
     async def delete(self, name: str, version: str) -> None:
         async with self._lock(name):
-            has_file = (name in self._registry.problems and not version) or self._registry.get(
-                name, version
-            ).storage == "disk"
+            is_refused = name in self._registry.problems and not version
+            has_file = is_refused or self._registry.get(name, version).storage == "disk"
             await _to_the_end(self._unlink(name, self._folder if has_file else None))
 
     async def load(self, name: str, path: Path, storage: str) -> None:
@@ -140,11 +141,17 @@ class Store:
             await self.load(name, folder.file(name), "disk")
             self._telemetry.loads.labels("ok").inc()
         except Error as error:
-            self._telemetry.loads.labels("failed").inc()
-            self._registry.problems[name.encode(errors="replace").decode()] = str(error)
+            self._refuse(name, str(error))
             log.warning(
                 "a model's file was refused; `gausscore models` says why", extra={"model": name, "status": error.status}
             )
+        except Exception as error:  # no one file may stop the server, or the loading of the others
+            self._refuse(name, f"its file failed to load with {type(error).__name__}; the server's log has more")
+            log.exception("a model's file failed to load", extra={"model": name})
+
+    def _refuse(self, name: str, reason: str) -> None:
+        self._telemetry.loads.labels("failed").inc()
+        self._registry.problems[name] = reason
 
     def _lock(self, name: str) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())

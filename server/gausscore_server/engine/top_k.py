@@ -1,5 +1,6 @@
 """The best answers to a model's queries: small calls share one pass over the table, large ones run in slices."""
 
+import asyncio
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -13,6 +14,7 @@ from gausscore_server.ops import lists, scan
 from gausscore_server.ops.steps import Steps, pause
 
 _ONLINE_QUERIES = 64
+_ONLINE_SLICES = 64  # more would use up the online queue, and hold up the lone queries behind it
 _SMALL = 1 << 16  # ids in the lists of an online call, or in the results of a slice
 _EXCLUDED_AT_ONCE = 1 << 19
 _ANSWER_BYTES = 20  # a key, an id and a score
@@ -46,14 +48,19 @@ async def top_k(ticket: Ticket, search: Search, label_bytes: int) -> tuple[Float
         for each in (candidates, search.exclude)
         if each is not None
     )
-    if count <= _ONLINE_QUERIES and max(listed, answers) <= _SMALL:
+    is_brief = count == 1 or (count <= _ONLINE_QUERIES and slices <= _ONLINE_SLICES)
+    if is_brief and max(listed, answers) <= _SMALL:
         key = (_search_batch, question.kind, candidates is None, search.exclude_known, (search.k // 64).bit_length())
-        best = await ticket.batch(_search_batch, search, key, slices)
+        found = _unpack(await ticket.batch(_search_batch, search, key, slices), question.stride)
     else:
-        best = await ticket.run(_search(search))
+        found = await asyncio.to_thread(_unpack, await ticket.run(_search(search)), question.stride)
     ticket.meters.pairs.inc(pairs)
-    scores, rows_found = keys.unpack(best.ids)
-    return scores, rows_found // question.stride, best.lengths()
+    return found
+
+
+def _unpack(best: Lists, stride: int) -> tuple[Floats, Ints, Ints]:
+    scores, rows = keys.unpack(best.ids)
+    return scores, rows // stride, best.lengths()
 
 
 def _each(given: Lists | Ints | None, count: int) -> Lists:
@@ -88,7 +95,7 @@ def _search(search: Search) -> Steps[Lists]:
         allowed = np.arange(question.answers.count) if shared is None else shared
         shared, exclude = allowed[~lists.contains(lists.distinct(exclude), allowed)], None
     found = []
-    for part in _parts(replace(search, exclude=exclude) if exclude is not search.exclude else search):
+    for part in _parts(search, exclude):
         yield from pause(part)
         some = question if part.stop - part.start == len(question) else question.take(part)
         excluded = some.known() if search.exclude_known else Lists.empty(len(some))
@@ -106,13 +113,13 @@ def _search(search: Search) -> Steps[Lists]:
     return lists.concatenate(found) if found else Lists.empty(0)
 
 
-def _parts(search: Search) -> list[slice]:
+def _parts(search: Search, exclude: Lists | Ints | None) -> list[slice]:
     """Runs of queries whose lists and results are small enough to handle at once."""
     question = search.question
     if len(question) == 1:
         return [slice(0, 1)]
     sizes = question.known_lengths() if search.exclude_known else np.zeros(len(question), np.int64)
-    for given in (search.exclude, search.candidates if isinstance(search.candidates, Lists) else None):
+    for given in (exclude, search.candidates if isinstance(search.candidates, Lists) else None):
         if given is not None:  # these are sorted, and so cost more than known answers
             sizes = sizes + 8 * (given.lengths() if isinstance(given, Lists) else len(given))
     return lists.batches(sizes, _EXCLUDED_AT_ONCE, max(1, min(question.table.slice_queries, 2 * _SMALL // search.k)))

@@ -59,6 +59,8 @@ def disk_errors(action: str) -> Iterator[None]:
     """Turn a full, read-only or otherwise failing disk into an error that says so."""
     try:
         yield
+    except Error:  # DeadlineExceeded is a TimeoutError, and so an OSError
+        raise
     except OSError as error:
         kind = ResourceExhausted if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else FailedPrecondition
         raise kind(f"cannot {action}: {error.strerror or error}") from None

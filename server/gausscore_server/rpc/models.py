@@ -50,7 +50,9 @@ async def get_model(exchange: Exchange, request: pb.GetModelRequest) -> pb.GetMo
 async def list_models(exchange: Exchange, _: pb.ListModelsRequest) -> pb.ListModelsResponse:
     registry = exchange.engine.registry
     models = [describe(exchange.engine, registry.residents[name]) for name in sorted(registry.residents)]
-    return pb.ListModelsResponse(models=models, problems=registry.problems)
+    # A file's name need not be valid Unicode.
+    problems = {name.encode(errors="replace").decode(): reason for name, reason in registry.problems.items()}
+    return pb.ListModelsResponse(models=models, problems=problems)
 
 
 async def delete_model(exchange: Exchange, request: pb.DeleteModelRequest) -> pb.DeleteModelResponse:

@@ -3,7 +3,7 @@
 import asyncio
 from typing import Any
 
-from gausscore.errors import Error, InvalidArgument
+from gausscore.errors import Error, InvalidArgument, Unavailable
 from gausscore.v1 import messages
 from gausscore.v1 import query_service_pb2 as pb
 from gausscore_server.engine.engine import Engine
@@ -18,6 +18,7 @@ CALLS: dict[str, tuple[str, Handler]] = {
     "score_candidates": ("ScoreCandidates", queries.score_candidates),
     "top_k": ("TopK", queries.find_top_k),
 }
+_STOPPING = "the server is stopping"
 _IN_FLIGHT = 256  # calls of one stream; past that it is not read, and gRPC's flow control holds the caller back
 
 
@@ -28,35 +29,38 @@ class Streams:
     async def serve(self, _: Any, context: Any) -> None:
         with Record(self._meters["Stream"], context) as record:
             engine, wire = self._router.open(SERVICE.methods_by_name["Stream"], context)
-            return await _Session(engine, wire, self._meters).run(self._router.draining)
+            return await _Session(engine, wire, self._meters, self._router.draining).run()
         await abort(context, record)
 
 
 class _Session:
-    def __init__(self, engine: Engine, wire: Wire, meters: dict[str, MethodMeters]) -> None:
-        self._engine, self._wire, self._meters = engine, wire, meters
+    def __init__(self, engine: Engine, wire: Wire, meters: dict[str, MethodMeters], draining: asyncio.Event) -> None:
+        self._engine, self._wire, self._meters, self._draining = engine, wire, meters, draining
         self._calls: set[asyncio.Task[None]] = set()
         self._room = asyncio.Semaphore(_IN_FLIGHT)
         self._writing = asyncio.Lock()
         self._broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
-    async def run(self, draining: asyncio.Event) -> None:
+    async def run(self) -> None:
         """Until the caller has sent all, or the server is stopping; either way, calls begun are finished."""
-        reading: asyncio.Future[Any] = asyncio.create_task(self._read())
-        stopping: asyncio.Future[Any] = asyncio.create_task(draining.wait())
+        reading: asyncio.Future[None] = asyncio.create_task(self._read())
+        stopping: asyncio.Future[Any] = asyncio.create_task(self._draining.wait())
         try:
             await asyncio.wait([reading, stopping, self._broken], return_when=asyncio.FIRST_COMPLETED)
             while not self._broken.done() and self._calls:
                 await asyncio.wait([*self._calls, self._broken], return_when=asyncio.FIRST_COMPLETED)
             for ending in (self._broken, reading):
                 if ending.done():
-                    ending.result()
+                    return ending.result()
+            raise Unavailable(_STOPPING)
         finally:
             for task in (reading, stopping, self._broken, *self._calls):
                 task.cancel()
 
     async def _read(self) -> None:
         while await self._room.acquire() and isinstance(data := await self._wire.context.read(), bytes):
+            if self._draining.is_set():
+                raise Unavailable(_STOPPING)
             request = self._wire.parse(data)
             field = request.WhichOneof("call")
             if field is None:
@@ -92,7 +96,6 @@ class _Session:
             async with self._writing:
                 return await wire.send(pb.StreamResponse(id=request.id, **{field: response}), exchange.packer)
         error: Error = record.error  # type: ignore[assignment]
-        record.error = None
         if not in_step:
             raise error
         async with self._writing:

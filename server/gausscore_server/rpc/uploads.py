@@ -1,7 +1,8 @@
 """PutModel and UpdateModel. An upload's tables go to the device block by block, as their chunks arrive."""
 
-import math
 from typing import Any
+
+import numpy as np
 
 from gausscore.errors import InvalidArgument
 from gausscore.v1 import codec, scoring_pb2, tensor_pb2
@@ -9,8 +10,9 @@ from gausscore.v1 import model_service_pb2 as pb
 from gausscore.v1.messages import enum_name
 from gausscore_server.engine.store import Upload
 from gausscore_server.models.building import NO_TRIPLES, Builder, Column, labels_from
+from gausscore_server.models.labels import Labels
 from gausscore_server.models.model import Catalogue, Model, Settings
-from gausscore_server.ops.gaussians import Array
+from gausscore_server.ops.gaussians import Array, spread_shape
 from gausscore_server.rpc.exchange import Exchange, PayloadReader
 from gausscore_server.rpc.fields import read_gaussians, read_optional, spread_name
 from gausscore_server.rpc.models import describe
@@ -32,7 +34,7 @@ async def put_model(exchange: Exchange, request: pb.PutModelRequest) -> pb.PutMo
             codec.check_range(tensor, request.payload.size, field)
             codec.check_length(tensor.range.length, *codec.layout(tensor, field), field)
     exchange.ticket.reserve_request(sum(tensor.range.length for tensor in others.values()))
-    reader, arrays = PayloadReader(exchange.wire, request.payload.size), {}
+    reader, extras = PayloadReader(exchange.wire, request.payload.size), dict[str, Any]()
 
     async with store.upload(
         request.name, Builder(_read_settings(contents.settings), list(columns)), request.temporary
@@ -40,9 +42,11 @@ async def put_model(exchange: Exchange, request: pb.PutModelRequest) -> pb.PutMo
         for key, tensor in sorted(tensors.items(), key=lambda item: item[1].range.offset):
             if isinstance(key, Column):
                 await _add_column(exchange, upload, key, tensor, reader)
+            elif key == "known":
+                extras[key] = await _read_whole(exchange, tensor, key, reader)
             else:
-                arrays[key] = await _read_whole(exchange, tensor, key, reader)
-        resident = await store.commit(request.name, upload, request.temporary, lambda: _finish(upload, arrays, like))
+                extras[key] = await _read_labels(exchange, tensor, key, reader)
+        resident = await store.commit(request.name, upload, request.temporary, lambda: _finish(upload, extras, like))
     return pb.PutModelResponse(model=describe(exchange.engine, resident))
 
 
@@ -79,9 +83,12 @@ def _read_columns(contents: pb.ModelContents) -> dict[Column, tensor_pb2.Tensor]
     columns = {}
     for table in ("entities", "relations") if contents.HasField("relations") else ("entities",):
         gaussians = getattr(contents, table)
-        for name in ("mean", spread_name(gaussians, table)):
-            tensor = getattr(gaussians, name)
-            columns[Column(table, name, *codec.layout(tensor, f"{table}.{name}"))] = tensor
+        name = spread_name(gaussians, table)
+        mean = Column(table, "mean", *codec.layout(gaussians.mean, f"{table}.mean"))
+        dtype, shape = codec.layout(spread := getattr(gaussians, name), f"{table}.{name}")
+        if len(mean.shape) == 2:  # any other is refused with the means
+            shape = (mean.shape[0], *(spread_shape(mean.shape, shape, f"{table}.{name}")[-1:] or [1]))
+        columns |= {mean: gaussians.mean, Column(table, name, dtype, shape): spread}
     return columns
 
 
@@ -92,25 +99,34 @@ async def _read_whole(exchange: Exchange, tensor: tensor_pb2.Tensor, field: str,
     return await exchange.aside(lambda: codec.from_bytes(data, *codec.layout(tensor, field), field), len(data))
 
 
+async def _read_labels(
+    exchange: Exchange, tensor: tensor_pb2.Tensor, field: str, reader: PayloadReader
+) -> Labels | None:
+    """Labels are indexed as soon as they have come, since as Python strings they take three times the memory."""
+    texts = await _read_whole(exchange, tensor, field, reader)
+    return await exchange.aside(lambda: labels_from(texts, field), 16 * texts.size)
+
+
 async def _add_column(
     exchange: Exchange, upload: Upload, column: Column, tensor: tensor_pb2.Tensor, reader: PayloadReader
 ) -> None:
-    whole = None if tensor.HasField("range") else await _read_whole(exchange, tensor, column.field, reader)
-    row_bytes = math.prod(column.shape[1:]) * column.dtype.itemsize
-    for rows in upload.builder.blocks(column):
-        if whole is None:
+    count, width = column.shape
+    row_bytes = width * column.dtype.itemsize
+    if tensor.range.length == count * row_bytes:
+        for rows in upload.builder.blocks(column):
             data = await reader.read(tensor.range.offset + rows.start * row_bytes, len(rows) * row_bytes)
-            await upload.add(column, rows, data.view(column.dtype).reshape(len(rows), *column.shape[1:]))
-        else:
+            await upload.add(column, rows, data.view(column.dtype).reshape(len(rows), width))
+    else:  # it came within the first message, or is one row that stands for all
+        whole = await _read_whole(exchange, tensor, column.field, reader)
+        whole = np.broadcast_to(whole.reshape(-1, width), column.shape)
+        for rows in upload.builder.blocks(column):
             await upload.add(column, rows, whole[rows.start : rows.stop])
 
 
-def _finish(upload: Upload, arrays: dict[str, Array], like: Catalogue | None) -> Model:
-    entity_labels, relation_labels = (
-        labels_from(arrays.get(name), name) for name in ("entity_labels", "relation_labels")
-    )
+def _finish(upload: Upload, extras: dict[str, Any], like: Catalogue | None) -> Model:
+    entity_labels, relation_labels = extras.get("entity_labels"), extras.get("relation_labels")
     if like is None:
-        return upload.finish(entity_labels, relation_labels, arrays.get("known", NO_TRIPLES))
+        return upload.finish(entity_labels, relation_labels, extras.get("known", NO_TRIPLES))
     if upload.builder.counts != (like.entities.count, like.relations.count):
         raise InvalidArgument(
             "the model has {:,} entities and {:,} relations, and the one that it is `like` has {:,} and {:,}".format(
@@ -119,5 +135,5 @@ def _finish(upload: Upload, arrays: dict[str, Array], like: Catalogue | None) ->
             "like",
         )
     return upload.finish(
-        entity_labels or like.entities.labels, relation_labels or like.relations.labels, arrays.get("known", like.known)
+        entity_labels or like.entities.labels, relation_labels or like.relations.labels, extras.get("known", like.known)
     )
