@@ -4,7 +4,7 @@ from typing import Any
 
 from gausscore.v1 import model_service_pb2
 from gausscore_server.engine.telemetry import Telemetry
-from gausscore_server.rpc import evaluate, models, stream, uploads
+from gausscore_server.rpc import evaluate, models, stream, tensors, uploads
 from gausscore_server.rpc.routing import Handler, Router
 
 MODEL_SERVICE = model_service_pb2.DESCRIPTOR.services_by_name["ModelService"]
@@ -24,5 +24,6 @@ def add_services(server: Any, router: Router, telemetry: Telemetry) -> list[str]
     """Add gausscore's services to a server, and return their names."""
     streams = stream.Streams(router, {name: telemetry.method(name) for name in stream.SERVICE.methods_by_name})
     services = [router.service(MODEL_SERVICE, _MODELS), router.service(stream.SERVICE, _QUERIES, Stream=streams.serve)]
+    services.append(router.service(tensors.SERVICE, tensors.HANDLERS))
     server.add_generic_rpc_handlers(services)
     return [service.service_name() for service in services]

@@ -1,0 +1,88 @@
+"""The gradients of weighted sums of scores, gathered block by block into the shapes and forms that were sent."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from gausscore.errors import InvalidArgument
+from gausscore_server.ops.gaussians import Array, Gaussians, locate
+from gausscore_server.ops.operands import Comparison, Operand, cut, first_not_finite
+from gausscore_server.ops.similarities import Scoring
+from gausscore_server.ops.steps import Steps
+
+Gradients: TypeAlias = dict[tuple[str, str], Array]
+"""By field, and "mean" or "spread"."""
+Weighted: TypeAlias = Sequence[tuple[Comparison, Array]]
+"""Comparisons, which may share operands, each with a weight for every score."""
+PARTS = ("mean", "spread")
+
+
+class Differentiator(NamedTuple):
+    """A way to take one block's gradients with respect to its means and variances, and the terms of a slice."""
+
+    differentiate: Callable[[Scoring, Sequence[Gaussians], Array], Sequence[Gaussians]]
+    slice_terms: int
+
+
+class Overflow(InvalidArgument):
+    """A gradient is not finite."""
+
+
+def wanted(operands: Sequence[Operand], frozen: Collection[str]) -> dict[tuple[str, str], tuple[int, ...]]:
+    """The shapes of the gradients that are not frozen."""
+    shapes = {
+        f"{operand.field}.{part}": ((operand.field, part), shape)
+        for operand in operands
+        for part, shape in zip(PARTS, operand.sent_shapes, strict=True)
+    }
+    if not (left_out := set(frozen)) <= shapes.keys():
+        raise InvalidArgument(f"frozen may name only {', '.join(shapes)}", "frozen")
+    return dict(entry for name, entry in shapes.items() if name not in left_out)
+
+
+def accumulate(weighted: Weighted, totals: Gradients, way: Differentiator, dtype: np.dtype[Any]) -> Steps[Gradients]:
+    """Add to each of `totals` its gradient, computed in `dtype`."""
+    for comparison, weights in weighted:
+        yield from comparison.check_defined()
+        for number, (block, inputs) in enumerate(comparison.blocks(way.slice_terms) if totals else ()):
+            if number:
+                yield
+            with np.errstate(all="ignore"):
+                inputs = [_convert(*each, dtype) for each in zip(comparison.operands, inputs, strict=True)]
+                found = way.differentiate(comparison.scoring, inputs, weights[block].astype(dtype))
+                for operand, given, (mean, variance) in zip(comparison.operands, inputs, found, strict=True):
+                    if (total := totals.get((operand.field, "mean"))) is not None:
+                        _add(cut(total.reshape(operand.gaussians.mean.shape), block), mean)
+                    if (total := totals.get((operand.field, "spread"))) is not None:
+                        _add(cut(operand.spread_view(total), block), _chain(operand.form, given.variance, variance))
+    for (field, part), total in totals.items():
+        if (index := (yield from first_not_finite(np.atleast_1d(total)))) is not None:
+            index = index[: total.ndim]
+            raise Overflow(
+                f"the gradient of {locate(f'{field}.{part}', index)} is not finite in {total.dtype};"
+                " send the spread as std or log_variance, rescale the values, or freeze that tensor",
+                field,
+                index,
+            )
+    return totals
+
+
+def _convert(operand: Operand, given: Gaussians, dtype: np.dtype[Any]) -> Gaussians:
+    mean, variance = (part.astype(dtype, copy=False) for part in given)
+    if operand.has_zero and operand.form != "variance" and dtype == np.float64:
+        # At zero the slope of √v is infinite and that of v = std² is nil. Their product has a limit.
+        variance = np.where(variance == 0, 1e-300, variance)
+    return Gaussians(mean, variance)
+
+
+def _chain(form: str, variance: Array, gradient: Array) -> Array:
+    """From a gradient with respect to the variances to one with respect to the spread."""
+    if form != "variance":
+        gradient *= variance if form == "log_variance" else 2 * np.sqrt(variance)
+    return gradient
+
+
+def _add(total: Array, gradient: Array) -> None:
+    stretched = tuple(axis for axis, length in enumerate(total.shape) if length < gradient.shape[axis])
+    total += gradient.sum(stretched, keepdims=True) if stretched else gradient

@@ -1,0 +1,186 @@
+"""BPR and InfoNCE with their gradients, fused into one pass over each row while it is in cache.
+
+Both take exponentials only of numbers up to zero, so nothing overflows, and padding at −inf adds exactly nothing.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import boolean, float64
+
+from gausscore.errors import InvalidArgument
+from gausscore_server.kernels.cpu.memory import claim
+from gausscore_server.kernels.interface import Ints
+from gausscore_server.kernels.jit import inline, writes
+from gausscore_server.ops.gaussians import Array
+from gausscore_server.ops.matrix import Matrix, row_kernel
+from gausscore_server.ops.ranks import Doubles
+from gausscore_server.ops.reductions import add, larger
+from gausscore_server.ops.steps import Steps, pause
+
+_F = np.float32
+_COLDEST, _HOTTEST = 1e-30, 1e30  # 1/τ must fit float32
+_ROUNDER = _F(1.5 * 2**23)  # adding it rounds to an integer, which the sum's low bits then hold
+_EXP_SERIES = tuple(_F(1 / math.factorial(n)) for n in range(7, -1, -1))
+_ARTANH_SERIES = tuple(_F(2 / n) for n in range(13, 0, -2))
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A loss with its options."""
+
+    kind: str
+    temperature: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not _COLDEST <= self.temperature <= _HOTTEST:
+            rule = f"it must be positive, from {_COLDEST:g} to {_HOTTEST:g}"
+            raise InvalidArgument(f"temperature is {self.temperature}; {rule}", "temperature")
+
+
+class Loss(NamedTuple):
+    mean: float
+    rows: Array  # (B,)
+    gradient: Array | None  # (B, 1 + K)
+
+
+@inline
+def _polynomial(coefficients: Any, x: Any) -> Any:
+    total = coefficients[0]
+    for coefficient in coefficients[1:]:
+        total = total * x + coefficient
+    return total
+
+
+@inline
+def _exp(x: Any) -> Any:
+    """eˣ for x ≤ 0. The C library's does not vectorise, so float32 takes 2ⁿ times a series, good to 2e-7."""
+    if not isinstance(x, np.float32):
+        return math.exp(x)
+    shifted = x * _F(1 / math.log(2)) + _ROUNDER
+    n = shifted - _ROUNDER
+    rest = x - n * _F(0.693359375) - n * _F(math.log(2) - 0.693359375)  # the first product is exact
+    power = np.int32((_F(shifted).view(np.int32) + 127) << 23).view(np.float32)
+    return _polynomial(_EXP_SERIES, rest) * power if x > _F(-87) else _F(0)
+
+
+@inline
+def _log1p(x: Any) -> Any:
+    """ln(1 + x) for x from 0 to 1; in float32, by the series of 2·artanh(x / (2 + x))."""
+    if not isinstance(x, np.float32):
+        return math.log1p(x)
+    z = x / (_F(2) + x)
+    return z * _polynomial(_ARTANH_SERIES, z * z)
+
+
+@inline
+def _bpr(scores: Array, positive: int, scale: float, gradient: Array) -> float:
+    real, total, pull = scores.dtype.type, 0.0, 0.0
+    anchor, weight = scores[positive], real(scale / (len(scores) - 1))
+    for side in (slice(0, positive), slice(positive + 1, len(scores))):
+        negatives, slopes = scores[side], gradient[side]
+        for j in range(len(negatives)):
+            margin = negatives[j] - anchor
+            small = _exp(-abs(margin))
+            slope = (real(1) if margin > 0 else small) / (real(1) + small) * weight
+            slopes[j] = slope
+            pull = add(pull, slope)
+            total = add(total, (margin if margin > 0 else real(0)) + _log1p(small))
+    gradient[positive] = -pull
+    return total / (len(scores) - 1)
+
+
+@inline
+def _infonce(scores: Array, positive: int, temperature: float, scale: float, gradient: Array) -> float:
+    real, best, rest = scores.dtype.type, scores[positive], 0.0
+    for j in range(len(scores)):
+        best = larger(best, scores[j])
+    sharpness = real(1 / temperature)
+    for side in (slice(0, positive), slice(positive + 1, len(scores))):
+        negatives, shares = scores[side], gradient[side]
+        for j in range(len(negatives)):
+            share = _exp((negatives[j] - best) * sharpness)
+            shares[j] = share
+            rest = add(rest, share)
+    behind = (np.float64(best) - np.float64(scores[positive])) / temperature
+    gradient[positive] = -rest
+    total = rest + math.exp(-behind) if behind else rest + 1
+    weight = real(scale / (total * temperature))
+    for j in range(len(scores)):
+        gradient[j] *= weight
+    return behind + math.log(total) if behind else math.log1p(rest)
+
+
+@inline
+def _find_positive(scores: Array, labels: Array, row: int) -> int:
+    """The column of a row's one positive, or −1 if the row is not sound."""
+    infinity, valid, marks, column = scores.dtype.type(np.inf), 0, 1, 0
+    for j in range(len(scores)):
+        valid += scores[j] < infinity
+    if len(labels):
+        marks = 0
+        for j in range(len(scores)):
+            marks += labels[row, j]
+            column += j if labels[row, j] else 0
+    return column if valid == len(scores) and marks == 1 and scores[column] > -infinity else -1
+
+
+@row_kernel(lambda real: (boolean, float64, float64, writes(float64), writes(real, 2)))
+def _evaluate(
+    scores: Array,
+    labels: Array,
+    counter: Ints,
+    run: int,
+    is_bpr: bool,
+    temperature: float,
+    scale: float,
+    values: Doubles,
+    gradient: Array,
+) -> None:
+    """Fill each row's loss, or NaN if it is not sound, and that loss's gradient times `scale`."""
+    while True:
+        first = claim(counter, run)
+        if first >= len(scores):
+            return
+        for row in range(first, min(first + run, len(scores))):
+            positive = _find_positive(scores[row], labels, row)
+            if positive < 0:
+                values[row] = np.nan
+            elif is_bpr:
+                values[row] = _bpr(scores[row], positive, scale, gradient[row])
+            else:
+                values[row] = _infonce(scores[row], positive, temperature, scale, gradient[row])
+
+
+def cost(matrix: Matrix) -> int:
+    """Relative to counting."""
+    return 3 if matrix.dtype == np.float32 else 16
+
+
+def take_loss(matrix: Matrix, objective: Objective, *, gradient: bool, per_row: bool = False) -> Steps[Loss]:
+    """The rows' losses. The gradient is that of their mean or, with `per_row`, of each row's own."""
+    (count, columns), dtype = matrix.scores.shape, matrix.dtype
+    if columns < 2:
+        raise InvalidArgument("scores has 1 column; a loss needs a positive and at least one negative", "scores")
+    values, slopes = np.empty(count), np.empty((count if gradient else 0, columns), dtype)
+    options = objective.kind == "bpr", objective.temperature, 1.0 if per_row else 1 / count
+    mean, narrowed = 0.0, np.empty(count, dtype)
+    for rows in matrix.parts(cost(matrix)):
+        yield from pause(rows)
+        out = slopes[rows] if gradient else np.empty((rows.stop - rows.start, columns), dtype)
+        matrix.run(_evaluate, rows, *options, values[rows], out)
+        if not (fits := values[rows] <= np.finfo(dtype).max).all():
+            _refuse(matrix, rows.start + int(fits.argmin()))
+        mean += float((values[rows] / count).sum())
+        narrowed[rows] = values[rows]
+    return Loss(mean, narrowed, slopes if gradient else None)
+
+
+def _refuse(matrix: Matrix, row: int) -> None:
+    matrix.refuse_row(row)
+    if matrix.labels is not None and (marks := np.count_nonzero(matrix.labels[row])) != 1:
+        raise InvalidArgument(f"labels[{row}] marks {marks} positives; a loss needs exactly one", "labels", (row,))
+    problem = f"the loss of scores[{row}] overflows {matrix.dtype}"
+    raise InvalidArgument(f"{problem}; rescale the scores or raise the temperature", "scores", (row,))

@@ -1,0 +1,176 @@
+"""A caller's Gaussians, lined up to be compared under broadcasting, and that broadcast cut into blocks."""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from gausscore.errors import InvalidArgument
+from gausscore_server.kernels.ranges import LARGEST
+from gausscore_server.ops.gaussians import Array, Gaussians, broadcast, check_gaussians, locate, refuse, spread_shape
+from gausscore_server.ops.similarities import SIMILARITIES, Scoring
+from gausscore_server.ops.steps import Steps, parts
+
+Shape: TypeAlias = tuple[int, ...]
+Block: TypeAlias = tuple[slice, ...]
+
+_CHECKED_AT_ONCE = 1 << 21
+_WIDEST = LARGEST / 10  # so that a sum of three variances stays within the kernels' range
+
+
+def working_type(*arrays: Array) -> np.dtype[Any]:
+    """float64 if an array holds more than float32 can, else float32. A scalar follows the rest, as in torch."""
+    wide = any(array.ndim and array.dtype in (np.float64, np.int32, np.int64) for array in arrays)
+    return np.dtype(np.float64 if wide else np.float32)
+
+
+def blocks(shape: Shape, most: int) -> Iterator[Block]:
+    """Contiguous blocks of at most `most` cells (but at least 1) that cover an array, in order."""
+    sizes = [most // math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    return itertools.product(*map(parts, shape, sizes))
+
+
+def cut(array: Array, block: Block) -> Array:
+    """The part of an array that broadcasts to a block."""
+    return array[tuple(part if length > 1 else slice(None) for part, length in zip(block, array.shape, strict=False))]
+
+
+def first_not_finite(values: Array) -> Steps[Shape | None]:
+    """The position of the first NaN or infinity, if there is one."""
+    for number, block in enumerate(blocks(values.shape, _CHECKED_AT_ONCE)):
+        if number:
+            yield
+        if not (finite := np.isfinite(values[block])).all():
+            return _position(block, ~finite)
+    return None
+
+
+def _position(block: Block, found: Array) -> Shape:
+    at = np.unravel_index(found.argmax(), found.shape)
+    return tuple(int(i) + (block[axis].start if axis < len(block) else 0) for axis, i in enumerate(at))
+
+
+@dataclass(frozen=True)
+class Operand:
+    """One field of checked Gaussians. `gaussians` may have gained axes of length 1 since it was sent."""
+
+    field: str
+    gaussians: Gaussians
+    form: str
+    """The spread's: "variance", "log_variance" or "std"."""
+    sent_shapes: tuple[Shape, Shape]
+    """The mean's and the spread's."""
+    has_zero: bool
+    """Whether any variance is zero."""
+
+    @staticmethod
+    def checked(field: str, mean: Array, spread: Array, form: str, dtype: np.dtype[Any]) -> "Operand":
+        gaussians = check_gaussians(mean, spread, form, dtype, field)
+        if not mean.size:
+            raise InvalidArgument(f"{field} has shape {mean.shape}, with no rows; it needs at least one", field)
+        variance = np.asarray(gaussians.variance[tuple(slice(n) for n in _own_shape(field, mean.shape, spread.shape))])
+        if dtype == np.float32 and variance.max() > _WIDEST:
+            rule = f"variances above {_WIDEST:g} need float64"
+            refuse(spread, variance.reshape(spread.shape) > _WIDEST, f"{field}.{form}", rule)
+        return Operand(field, gaussians, form, (mean.shape, spread.shape), not variance.min())
+
+    @property
+    def rows(self) -> Shape:
+        """The shape without its last axis, d."""
+        return tuple(self.gaussians.mean.shape[:-1])
+
+    def seen_as(self, rows: Shape) -> "Operand":
+        """The same, with axes of length 1 added."""
+        shape = (*rows, self.gaussians.mean.shape[-1])
+        return dataclasses.replace(self, gaussians=Gaussians(*(part.reshape(shape) for part in self.gaussians)))
+
+    def spread_view(self, values: Array) -> Array:
+        """An array in the spread's shape as sent, with an axis for each of the means' as they are now."""
+        own = _own_shape(self.field, *self.sent_shapes)
+        if math.prod(own) == 1:
+            return values.reshape((1,) * self.gaussians.mean.ndim)
+        lengths = iter(ours for ours, theirs in zip(own, self.sent_shapes[0], strict=True) if theirs > 1)
+        return values.reshape([next(lengths) if length > 1 else 1 for length in self.gaussians.mean.shape])
+
+    def locate_variance(self, position: Shape) -> tuple[str, Shape]:
+        """The field and the index, as sent, of the spread at a position of the broadcast."""
+        shape = self.spread_view(np.broadcast_to(0, self.sent_shapes[1])).shape
+        flat = np.ravel_multi_index(position, shape, mode="clip")
+        return f"{self.field}.{self.form}", tuple(map(int, np.unravel_index(flat, self.sent_shapes[1])))
+
+
+def _own_shape(field: str, mean: Shape, spread: Shape) -> Shape:
+    shape = spread_shape(mean, spread, field)
+    return (1,) * (len(mean) - len(shape)) + shape
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Head, relation and tail, or query and item, with the same number of axes: one at least, besides d."""
+
+    scoring: Scoring
+    operands: tuple[Operand, ...]
+    shape: Shape
+    """The scores'."""
+
+    @staticmethod
+    def of(scoring: Scoring, operands: Sequence[Operand]) -> "Comparison":
+        if len(operands) == 3 and not scoring.formula.triple:
+            kinds = " or ".join(name for name, formula in SIMILARITIES.items() if formula.triple)
+            raise InvalidArgument(f"kind is {scoring.similarity}, which is for pairs; triples take {kinds}", "kind")
+        first, *others = operands
+        for other in others:
+            if (theirs := other.sent_shapes[0][-1]) != (ours := first.sent_shapes[0][-1]):
+                problem = f"{other.field} has {theirs} dimensions and {first.field} has {ours}"
+                raise InvalidArgument(f"{problem}; their last axes must be equal", other.field)
+        shape = broadcast(**{operand.field: operand.rows for operand in operands})
+        axes = max(1, len(shape))
+        lined_up = tuple(operand.seen_as((1,) * (axes - len(operand.rows)) + operand.rows) for operand in operands)
+        return Comparison(scoring, lined_up, shape)
+
+    @property
+    def grid(self) -> Shape:
+        """The scores' shape, with an axis even for a single score."""
+        return self.shape or (1,)
+
+    @property
+    def dimension(self) -> int:
+        return self.operands[0].sent_shapes[0][-1]
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype(self.operands[0].gaussians.mean.dtype)
+
+    @property
+    def terms(self) -> int:
+        return math.prod(self.shape) * self.dimension
+
+    def blocks(self, terms: int) -> Iterator[tuple[Block, list[Gaussians]]]:
+        """Blocks of the scores with about so many terms, and the Gaussians that each takes."""
+        for block in blocks(self.grid, terms // self.dimension):
+            yield block, [Gaussians(*(cut(part, block) for part in each.gaussians)) for each in self.operands]
+
+    def check_defined(self) -> Steps[None]:
+        """Refuse a variance of zero that the formula would divide by or take the logarithm of."""
+        first, second, *tail = self.operands
+        sums = {"both": [[second], [first, *tail]], "sum": [list(self.operands)], "": []}
+        for summed in sums[self.scoring.formula.positive]:
+            if all(operand.has_zero for operand in summed):
+                yield from self._refuse_zero_sum(summed)
+
+    def _refuse_zero_sum(self, summed: list[Operand]) -> Steps[None]:
+        shape = np.broadcast_shapes(*(operand.rows for operand in summed))
+        for block in blocks(shape, _CHECKED_AT_ONCE // 2 // self.dimension):
+            zero = sum(cut(operand.gaussians.variance, block) for operand in summed) == 0
+            if np.any(zero):
+                places = [operand.locate_variance(_position(block, np.asarray(zero))) for operand in summed]
+                raise InvalidArgument(
+                    f"the variance is zero at {' and '.join(locate(*place) for place in places)};"
+                    f" {self.scoring.similarity} needs {'their sum' if places[1:] else 'it'} to be positive",
+                    *places[0],
+                )
+            yield
