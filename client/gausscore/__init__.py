@@ -3,6 +3,7 @@
 from gausscore._client import AsyncClient, Client
 from gausscore._connection import Tls
 from gausscore._model import AsyncModel, Model
+from gausscore._tensors import Gradient, Loss, TrainStep
 from gausscore.errors import (
     Cancelled,
     DeadlineExceeded,
@@ -29,8 +30,10 @@ __all__ = [
     "Error",
     "FailedPrecondition",
     "Gaussian",
+    "Gradient",
     "Internal",
     "InvalidArgument",
+    "Loss",
     "Metrics",
     "Model",
     "ModelContents",
@@ -41,6 +44,7 @@ __all__ = [
     "ResourceExhausted",
     "Tls",
     "TopK",
+    "TrainStep",
     "Unauthenticated",
     "Unavailable",
 ]

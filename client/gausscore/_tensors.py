@@ -1,0 +1,253 @@
+"""The calls on a caller's own tensors, described once for both clients."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gausscore._calls import Call, operation
+from gausscore._inputs import as_numbers, put_gaussian
+from gausscore._queries import _size
+from gausscore._replies import read_array
+from gausscore.errors import InvalidArgument
+from gausscore.gaussian import Gaussian
+from gausscore.metrics import Metrics
+from gausscore.v1 import scoring_pb2
+from gausscore.v1 import tensor_service_pb2 as pb
+from gausscore.v1.codec import Array, Buffer, Packer
+from gausscore.v1.messages import enum_code, read_metrics, whole_number
+
+_METHODS = pb.DESCRIPTOR.services_by_name["TensorService"].methods_by_name
+_SHORT_SCORES = 1 << 20  # a call for more scores than this is a long one, however small its request
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A loss: a float, or an array with one value a row. `gradient` has the scores' shape, if it was asked for."""
+
+    value: Any
+    gradient: Array | None
+
+
+class Gradient(NamedTuple):
+    """A gradient with respect to a `Gaussian`, in the shapes and the form that it has. A frozen part is None."""
+
+    mean: Array | None
+    spread: Array | None
+
+
+@dataclass(frozen=True)
+class TrainStep:
+    """A batch's mean loss, its metrics, and the loss's gradients by argument: `gradients["head"].mean`."""
+
+    loss: float
+    metrics: Metrics
+    gradients: dict[str, Gradient]
+
+
+class TensorCalls:
+    """Results are NumPy arrays: float64 if an input is (lists are), and float32 otherwise."""
+
+    @operation
+    def similarity(
+        self,
+        head: Gaussian,
+        relation: Gaussian,
+        tail: Gaussian,
+        *,
+        kind: str = "kl",
+        exact: bool = True,
+        timeout: float | None = None,
+    ) -> Call[Array]:
+        """The "kl" or "expected_likelihood" scores of triples, which broadcast over all axes but the last."""
+        request = pb.SimilarityRequest(**_scoring(kind, exact))
+        return _compare("Similarity", request, _read_scores, timeout, head=head, relation=relation, tail=tail)
+
+    @operation
+    def pair_similarity(
+        self, query: Gaussian, item: Gaussian, *, kind: str = "kl", exact: bool = True, timeout: float | None = None
+    ) -> Call[Array]:
+        """The same for pairs, which may also be compared by "reverse_kl" or "wasserstein"."""
+        request = pb.PairSimilarityRequest(**_scoring(kind, exact))
+        return _compare("PairSimilarity", request, _read_scores, timeout, query=query, item=item)
+
+    @operation
+    def similarity_gradients(
+        self,
+        head: Gaussian,
+        relation: Gaussian,
+        tail: Gaussian,
+        weights: Any,
+        *,
+        kind: str = "kl",
+        frozen: Iterable[str] = (),
+        timeout: float | None = None,
+    ) -> Call[dict[str, Gradient]]:
+        """The gradients of `(similarity(...) * weights).sum()`, but for `frozen` parts such as "tail.spread"."""
+        request = pb.SimilarityRequest(**_scoring(kind, True), backward=pb.Backward(frozen=frozen))
+        return _compare(
+            "Similarity", request, _read_gradients, timeout, weights, head=head, relation=relation, tail=tail
+        )
+
+    @operation
+    def pair_similarity_gradients(
+        self,
+        query: Gaussian,
+        item: Gaussian,
+        weights: Any,
+        *,
+        kind: str = "kl",
+        frozen: Iterable[str] = (),
+        timeout: float | None = None,
+    ) -> Call[dict[str, Gradient]]:
+        """The same for `pair_similarity`."""
+        request = pb.PairSimilarityRequest(**_scoring(kind, True), backward=pb.Backward(frozen=frozen))
+        return _compare("PairSimilarity", request, _read_gradients, timeout, weights, query=query, item=item)
+
+    @operation
+    def loss(
+        self,
+        scores: Any,
+        labels: Any = None,
+        *,
+        kind: str = "bpr",
+        temperature: float = 1.0,
+        per_row: bool = False,
+        gradient: bool = False,
+        timeout: float | None = None,
+    ) -> Call[Loss]:
+        """The "bpr" or "infonce" loss of (B, 1 + K) scores, whose positive is column 0 or each row's one label of 1.
+
+        It is the mean over the rows or, with `per_row`, each row's own. `temperature` is InfoNCE's alone.
+        """
+        request = pb.LossRequest(
+            kind=enum_code(pb.LossKind, kind, "kind"),
+            temperature=_temperature(temperature),
+            per_row=per_row,
+            gradient=gradient,
+        )
+
+        def read(response: pb.LossResponse, buffer: Buffer) -> Loss:
+            value = read_array(response.row_values, buffer) if per_row else response.value
+            return Loss(value, read_array(response.gradient, buffer) if gradient else None)
+
+        return Call(_METHODS["Loss"], request, read, _put_matrix(request, scores, labels), timeout)
+
+    @operation
+    def metrics(
+        self,
+        scores: Any,
+        labels: Any = None,
+        *,
+        ks: Iterable[int] = (1, 3, 10),
+        ties: str = "realistic",
+        per_row: bool = False,
+        timeout: float | None = None,
+    ) -> Call[Metrics]:
+        """The ranking metrics of (B, N) scores, whose positives are column 0 or the labels of 1.
+
+        With `per_row` they also have each row's `ranks`, NaN where it has no positive, and `candidates`.
+        """
+        request = pb.MetricsRequest(**_ranking(ks, ties), per_row=per_row)
+
+        def read(response: pb.MetricsResponse, buffer: Buffer) -> Metrics:
+            found = read_metrics(response.metrics)
+            if not per_row:
+                return found
+            ranks, candidates = read_array(response.ranks, buffer), read_array(response.candidates, buffer)
+            return replace(found, ranks=ranks, candidates=candidates)
+
+        return Call(_METHODS["Metrics"], request, read, _put_matrix(request, scores, labels), timeout)
+
+    @operation
+    def train_step(
+        self,
+        head: Gaussian,
+        relation: Gaussian | None,
+        tail: Gaussian,
+        *,
+        head_negatives: Gaussian | None = None,
+        tail_negatives: Gaussian | None = None,
+        kind: str = "kl",
+        exact: bool = True,
+        loss: str = "bpr",
+        temperature: float = 1.0,
+        ks: Iterable[int] = (1, 3, 10),
+        ties: str = "realistic",
+        frozen: Iterable[str] = (),
+        timeout: float | None = None,
+    ) -> Call[TrainStep]:
+        """The loss, metrics and gradients of B true triples, each part (B, d), against their negatives.
+
+        Negatives replace the head or the tail: (B, K, d) for each row's own, or (1, K, d) for all rows.
+        With None for `relation`, heads are queries and tails their items, under a pair similarity.
+        """
+        request = pb.TrainStepRequest(
+            **_scoring(kind, exact),
+            **_ranking(ks, ties),
+            loss=enum_code(pb.LossKind, loss, "loss"),
+            temperature=_temperature(temperature),
+            frozen=frozen,
+        )
+        optional = {"relation": relation, "head_negatives": head_negatives, "tail_negatives": tail_negatives}
+        given = {"head": head, "tail": tail} | {name: each for name, each in optional.items() if each is not None}
+        packer = Packer()
+        for name, gaussian in given.items():
+            put_gaussian(packer, getattr(request, name), gaussian, name)
+
+        def read(response: pb.TrainStepResponse, buffer: Buffer) -> TrainStep:
+            return TrainStep(response.loss, read_metrics(response.metrics), _read_gradients(response, buffer))
+
+        return Call(_METHODS["TrainStep"], request, read, packer, timeout)
+
+
+def _scoring(kind: str, exact: bool) -> dict[str, Any]:
+    return {"kind": enum_code(scoring_pb2.Similarity, kind, "kind"), "exact": bool(exact)}
+
+
+def _ranking(ks: Iterable[int], ties: str) -> dict[str, Any]:
+    if not isinstance(ks, Iterable):
+        raise InvalidArgument(f"ks is {ks!r}; it must be a list of whole numbers", "ks")
+    return {"ks": [whole_number(k, "ks") for k in ks], "ties": enum_code(scoring_pb2.Ties, ties, "ties")}
+
+
+def _temperature(value: float) -> float:
+    if not hasattr(value, "__float__"):
+        raise InvalidArgument(f"temperature is {value!r}; it must be a number", "temperature")
+    return float(value)
+
+
+def _compare(
+    method: str, request: Any, read: Any, timeout: float | None, weights: Any = None, **given: Gaussian
+) -> Call[Any]:
+    packer = Packer()
+    shapes = [put_gaussian(packer, getattr(request, name), each, name)[:-1] for name, each in given.items()]
+    if request.HasField("backward"):
+        packer.put(request.backward.weights, as_numbers(weights, "weights"))
+    return Call(_METHODS[method], request, read, packer, timeout, _size(shapes) > _SHORT_SCORES)
+
+
+def _put_matrix(request: Any, scores: Any, labels: Any) -> Packer:
+    packer = Packer()
+    packer.put(request.scores, as_numbers(scores, "scores"))
+    if labels is not None:
+        labels = as_numbers(labels, "labels")
+        if labels.dtype.kind in "if":  # a byte each will do; bad ones go as they are, for the server to name
+            ones = labels == 1
+            labels = np.asarray(ones).view(np.uint8) if np.array_equal(ones, labels != 0) else labels
+        packer.put(request.labels, labels)
+    return packer
+
+
+def _read_scores(response: Any, buffer: Buffer) -> Array:
+    return read_array(response.scores, buffer)
+
+
+def _read_gradients(response: Any, buffer: Buffer) -> dict[str, Gradient]:
+    return {
+        name: Gradient(
+            *(read_array(getattr(each, part), buffer) if each.HasField(part) else None for part in Gradient._fields)
+        )
+        for name, each in sorted(response.gradients.items())
+    }
