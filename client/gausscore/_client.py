@@ -8,6 +8,7 @@ from gausscore._inputs import put_gaussian, put_keys
 from gausscore._leases import Leases
 from gausscore._model import METHODS, AsyncModel, Handle, Model, ModelHandle
 from gausscore._replies import read_info
+from gausscore._tensors import TensorCalls
 from gausscore._transports import AsyncTransport, BlockingTransport
 from gausscore.gaussian import Gaussian
 from gausscore.results import ModelList
@@ -19,7 +20,7 @@ from gausscore.v1.messages import enum_code
 T = TypeVar("T")
 
 
-class _Client(Generic[Handle]):
+class _Client(TensorCalls, Generic[Handle]):
     _handle: type[Handle]
     _transport_class: type[Any]
 
