@@ -1,11 +1,16 @@
 """The command line's entry point. A failure is one line on standard error, and exit status 1."""
 
+import io
 import sys
 
 import typer
 
 from gausscore.errors import Error
-from gausscore_server.cli import serve
+from gausscore_server.cli import bench, evaluate, import_pykeen, import_tables, models, predict, serve
+from gausscore_server.cli.options import spread_groups
+from gausscore_server.cli.terminal import printable
+
+_INTERRUPTED = 130  # the status that Typer exits with after Ctrl-C
 
 app = typer.Typer(
     help="Score and evaluate Gaussian embeddings.",
@@ -13,16 +18,28 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command()(serve.serve)
+for command in (evaluate.evaluate, predict.predict, serve.serve, models.models, bench.bench):
+    app.command()(spread_groups(command))
 
-
-@app.callback()
-def main() -> None:
-    pass
+importers = typer.Typer(help="Make a model file from a trained model.", no_args_is_help=True)
+importers.command("pykeen")(import_pykeen.import_pykeen)
+importers.command("tables")(spread_groups(import_tables.import_tables))
+app.add_typer(importers, name="import")
 
 
 def run() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for a label that the terminal's encoding lacks
     try:
         app(prog_name="gausscore")
     except Error as error:
-        sys.exit(f"error: {error}")
+        problem = str(error)
+    except OSError as error:
+        problem = f"{error.filename}: {error.strerror}" if error.filename else error.strerror or str(error)
+    except MemoryError:
+        problem = "out of memory"
+    except SystemExit as stop:
+        if stop.code != _INTERRUPTED:
+            raise
+        problem = "interrupted"
+    sys.exit(f"error: {printable(problem)}")

@@ -1,0 +1,80 @@
+"""How a command reaches its model: on a server, or in a file that a private server loads."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from gausscore import Client, Model, Tls
+from gausscore._connection import is_local
+from gausscore.errors import InvalidArgument
+from gausscore_server.cli.files import read_text
+from gausscore_server.cli.terminal import progress
+
+DEFAULT_SERVER = "localhost:50051"
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A model file or, with --server, the name of a model there.")
+]
+Device = Annotated[
+    str, typer.Option(envvar="GAUSSCORE_DEVICE", help="Where to run a model without --server: auto, cpu or cuda[:N].")
+]
+
+
+def _option(meaning: str, *names: str, **more: Any) -> Any:
+    return typer.Option(*names, help=meaning, rich_help_panel="Server", **more)
+
+
+@dataclass(frozen=True)
+class Remote:
+    """The options that name a server and let a command in. No option takes a token, which `ps` would show."""
+
+    server: Annotated[str | None, _option("The server to call.", metavar="HOST:PORT")] = None
+    token_file: Annotated[Path | None, _option("A file with the token; else GAUSSCORE_TOKEN is used.")] = None
+    tls: Annotated[bool, _option("Use TLS; any TLS file implies it.", "--tls")] = False
+    tls_ca: Annotated[Path | None, _option("The authority to trust, in place of the system's.")] = None
+    tls_certificate: Annotated[Path | None, _option("This client's PEM certificate, for mutual TLS.")] = None
+    tls_key: Annotated[Path | None, _option("Its PEM key.")] = None
+    allow_plain_token: Annotated[
+        bool, _option("Send the token to another machine without TLS.", "--allow-plain-token")
+    ] = False
+
+    def client_arguments(self) -> dict[str, Any]:
+        """The arguments of a `Client` or an `AsyncClient`."""
+        target, files = self.server or DEFAULT_SERVER, (self.tls_ca, self.tls_certificate, self.tls_key)
+        tls = Tls(*files) if self.tls or any(files) else False
+        token = (read_text(self.token_file) if self.token_file else os.environ.get("GAUSSCORE_TOKEN", "")).strip()
+        if self.token_file and len(token.split()) != 1:
+            raise InvalidArgument(f"{self.token_file} must hold one token, and holds {len(token.split())}")
+        if token and not (tls or self.allow_plain_token or is_local(target)):
+            raise InvalidArgument(
+                f"the token would reach {target} unencrypted; pass --tls or, on a trusted network, --allow-plain-token"
+            )
+        return {"target": target, "token": token, "tls": tls, "allow_plain_token": self.allow_plain_token}
+
+
+@contextlib.contextmanager
+def reach(model: str, remote: Remote, device: str) -> Iterator[tuple[dict[str, Any], str]]:
+    """The arguments of a client that can call MODEL, and the name to call it by."""
+    if remote.server:
+        yield remote.client_arguments(), model
+        return
+    if Path(model).is_dir():
+        raise InvalidArgument(f"{model} is a folder, not a model file; `gausscore import` makes one")
+    if not Path(model).is_file():
+        raise InvalidArgument(f"there is no model file {model}; for a model on a server, add --server HOST:PORT")
+    with contextlib.ExitStack() as stack:
+        with progress(f"Loading {model}"):
+            from gausscore_server.rpc.embedded import embedded
+
+            client = stack.enter_context(embedded(files={"model": model}, device=device))
+        yield {"target": client.target}, "model"
+
+
+@contextlib.contextmanager
+def open_model(model: str, remote: Remote, device: str) -> Iterator[Model]:
+    with reach(model, remote, device) as (arguments, name), Client(**arguments) as client:
+        yield client.model(name)

@@ -1,0 +1,34 @@
+"""The file that an import writes, and what is said of it."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gausscore_server.cli.terminal import counted, note, print_json, say
+
+if TYPE_CHECKING:
+    from gausscore_server.models.model import Catalogue
+
+Out = Annotated[Path, typer.Argument(metavar="OUT", help="The model file to write, NAME.safetensors.")]
+
+
+def describe_scoring(similarity: str, exact: bool, scale: float, inverse_relations: bool) -> str:
+    """A similarity, and the settings that differ from their defaults."""
+    unusual = {"inexact": not exact, f"scale {scale:g}": scale != 1, "inverse relations": inverse_relations}
+    return ", ".join([similarity, *(name for name, applies in unusual.items() if applies)])
+
+
+def announce(out: Path, catalogue: "Catalogue", as_json: bool, **more: int) -> None:
+    entities, relations, known = catalogue.entities.count, catalogue.relations.count, len(catalogue.known)
+    settings = asdict(catalogue.settings)
+    if out.suffix != ".safetensors":
+        note("`gausscore serve` only loads files whose names end in .safetensors")
+    if as_json:
+        sizes = {"entities": entities, "relations": relations, "known_triples": known}
+        print_json({"path": str(out), "version": catalogue.version, **settings, **sizes, **more})
+        return
+    graph = [counted(entities, "entity", "entities"), counted(relations, "relation"), counted(known, "known triple")]
+    contents = ", ".join(graph) if relations else counted(entities, "item")
+    say(f"Wrote {out}: {contents}; {describe_scoring(**settings)}; version {catalogue.version}")
