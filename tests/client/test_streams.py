@@ -1,0 +1,47 @@
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from gausscore import AsyncClient, InvalidArgument, NotFound
+from tests.graphs import Graph
+
+GRAPH = Graph.random(entities=40, known=30, labelled=True)
+MANY = np.arange(300_000) % 40
+
+
+def test_threads_share_a_stream_and_each_gets_its_own_answer(server, client):
+    model = GRAPH.put(client)
+    before = server.metric("gausscore_calls_total", method="Stream")
+    with model.stream() as stream, ThreadPoolExecutor(8) as pool:
+        scores = list(pool.map(lambda head: stream.score(head, 0, range(40)), range(40)))
+        with pytest.raises(InvalidArgument, match=r"tails\[1\] is 40") as caught:
+            stream.score(0, 0, [0, 40])
+        assert (caught.value.field, caught.value.index) == ("tails", (1,))
+        assert list(stream.top_k(heads=0, relations=0).ids[0]) == list(model.top_k(heads=0, relations=0).ids[0])
+        assert server.metric("gausscore_calls_total", method="Stream") <= before + 1
+        assert np.array_equal(stream.score(0, 0, MANY), scores[0][MANY])
+    GRAPH.check(np.array(scores), np.arange(40)[:, None], 0, np.arange(40))
+
+
+def test_the_asyncio_client_gives_what_the_blocking_one_does(server, client):
+    blocking, test = GRAPH.put(client), GRAPH.triples(9)
+
+    async def use():
+        async with AsyncClient(server.target) as other:
+            model = await GRAPH.put(other, "awaited")
+            assert model.version == (await (await other.model("awaited")).info()).version == blocking.version
+            assert np.array_equal(await model.score(MANY, 0, MANY), blocking.score(MANY, 0, MANY))
+            assert (await model.evaluate(test)).both == blocking.evaluate(test).both
+            assert np.array_equal((await model.hard_negatives(test)).ids, blocking.hard_negatives(test).ids)
+            assert (await model.read()).entity_labels == GRAPH.entity_labels
+            async with model.stream() as stream:  # more calls at once than the server reads ahead
+                scores = await asyncio.gather(*(stream.score(i % 40, 1, 2) for i in range(600)))
+            assert np.array_equal(scores, blocking.score(MANY[:600], 1, 2))
+            assert (await model.update(known=test)).version == blocking.update(known=test).version
+            await other.delete_model("awaited")
+            with pytest.raises(NotFound):
+                await other.model("awaited")
+
+    asyncio.run(use())
