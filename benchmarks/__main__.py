@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-SUITES = ["exact", "screened", "stateless", "online", "training", "wide", "sharded"]
+SUITES = ["exact", "screened", "stateless", "online", "training", "wide", "memory", "sharded"]
 # Without these, PyKEEN spends most of its time on page faults.
 MALLOC = {"MALLOC_MMAP_THRESHOLD_": "33554432", "MALLOC_TRIM_THRESHOLD_": "2000000000"}
 
