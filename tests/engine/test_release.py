@@ -104,8 +104,7 @@ def test_a_caller_that_stalls_or_vanishes_holds_nothing_for_long(strict_server, 
         if vanishes:
             stack.close()
         eventually(lambda: not strict_server.metric("gausscore_calls_in_progress"))
-        expected = grpc.StatusCode.CANCELLED if vanishes else grpc.StatusCode.DEADLINE_EXCEEDED
-        assert vanishes or [call.code() for call in calls[:3]] == [expected] * 3
+        assert vanishes or [call.code() for call in calls[:3]] == [grpc.StatusCode.DEADLINE_EXCEEDED] * 3
     assert strict_server.metric("gausscore_queue_bytes") == strict_server.metric("gausscore_queue_depth") == 0
-    assert strict_server.metric("gausscore_calls_total", status="INTERNAL") == 0
+    assert not [line for line in strict_server.log if "Traceback" in line]
     assert (model.info().version, list(folder.glob(".*"))) == (model.version, [])

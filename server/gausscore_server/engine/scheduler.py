@@ -122,8 +122,8 @@ class Scheduler:
             self._loop.call_soon_threadsafe(_deliver, batch, results)
         elif len(batch.jobs) == 1:
             self._loop.call_soon_threadsafe(_deliver, batch, [results])
-        else:  # run each alone, so that only the one to blame fails
-            self._online |= {job: _Batch([job]) for job in batch.jobs}
+        else:  # halve it until the call to blame is alone, while the others go on sharing their work
+            self._online |= {object(): _Batch(batch.jobs[first::2]) for first in (0, 1)}
         del results  # an error's traceback leads back to this frame: a cycle would keep the model in memory
         return True
 

@@ -4,11 +4,12 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import grpc
 import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from gausscore.errors import DeadlineExceeded, InvalidArgument
+from gausscore.errors import Cancelled, DeadlineExceeded, InvalidArgument
 from gausscore.v1.codec import CHUNK_BYTES, Assembly, Buffer, Packer
 from gausscore.v1.model_service_pb2 import ModelRef
 from gausscore_server.engine.admission import Ticket
@@ -76,7 +77,10 @@ class Wire:
 
     async def _write(self, message: Any) -> None:
         with TimeLimit(self._stall_seconds, "the caller took no message", "--stall-seconds"):
-            await self.context.write(message.SerializeToString())
+            try:
+                await self.context.write(message.SerializeToString())
+            except grpc.aio.InternalError:  # how a write fails when it is the first to find the connection gone
+                raise Cancelled("the caller has left") from None
 
 
 class Exchange:
