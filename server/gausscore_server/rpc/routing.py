@@ -142,7 +142,10 @@ async def abort(context: Any, record: Record) -> None:
     if record.error and not context.done():
         failure = messages.write_failure(record.error)
         trailers = ((messages.FAILURE_TRAILER, failure.SerializeToString()), (REQUEST_ID, record.request_id))
-        await context.abort(grpc.StatusCode[failure.status], failure.message, trailers)
+        try:
+            await context.abort(grpc.StatusCode[failure.status], failure.message, trailers)
+        except grpc.aio.InternalError:  # the caller left before it took the status, which gRPC would log as an error
+            raise asyncio.CancelledError from None
 
 
 def _header(context: Any, name: str) -> str | None:
