@@ -1,9 +1,13 @@
-"""The server's log: one JSON object a line, on standard error."""
+"""The server's log: one JSON object a line, on standard error, with none of a caller's values."""
 
 import json
 import logging
+import os
+import traceback
 from datetime import datetime, timezone
+from typing import Any
 
+log = logging.getLogger(__name__)
 _STANDARD = {*vars(logging.makeLogRecord({})), "message"}
 
 
@@ -15,8 +19,14 @@ class _JsonLines(logging.Formatter):
             "message": record.getMessage(),
             **{name: value for name, value in vars(record).items() if name not in _STANDARD},
         }
-        if record.exc_info:
-            line["exception"] = self.formatException(record.exc_info)
+        if record.exc_info and (error := record.exc_info[1]):  # its text may quote a label or a number
+            line["exception"] = type(error).__name__
+            line["traceback"] = [
+                f"{frame.filename}:{frame.lineno} in {frame.name}"
+                for frame in traceback.extract_tb(error.__traceback__)
+            ]
+            if isinstance(error, OSError):
+                line["reason"] = error.strerror
         return json.dumps(line, default=str)
 
 
@@ -24,4 +34,11 @@ def configure(level: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonLines())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    logging.captureWarnings(True)
     logging.getLogger("gausscore_server").setLevel(level.upper())
+    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or its core writes a line of text for each failed handshake
+
+
+def report_loop_error(_: object, context: dict[str, Any]) -> None:
+    """An event loop's exception handler. The default one prints the arguments and the result of what failed."""
+    log.error("a background task failed", exc_info=context.get("exception"))

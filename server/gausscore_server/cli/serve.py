@@ -1,26 +1,19 @@
 """`gausscore serve`: run the server until SIGTERM or an interrupt."""
 
-import asyncio
 import enum
-import gc
-import logging
+import math
+import os
 import signal
 import sys
 from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-from gausscore.errors import InvalidArgument, Unavailable
+from gausscore.errors import InvalidArgument
 from gausscore_server.cli import logs
 from gausscore_server.engine.limits import Limits
-
-if TYPE_CHECKING:
-    from gausscore_server.rpc.server import Config
-
-log = logging.getLogger(__name__)
-_SWITCH_SECONDS = 0.0005  # how long a worker thread may keep the GIL from the event loop
 
 
 class Level(str, enum.Enum):
@@ -50,9 +43,12 @@ def serve(
     metrics_port: Annotated[
         int, _option("Server", "metrics-port", "Prometheus's port; 0 picks a free one, -1 none.", min=-1, max=65535)
     ] = 9464,
+    health_port: Annotated[
+        int, _option("Server", "health-port", "A port for probes, never with TLS; -1 is none.", min=-1, max=65535)
+    ] = -1,
     device: Annotated[str, _option("Server", "device", "auto, cpu, cuda or cuda:N.")] = "auto",
     grace_seconds: Annotated[
-        float, _option("Server", "grace-seconds", "How long calls may finish after SIGTERM.", min=0)
+        float, _option("Server", "grace-seconds", "How long calls may finish after SIGTERM.", min=0, max=1e6)
     ] = 25,
     max_connection_seconds: Annotated[
         float,
@@ -67,6 +63,9 @@ def serve(
     log_level: Annotated[
         Level, _option("Server", "log-level", "debug logs every call.", case_sensitive=False)
     ] = Level.info,
+    otlp_endpoint: Annotated[
+        str, _option("Server", "otlp-endpoint", "Send traces to this collector, such as http://localhost:4317.")
+    ] = "",
     query_token: Annotated[
         str, _option("Access", "query-token", "A token that may query. Prefer the variable, or a file.")
     ] = "",
@@ -107,16 +106,23 @@ def serve(
     ] = Limits.lease_seconds,
 ) -> None:
     """Serve models over gRPC, and metrics to Prometheus."""
-    import uvloop
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # a container's first process has no default action
+    logs.configure(log_level.value)
 
+    from gausscore_server.cli import process
     from gausscore_server.rpc.access import Access
     from gausscore_server.rpc.server import Config
 
-    logs.configure(log_level.value)
+    for name, value in context.params.items():
+        if isinstance(value, float) and math.isnan(value):
+            raise InvalidArgument(f"--{name.replace('_', '-')} must be a number")
+    if models_dir and not (models_dir.is_dir() and os.access(models_dir, os.R_OK | os.X_OK)):
+        raise InvalidArgument(f"the models folder {str(models_dir)!r} is not a folder that user {os.getuid()} can read")
     tokens = _tokens(query_token, query_token_file), _tokens(admin_token, admin_token_file)
     config = Config(
-        host=host,
+        host=host.strip("[]"),
         port=port,
+        health_port=health_port,
         device=device,
         folder=models_dir,
         limits=Limits(**{field.name: context.params[field.name] for field in fields(Limits)}),
@@ -124,8 +130,7 @@ def serve(
         grace_seconds=grace_seconds,
         max_connection_seconds=max_connection_seconds,
     )
-    sys.setswitchinterval(_SWITCH_SECONDS)
-    uvloop.run(_serve_until_signal(config, metrics_port))
+    process.run(config, metrics_port, otlp_endpoint)
 
 
 def _tokens(token: str, file: Path | None) -> tuple[str, ...]:
@@ -138,28 +143,3 @@ def _tokens(token: str, file: Path | None) -> tuple[str, ...]:
     if file and not lines:
         raise InvalidArgument(f"the token file {file} is empty")
     return (*token.split(), *lines)
-
-
-async def _serve_until_signal(config: "Config", metrics_port: int) -> None:
-    from prometheus_client import start_http_server
-
-    from gausscore_server.engine.telemetry import Telemetry
-    from gausscore_server.rpc.server import serving
-
-    stop, telemetry = asyncio.Event(), Telemetry()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with serving(config, telemetry) as target:
-        facts: dict[str, Any] = {"address": target}
-        if metrics_port >= 0:
-            try:
-                facts["metrics_port"] = start_http_server(metrics_port, config.host.strip("[]"), telemetry.registry)[
-                    0
-                ].server_port
-            except OSError as error:
-                raise Unavailable(
-                    f"cannot serve metrics on port {metrics_port} (--metrics-port): {error.strerror}"
-                ) from None
-        gc.freeze()  # a full collection over all that is imported would stall calls for a tenth of a second
-        log.info("ready", extra=facts)
-        await stop.wait()

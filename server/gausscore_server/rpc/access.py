@@ -42,15 +42,14 @@ class Access:
         return not (self.query_tokens or self.admin_tokens or self.anonymous or self.client_ca)
 
     def check_host(self, host: str) -> None:
-        try:
-            loopback = host == "localhost" or ipaddress.ip_address(host).is_loopback
-        except ValueError:
-            loopback = False
-        if self.is_open and not loopback:
+        if self.is_open and not _is_loopback(host):
             raise InvalidArgument(
                 f"serving on {host!r} needs credentials: set GAUSSCORE_QUERY_TOKEN, GAUSSCORE_ADMIN_TOKEN or"
                 " --tls-client-ca, or pass --allow-anonymous for read-only use by anyone"
             )
+
+    def sends_tokens_in_the_clear(self, host: str) -> bool:
+        return bool(self.query_tokens or self.admin_tokens) and not self.certificate and not _is_loopback(host)
 
     def authorise(self, method: str, header: str | None) -> None:
         """Raise unless the value of a call's `authorization` header lets it use a method."""
@@ -69,35 +68,59 @@ class Access:
             raise PermissionDenied(f"{method} changes models, which takes an admin token; this caller may only query")
 
     def credentials(self) -> Any:
-        """The server's TLS credentials, read again from their files for each new connection if they have changed."""
-        try:
-            current = self._read()
-        except OSError as error:
-            raise InvalidArgument(f"cannot use the TLS files: {error}") from None
+        """The server's TLS credentials, if it has any. Each new connection gets what their files then hold."""
+        if not self.certificate:
+            return None
+        seen = self._contents()
+        if problem := self._problem():
+            raise InvalidArgument(problem)
 
         def fetch() -> Any:
-            nonlocal current
-            try:
-                if self._contents() == current:
-                    return None
-                current = self._read()
-            except OSError as error:  # such as a new certificate beside the old key, for a moment
-                log.warning("keeping the old TLS certificate", extra={"reason": str(error)})
+            nonlocal seen
+            if (contents := self._contents()) == seen:
                 return None
-            return _configuration(current)
+            seen = contents
+            if (
+                problem := self._problem()
+            ) or not contents:  # such as a new certificate beside the old key, for a moment
+                log.warning("keeping the old TLS certificate", extra={"reason": problem})
+                return None
+            log.info("using a new TLS certificate")
+            return _configuration(contents)
 
-        return grpc.dynamic_ssl_server_credentials(_configuration(current), fetch, bool(self.client_ca))
+        return grpc.dynamic_ssl_server_credentials(_configuration(seen), fetch, bool(self.client_ca))
+
+    def _files(self) -> list[Path | None]:
+        return [self.key, self.certificate, self.client_ca]
 
     def _contents(self) -> list[bytes | None]:
-        return [path.read_bytes() if path else None for path in (self.key, self.certificate, self.client_ca)]
+        """The files' contents; nothing, if one cannot be read."""
+        try:
+            return [path.read_bytes() if path else None for path in self._files()]
+        except OSError:
+            return []
 
-    def _read(self) -> list[bytes | None]:
-        """The files' contents, once OpenSSL has accepted them."""
-        contents, context = self._contents(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        context.load_cert_chain(str(self.certificate), self.key, password="")
-        if self.client_ca:
-            context.load_verify_locations(self.client_ca)
-        return contents
+    def _problem(self) -> str | None:
+        """Why OpenSSL refuses the files, if it does. gRPC would not say."""
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            for path in filter(None, self._files()):
+                path.open("rb").close()
+            context.load_cert_chain(str(self.certificate), self.key, password="")
+            if self.client_ca:
+                context.load_verify_locations(self.client_ca)
+        except ssl.SSLError as error:
+            return f"the TLS files must be PEM certificates and a matching key without a password ({error.strerror})"
+        except OSError as error:
+            return f"cannot read the TLS file {error.filename}: {error.strerror}"
+        return None
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
 
 
 def _configuration(contents: list[Any]) -> Any:

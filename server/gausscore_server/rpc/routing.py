@@ -17,6 +17,7 @@ from gausscore.v1 import messages
 from gausscore_server.engine.admission import Ticket
 from gausscore_server.engine.engine import Engine
 from gausscore_server.engine.telemetry import MethodMeters
+from gausscore_server.rpc import tracing
 from gausscore_server.rpc.access import CHANGING, Access
 from gausscore_server.rpc.exchange import Exchange, Wire
 
@@ -104,17 +105,18 @@ class Record:
             status, level = "OK", logging.INFO if meters.name in CHANGING else logging.DEBUG
             meters.ok.inc()
         else:
-            given = _header(self._context, REQUEST_ID)
-            self.request_id = given if given and re.fullmatch(r"[\w.:-]{1,64}", given) else uuid.uuid4().hex[:16]
+            self.request_id = _request_id(self._context)
             self.error = self._explain(raised)
             status, level = self.error.status, _LEVELS.get(type(self.error), logging.INFO)
             meters.calls.labels(meters.name, status).inc()
-        if log.isEnabledFor(level):
+        if tracing.record or log.isEnabledFor(level):
             # Messages quote the caller's values, so the log has the status and the field alone.
             facts = {"method": meters.name, "status": status, "seconds": round(seconds, 6)}
-            facts["request_id"] = self.request_id or (_header(self._context, REQUEST_ID) or uuid.uuid4().hex[:16])[:64]
+            facts["request_id"] = self.request_id or _request_id(self._context)
             if self.error and self.error.field:
                 facts["field"] = self.error.field
+            if tracing.record:
+                facts["trace_id"] = tracing.record(facts, dict(self._context.invocation_metadata() or ()))
             log.log(level, "call ended", extra=facts, exc_info=raised if level == logging.ERROR else None)
         if raised is not None:  # its frames hold the call's model and arrays, often in a cycle with itself
             raised.__traceback__ = raised.__context__ = None
@@ -146,6 +148,12 @@ async def abort(context: Any, record: Record) -> None:
             await context.abort(grpc.StatusCode[failure.status], failure.message, trailers)
         except grpc.aio.InternalError:  # the caller left before it took the status, which gRPC would log as an error
             raise asyncio.CancelledError from None
+
+
+def _request_id(context: Any) -> str:
+    """The caller's own, if it is plain enough for a log, or else a new one."""
+    given = _header(context, REQUEST_ID)
+    return given if given and re.fullmatch(r"[\w.:-]{1,64}", given) else uuid.uuid4().hex[:16]
 
 
 def _header(context: Any, name: str) -> str | None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from gausscore.errors import Unavailable
@@ -19,14 +19,12 @@ from gausscore_server.engine.limits import Limits
 from gausscore_server.engine.telemetry import Telemetry
 from gausscore_server.kernels.devices import open_backend
 from gausscore_server.rpc.access import Access
+from gausscore_server.rpc.health import Health
 from gausscore_server.rpc.routing import Router
 from gausscore_server.rpc.services import add_services
 
 log = logging.getLogger(__name__)
 
-LIVENESS = "liveness"
-"""The health service that says whether to restart the server. The unnamed one says whether to send it calls."""
-_HEALTH_SECONDS = 1.0
 _OPTIONS = {
     "grpc.so_reuseport": 0,  # or a second server would silently share the port
     "grpc.keepalive_time_ms": 20_000,
@@ -42,6 +40,8 @@ class Config:
     port: int = 50051
     unix_socket: Path | None = None
     """Served in place of the host and port."""
+    health_port: int = -1
+    """A second port, with the health service alone and never with TLS, for probes; none, at -1."""
     device: str = "auto"
     folder: Path | None = None
     files: Mapping[str, Path] = field(default_factory=dict)
@@ -52,6 +52,9 @@ class Config:
     max_connection_seconds: float = 0.0
     """After this long a client is asked to reconnect, and so finds new replicas; never, at 0."""
 
+    def __post_init__(self) -> None:
+        self.access.check_host(self.host)
+
 
 @contextlib.asynccontextmanager
 async def serving(config: Config, telemetry: Telemetry) -> AsyncIterator[str]:
@@ -59,62 +62,69 @@ async def serving(config: Config, telemetry: Telemetry) -> AsyncIterator[str]:
     options = dict(_OPTIONS)
     if config.max_connection_seconds:
         options["grpc.max_connection_age_ms"] = int(config.max_connection_seconds * 1000)
-    server, status = grpc.aio.server(options=list(options.items())), health.aio.HealthServicer()
+    server = grpc.aio.server(options=list(options.items()))
     router = Router(config.access, telemetry.method, config.limits.stall_seconds)
     names = add_services(server, router, telemetry)
-    health_pb2_grpc.add_HealthServicer_to_server(status, server)
+    status = Health(names, router.draining, telemetry)
     reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
-
-    async def report(ready: bool, alive: bool = True) -> None:
-        for name, good in {"": ready, **dict.fromkeys(names, ready), LIVENESS: alive}.items():
-            await status.set(
-                name, health_pb2.HealthCheckResponse.SERVING if good else health_pb2.HealthCheckResponse.NOT_SERVING
-            )
+    await status.report(ready=False)
 
     async def watch(engine: Engine) -> None:
-        while await asyncio.to_thread(engine.is_alive):
-            await asyncio.sleep(_HEALTH_SECONDS)
-        log.error("the compute thread or the device has failed; the server needs a restart")
+        await status.until_failure(engine)
         router.refusal = "the server's device has failed"
-        await report(ready=False, alive=False)
+        log.error("the compute thread or the device has failed; the server needs a restart")
 
-    await report(ready=False)
-    target = _bind(server, config)
-    await server.start()
-    try:
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def start(listener: Any) -> None:
+            health_pb2_grpc.add_HealthServicer_to_server(status, listener)
+            await listener.start()
+            stack.push_async_callback(listener.stop, None)
+
+        if config.unix_socket:
+            server.add_insecure_port(target := f"unix:{config.unix_socket}")
+        else:
+            target = _bind(server, config.host, config.port, "--port", config.access.credentials())
+        await start(server)
+        addresses = {"address": target}
+        if config.health_port >= 0:
+            probes = grpc.aio.server(options=list(_OPTIONS.items()))
+            addresses["health_address"] = _bind(probes, config.host, config.health_port, "--health-port", None)
+            await start(probes)
+        log.debug("listening", extra=addresses)
+
         engine = Engine(await asyncio.to_thread(open_backend, config.device), config.limits, config.folder, telemetry)
-        async with engine.running():
-            log.info("the kernels are checked", extra={"device": engine.backend.name})
-            for name, path in config.files.items():
-                await engine.store.load(name, path, "memory")
-            router.engine = engine
-            await report(ready=True)
-            watching = asyncio.create_task(watch(engine))
-            try:
-                yield target
-            finally:
-                log.info("stopping", extra={"calls": engine.admission.calls})
-                watching.cancel()
-                await report(ready=False)
-                router.draining.set()
-                await server.stop(config.grace_seconds)
-    finally:
-        await server.stop(None)
+        await stack.enter_async_context(engine.running())
+        log.info("the kernels are checked", extra={"device": engine.backend.name})
+        for name, path in config.files.items():
+            await engine.store.load(name, path, "memory")
+        router.engine = engine
+        await status.report(ready=True)
+        watching = asyncio.create_task(watch(engine))
+        try:
+            yield target
+        finally:
+            log.info("stopping", extra={"calls": engine.admission.calls})
+            watching.cancel()
+            await status.report(ready=False)
+            router.draining.set()
+            await server.stop(config.grace_seconds)
 
 
-def _bind(server: Any, config: Config) -> str:
-    if config.unix_socket:
-        server.add_insecure_port(target := f"unix:{config.unix_socket}")
-        return target
-    host = config.host.strip("[]")
-    config.access.check_host(host)
-    prefix = f"[{host}]" if ":" in host else host
-    try:  # gRPC would fail too, but without saying why
-        family, *_, address = socket.getaddrinfo(host, config.port, type=socket.SOCK_STREAM)[0]
-        socket.create_server(address, family=family).close()
-    except (OSError, OverflowError, UnicodeError) as error:
+def free_address(host: str, port: int, setting: str) -> str:
+    """The target for a host and port, if they can be listened on. gRPC would fail too, but without saying why."""
+    target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    try:
+        # IPv4 first: of a name's addresses, such as localhost's, that is the one sure to exist.
+        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda each: each[0])
+        socket.create_server(address, family=family, dualstack_ipv6=family == socket.AF_INET6).close()
+    except (OSError, ValueError) as error:
         reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        raise Unavailable(f"cannot listen on {prefix}:{config.port}: {reason}") from None
-    if config.access.certificate:
-        return f"{prefix}:{server.add_secure_port(f'{prefix}:{config.port}', config.access.credentials())}"
-    return f"{prefix}:{server.add_insecure_port(f'{prefix}:{config.port}')}"
+        raise Unavailable(f"cannot listen on {target} (--host, {setting}): {reason}") from None
+    return target
+
+
+def _bind(server: Any, host: str, port: int, setting: str, credentials: Any) -> str:
+    target = free_address(host, port, setting)
+    port = server.add_secure_port(target, credentials) if credentials else server.add_insecure_port(target)
+    return f"{target.rpartition(':')[0]}:{port}"
