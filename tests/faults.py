@@ -1,0 +1,52 @@
+"""`gausscore` with faults that a test switches on, by making a file of that name in the folder FAULTS."""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+COMMAND = [sys.executable, __file__]
+
+
+def _is_on(name):
+    return Path(os.environ["FAULTS"], name).exists()
+
+
+def _before(owner, name, fault):
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *arguments: fault(*arguments) or original(*arguments))
+
+
+def _fail_the_device(*_):
+    if _is_on("device"):
+        raise RuntimeError("an illegal memory access was encountered")
+
+
+def _disturb_a_scan(_, queries, *__):
+    if _is_on("thread"):
+        raise SystemExit  # which ends the thread that raises it
+    if _is_on("bug"):
+        raise ValueError(f"cannot score {queries}")
+    _hold("scan")
+
+
+def _hold(name):
+    """Wait while the fault is on, having said so with a second file."""
+    while _is_on(name):
+        Path(os.environ["FAULTS"], f"{name}-held").touch()
+        time.sleep(0.01)
+
+
+if __name__ == "__main__":
+    from gausscore.__main__ import main
+    from gausscore_server.engine import store
+    from gausscore_server.kernels.cpu.backend import CpuBackend, CpuTable
+    from gausscore_server.models.tensor_file import TensorWriter
+
+    _before(CpuBackend, "check", _fail_the_device)
+    _before(CpuTable, "best", _disturb_a_scan)
+    _before(CpuTable, "count", _disturb_a_scan)
+    _before(store, "load_model", lambda *_: _hold("load"))
+    _before(TensorWriter, "seal", lambda *_: _hold("seal"))
+    _before(TensorWriter, "publish", lambda *_: _hold("publish"))
+    main()
