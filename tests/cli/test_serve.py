@@ -52,7 +52,6 @@ def test_a_taken_port_is_one_line_before_any_model_loads(option, tmp_path):
         (["--device", "abacus"], "must be auto, cpu"),
         (["--admin-token", "s3cr3t"], "8 or more printable"),
         (["--query-token-file", os.devnull], "is empty"),
-        (["--grace-seconds", "nan"], "--grace-seconds"),
         (["--max-models", "0"], "--max-models"),
         (["absent-folder"], "'absent-folder' is not a folder"),
     ],

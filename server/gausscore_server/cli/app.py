@@ -18,7 +18,8 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (evaluate.evaluate, predict.predict, serve.serve, models.models, health.health, bench.bench):
+app.command(cls=serve.Command)(serve.serve)
+for command in (evaluate.evaluate, predict.predict, models.models, health.health, bench.bench):
     app.command()(spread_groups(command))
 
 importers = typer.Typer(help="Make a model file from a trained model.", no_args_is_help=True)

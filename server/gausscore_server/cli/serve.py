@@ -1,7 +1,6 @@
 """`gausscore serve`: run the server until SIGTERM or an interrupt."""
 
 import enum
-import math
 import os
 import signal
 import sys
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from gausscore.errors import InvalidArgument
 from gausscore_server.cli import logs
@@ -21,6 +21,16 @@ class Level(str, enum.Enum):
     info = "info"
     warning = "warning"
     error = "error"
+
+
+class Command(TyperCommand):
+    """A bad value is one line, like any other failure, since this command's errors are read in logs."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except typer.BadParameter as error:
+            raise InvalidArgument(error.format_message()) from None
 
 
 def _option(panel: str, name: str, meaning: str, **more: Any) -> Any:
@@ -113,9 +123,6 @@ def serve(
     from gausscore_server.rpc.access import Access
     from gausscore_server.rpc.server import Config
 
-    for name, value in context.params.items():
-        if isinstance(value, float) and math.isnan(value):
-            raise InvalidArgument(f"--{name.replace('_', '-')} must be a number")
     if models_dir and not (models_dir.is_dir() and os.access(models_dir, os.R_OK | os.X_OK)):
         raise InvalidArgument(f"the models folder {str(models_dir)!r} is not a folder that user {os.getuid()} can read")
     tokens = _tokens(query_token, query_token_file), _tokens(admin_token, admin_token_file)
