@@ -18,7 +18,7 @@ _RETRIES = {
     "initialBackoff": "0.1s",
     "maxBackoff": "2s",
     "backoffMultiplier": 3,
-    "retryableStatusCodes": ["UNAVAILABLE"],
+    "retryableStatusCodes": ["UNAVAILABLE", "CANCELLED"],  # a stopping server cancels the calls that it has not begun
 }
 _METHOD_CONFIG = [
     {"name": [{}], "retryPolicy": _RETRIES},
