@@ -54,8 +54,8 @@ class Engine:
         """Whether the compute thread runs and the device computes. It may block."""
         try:
             self.backend.check()
-        except Exception:
-            log.exception("the device has failed")
+        except Exception as error:
+            log.exception("the device has failed", extra={"reason": str(error)})
             return False
         return self.admission.scheduler.alive
 
