@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from gausscore_server import allowance
+
 GIB = 1 << 30
 
 
@@ -11,8 +13,8 @@ class Limits:
     """One request's tensors. The tables of an upload stream in, and do not count."""
     max_result_bytes: int = 2 * GIB
     """One result."""
-    max_queue_bytes: int = 6 * GIB
-    """The requests and results of all calls in progress."""
+    max_queue_bytes: int = min(6 * GIB, allowance.memory().total // 4)
+    """The requests and results of all calls in progress. Working on them takes more, and models need the rest."""
     max_queue_calls: int = 1024
     """Calls in progress."""
     max_queue_seconds: float = 2.0

@@ -3,6 +3,7 @@
 import numpy as np
 import psutil
 
+from gausscore_server import allowance
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.cpu import cores, scans
 from gausscore_server.kernels.cpu.vector import LANES
@@ -107,7 +108,7 @@ class CpuBackend:
         return CpuTable(mean, variance)
 
     def memory(self) -> tuple[int, int]:
-        return psutil.Process().memory_info().rss, psutil.virtual_memory().available
+        return psutil.Process().memory_info().rss, allowance.memory().available
 
     def check(self) -> None:
         """A CPU does not fail while its process lives."""
