@@ -1,5 +1,8 @@
 """The peers, each given the same numbers as gausscore."""
 
+import contextlib
+import sys
+
 import torch
 from pykeen.models import KG2E
 from pykeen.triples import KGInfo
@@ -16,3 +19,76 @@ def kg2e(entities, relations):
         for representation, values in zip(representations, (gaussians.mean, gaussians.variance), strict=True):
             representation._embeddings.weight.data = torch.as_tensor(values).clone()
     return model.eval()
+
+
+def _operands(scan):
+    """A scan's queries and table on its device, with the parts of the divergence that no candidate changes left out."""
+    mean, variance, shift, spread = (
+        torch.as_tensor(part, device=scan.device)
+        for each in (scan.entities, scan.relations)
+        for part in (each.mean, each.variance)
+    )
+    heads, relations, tails = torch.as_tensor(scan.triples, device=scan.device).T
+    a = variance[heads] if scan.similarity == "kl" else variance[heads] + spread[relations]
+    return mean[heads] - shift[relations], a, 1 / spread[relations], mean, variance, tails
+
+
+def _divergence(similarity, m, a, w, t, b):
+    """For torch tensors and for PyKeOps's lazy ones."""
+    x, v = m - t, a + b
+    return (w * (x * x + b) - v.log() if similarity == "kl" else x * x / v + v.log()).sum(-1)
+
+
+def _compiled(scan, reduce):
+    def work(m, a, w, t, b, tails):
+        divergences = _divergence(scan.similarity, m[:, None], a[:, None], w[:, None], t, b)
+        return reduce(divergences, divergences.gather(1, tails[:, None]))
+
+    torch.compiler.reset()
+    operands, compiled = _operands(scan), torch.compile(work, dynamic=False)
+    return lambda: compiled(*operands).cpu().numpy()
+
+
+def compiled_ranks(scan):
+    return _compiled(scan, lambda divergences, targets: (divergences < targets).sum(1))
+
+
+def compiled_top_10(scan):
+    return _compiled(scan, lambda divergences, _: divergences.topk(10, largest=False).indices)
+
+
+def keops_ranks(scan):
+    with contextlib.redirect_stdout(sys.stderr):
+        import pykeops
+        from pykeops.torch import LazyTensor
+
+        pykeops.set_verbose(False)
+    m, a, w, t, b, tails = _operands(scan)
+
+    def work():
+        targets = _divergence(scan.similarity, m, a, w, t[tails], b[tails])
+        lazy = [LazyTensor(each[:, None]) for each in (m, a, w)] + [LazyTensor(each[None]) for each in (t, b)]
+        return (
+            (LazyTensor(targets[:, None, None]) - _divergence(scan.similarity, *lazy))
+            .step()
+            .sum(1)
+            .cpu()
+            .numpy()
+            .ravel()
+        )
+
+    return work
+
+
+def pykeen_ranks(scan, batch):
+    model, triples = (
+        kg2e(scan.entities, scan.relations).to(scan.device),
+        torch.as_tensor(scan.triples, device=scan.device),
+    )
+
+    @torch.inference_mode()
+    def count(some):
+        scores = model.score_t(some[:, :2])
+        return (scores > scores.gather(1, some[:, 2:])).sum(1)
+
+    return lambda: torch.cat([count(some) for some in triples.split(batch)]).cpu().numpy()

@@ -14,12 +14,15 @@ def labels(name):
     return (WN18RR / f"{name}.txt").read_text().split()
 
 
+def labelled(split):
+    return [line.split() for line in (WN18RR / f"{split}.txt").read_text().splitlines()]
+
+
 @cache
 def triples(split):
     """(n, 3) ids."""
     entity, relation = ({label: i for i, label in enumerate(labels(name))} for name in ("entities", "relations"))
-    rows = map(str.split, (WN18RR / f"{split}.txt").read_text().splitlines())
-    return np.array([(entity[h], relation[r], entity[t]) for h, r, t in rows])
+    return np.array([(entity[h], relation[r], entity[t]) for h, r, t in labelled(split)])
 
 
 @cache

@@ -1,0 +1,85 @@
+"""The direct kernels beside PyKEEN, the fused peers and the memory's bandwidth."""
+
+import importlib.util
+
+import numpy as np
+import torch
+from pykeen.evaluation import RankBasedEvaluator
+
+from benchmarks import peers, wn18rr
+from benchmarks.measure import best_of, compare, duration, has_wn18rr, heading, row, skip, verdict
+from benchmarks.tables import Scan, random_model
+from gausscore_server.kernels.devices import has_gpu
+from tests.servers import Server
+
+
+def evaluation():
+    test, known = wn18rr.triples("test"), [wn18rr.triples("train"), wn18rr.triples("valid")]
+    model, filters = wn18rr.pykeen_model(), [torch.as_tensor(each) for each in known]
+    peer, theirs = best_of(
+        lambda: RankBasedEvaluator().evaluate(
+            model, torch.as_tensor(test), batch_size=4, additional_filter_triples=filters, use_tqdm=False
+        ),
+        repeats=1,
+        warm=False,
+    )
+    with Server() as server, server.client() as client:
+        handle = wn18rr.put(client, entity_labels=wn18rr.labels("entities"), relation_labels=wn18rr.labels("relations"))
+        # A set of candidates, here all entities, keeps the screen out of it.
+        everyone = np.arange(len(wn18rr.labels("entities")))
+        named = [wn18rr.labelled(split) for split in ("test", "train", "valid")]
+        for name, target, work in (
+            ("direct kernel alone", 20, lambda: handle.evaluate(test, known=known, candidates=everyone)),
+            ("with the screen", 40, lambda: handle.evaluate(test, known=known)),
+            ("with the screen, by label", None, lambda: handle.evaluate(named[0], known=named[1:])),
+        ):
+            ours, report = best_of(work)
+            assert abs(report.both.mrr - theirs.get_metric("mrr")) < 2e-4
+            compare(f"Filtered evaluation of WN18RR through gRPC, {name}", ours, "PyKEEN", peer, target)
+
+
+def ranks(similarity, device, queries, rows, dimension, target):
+    scan = Scan(similarity, *random_model(rows, dimension), queries, device)
+    ours, counts = best_of(scan.ranks)
+    contenders = {"torch.compile": peers.compiled_ranks(scan)}
+    if importlib.util.find_spec("pykeops"):
+        contenders["PyKeOps"] = peers.keops_ranks(scan)
+    times = {}
+    for name, work in contenders.items():
+        times[name], theirs = best_of(work)
+        assert np.abs(theirs - counts).max() <= 2 + rows // 10_000  # rounding reorders near ties
+    fastest = min(times, key=times.get)
+    rate = f"{queries * rows * dimension / ours / 1e9:.3g} G terms/s"
+    work = f"{device}: ranks, {queries:,} × {rows:,} × {dimension}, {similarity} ({rate})"
+    compare(work, ours, fastest, times[fastest], target)
+    if device == "cuda" and similarity == "kl":
+        compare(work, ours, "PyKEEN", best_of(peers.pykeen_ranks(scan, batch=8), repeats=2)[0], 50)
+
+
+def bandwidth(device, rows, dimension, share):
+    scan = Scan("kl", *random_model(rows, dimension), 1, device)
+    size, values = 8 * rows * dimension, torch.ones(2 * rows * dimension, device=device)
+    read = size / min(best_of(lambda way=way: way().item(), 9)[0] for way in (values.sum, values.max))
+    ours = best_of(scan.top_10, 15)[0]
+    row(
+        f"{device}: top 10, 1 × {rows:,} × {dimension}",
+        f"{duration(ours)}, {size / ours / 1e9:.3g} GB/s",
+        f"reading memory, {read / 1e9:.3g} GB/s",
+        f"{size / ours / read:.0%}",
+        verdict(f"{share:.0%}", size / ours >= share * read),
+    )
+
+
+if __name__ == "__main__":
+    heading("Exact kernels")
+    bandwidth("cpu", 1_000_000, 64, 0.7)
+    for similarity in ("kl", "expected_likelihood"):
+        ranks(similarity, "cpu", 64, 15_000, 128, 6)
+    if has_wn18rr("the evaluation"):
+        evaluation()
+    if has_gpu():
+        bandwidth("cuda", 4_000_000, 128, 0.8)
+        for similarity in ("kl", "expected_likelihood"):
+            ranks(similarity, "cuda", 1024, 262_144, 128, 2)
+    else:
+        skip("the GPU's targets", "there is no GPU")

@@ -1,0 +1,192 @@
+"""Online calls on WN18RR beside PyKEEN behind mosec and a bare echo: latency, throughput and overload."""
+
+import asyncio
+import contextlib
+import itertools
+import time
+from pathlib import Path
+
+import grpc
+import numpy as np
+import psutil
+import uvloop
+from matplotlib.figure import Figure
+
+import gausscore
+from benchmarks import wn18rr
+from benchmarks.hosts import MosecCaller, hosted
+from benchmarks.measure import compare, duration, has_wn18rr, heading, row, verdict
+from gausscore_server.cli.load import closed_loop, fixed_rate
+from tests.servers import Server
+
+SECONDS = 5
+PLOT = Path(__file__).parents[1] / "docs" / "latency.svg"
+
+
+def caller(top_10):
+    queries = wn18rr.triples("test")[:, :2].tolist()
+    return lambda number: top_10(*queries[number % len(queries)])
+
+
+def top_10_of(model):
+    return lambda head, relation: model.top_k(heads=[head], relations=[relation], k=10)
+
+
+async def measured(call, callers):
+    await closed_loop(call, callers, 1)
+    load = await closed_loop(call, callers, SECONDS)
+    assert set(+load.statuses) == {"OK"}, load.errors
+    return load
+
+
+def blocking_median(call):
+    marks = []
+    for number in range(3000):
+        marks.append(time.perf_counter())
+        call(number)
+    return float(np.median(np.diff(marks)))
+
+
+async def beside_mosec(server, model):
+    with hosted("mosec") as (_, port), server.client() as blocking:
+        peer, ours = caller(MosecCaller(port).top_10), caller(top_10_of(model))
+        for number in range(20):
+            assert await peer(number) == (await ours(number)).ids[0].tolist()
+        alone, crowd = (await measured(peer, 1)).percentile(50), (await measured(peer, 32)).calls_per_second
+        curves = {"PyKEEN behind mosec": await curve(peer, crowd)}
+        median = blocking_median(caller(top_10_of(blocking.model(model.name))))
+    compare("Median latency, one caller, `Client`", median, "mosec", alone, 4)
+    async with model.stream() as streamed:
+        for name, call, target in (("unary", ours, 8), ("on a stream", caller(top_10_of(streamed)), 12)):
+            compare(
+                f"Median latency, one caller, `AsyncClient`, {name}",
+                (await measured(call, 1)).percentile(50),
+                "mosec",
+                alone,
+                4,
+            )
+            rate = (await measured(call, 32)).calls_per_second
+            row(
+                f"Calls/s, 32 callers, {name}",
+                f"{rate:,.0f}",
+                f"mosec, {crowd:.0f}",
+                f"{rate / crowd:.3g}x",
+                verdict(f"{target}x", rate >= target * crowd),
+            )
+            curves[f"gausscore, {name}"] = await curve(call, rate)
+    plot(curves)
+
+
+async def curve(call, most):
+    loads = [await fixed_rate(call, most * share, 3) for share in (0.05, 0.2, 0.4, 0.6, 0.75, 0.9)]
+    return np.array([(load.calls_per_second, 1e3 * load.percentile(50), 1e3 * load.percentile(99)) for load in loads])
+
+
+def plot(curves):
+    figure = Figure(figsize=(7, 4), layout="constrained")
+    axes = figure.add_subplot(xscale="log", yscale="log", xlabel="calls a second", ylabel="latency, ms")
+    for name, points in curves.items():
+        (line,) = axes.plot(*points.T[:2], "o-", label=name)
+        axes.plot(*points.T[::2], ":", color=line.get_color())
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter("{x:g}")
+    axes.set_title("Top 10 on WN18RR at a fixed rate: median (solid) and p99 (dotted)")
+    axes.legend()
+    figure.savefig(PLOT, metadata={"Date": None})
+
+
+async def cpu_a_call(process, call, callers):
+    await closed_loop(call, callers, 1)
+    before = sum(psutil.Process(process.pid).cpu_times()[:2])
+    load = await closed_loop(call, callers, SECONDS)
+    return (sum(psutil.Process(process.pid).cpu_times()[:2]) - before) / load.statuses["OK"]
+
+
+async def beside_echo(server, model):
+    lists = np.random.default_rng(0).integers(len(wn18rr.labels("entities")), size=(1000, 1, 100))
+    with hosted("echo") as (process, port):
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+            echo = channel.unary_unary("/bare/Echo")
+            for callers in (1, 32):
+                bare = await cpu_a_call(process, lambda _: echo(bytes(1024)), callers)
+                ours = await cpu_a_call(
+                    server.process,
+                    lambda n: model.score_candidates(
+                        heads=[n % 40_000], relations=[n % 11], candidates=lists[n % 1000]
+                    ),
+                    callers,
+                )
+                work = f"Server CPU to score 100 candidates, {callers} in flight"
+                row(
+                    work,
+                    duration(ours),
+                    f"bare echo, {duration(bare)}",
+                    f"{ours / bare:.2f}x the echo",
+                    verdict("at most 2x", ours <= 2 * bare),
+                )
+
+
+async def during_evaluation(model):
+    call = caller(top_10_of(model))
+    idle = (await fixed_rate(call, 200, 2 * SECONDS)).percentile(99)
+    evaluation = asyncio.create_task(model.evaluate(np.tile(wn18rr.triples("train"), (2, 1))))
+    await asyncio.sleep(2)
+    busy = (await fixed_rate(call, 200, 2 * SECONDS)).percentile(99)
+    assert not evaluation.done()
+    evaluation.cancel()
+    with contextlib.suppress(asyncio.CancelledError):
+        await evaluation
+    row(
+        "p99 at 200 calls/s while an evaluation runs",
+        duration(busy),
+        f"idle, {duration(idle)}",
+        f"+{duration(busy - idle)}",
+        verdict("+5 ms", busy - idle <= 0.005),
+    )
+
+
+async def overload(server, model):
+    """Calls of 64 queries, so that one Python process can send ten times as many as the server can answer."""
+    heads, relations, _ = wn18rr.triples("test")[:64].T
+    expected, memory = (await model.top_k(heads=heads, relations=relations, labels=False)).ids, []
+
+    async def call(_):
+        assert np.array_equal((await model.top_k(heads=heads, relations=relations, labels=False)).ids, expected)
+
+    async def watch():
+        for _ in itertools.count():
+            await asyncio.sleep(1)
+            memory.append(psutil.Process(server.process.pid).memory_info().rss / 1e6)
+
+    capacity, before = (await measured(call, 4)).calls_per_second, (await measured(call, 1)).percentile(50)
+    watching = asyncio.create_task(watch())
+    load = await fixed_rate(call, 10 * capacity, 60, grace=15)
+    watching.cancel()
+    after = (await closed_loop(call, 1, 2)).percentile(50)
+    statuses, flat = +load.statuses, max(memory[-20:]) < 1.05 * max(memory[:20])
+    row(
+        f"A minute at {10 * capacity:,.0f} calls/s of 64 queries, ten times its capacity",
+        ", ".join(f"{count:,} {status}" for status, count in statuses.items()),
+        "",
+        f"peak memory {max(memory[:20]):.0f} MB in the first 20 s and {max(memory[-20:]):.0f} MB in the last;"
+        f" median {duration(before)} before and {duration(after)} after",
+        verdict(
+            "right or refused; flat; recovers",
+            set(statuses) == {"OK", "RESOURCE_EXHAUSTED"} and flat and after < 1.5 * before,
+        ),
+    )
+
+
+async def main():
+    heading("Online")
+    with Server() as server:
+        async with gausscore.AsyncClient(server.target) as client:
+            model = await wn18rr.put(client, entity_labels=wn18rr.labels("entities"))
+            await beside_mosec(server, model)
+            await beside_echo(server, model)
+            await during_evaluation(model)
+            await overload(server, model)
+
+
+if __name__ == "__main__" and has_wn18rr("the online suite"):
+    uvloop.run(main())
