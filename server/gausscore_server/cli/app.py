@@ -6,7 +6,7 @@ import sys
 import typer
 
 from gausscore.errors import Error
-from gausscore_server.cli import bench, evaluate, health, import_pykeen, import_tables, models, predict, serve
+from gausscore_server.cli import bench, demo, evaluate, health, import_pykeen, import_tables, models, predict, serve
 from gausscore_server.cli.options import spread_groups
 from gausscore_server.cli.terminal import printable
 
@@ -19,7 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command(cls=serve.Command)(serve.serve)
-for command in (evaluate.evaluate, predict.predict, models.models, health.health, bench.bench):
+for command in (demo.demo, evaluate.evaluate, predict.predict, models.models, health.health, bench.bench):
     app.command()(spread_groups(command))
 
 importers = typer.Typer(help="Make a model file from a trained model.", no_args_is_help=True)
