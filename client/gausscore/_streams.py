@@ -69,9 +69,9 @@ class _Stream:
         return self._transport.stub(STREAM, self._home)(requests, **self._transport.connection.arguments(None))
 
     def _ended(self, error: grpc.RpcError | None) -> Error:
-        return (
-            translate(error, self._transport.connection.target) if error else Unavailable("the server ended the stream")
-        )
+        failure = translate(error, self._transport.connection.target) if error else None
+        # A stopping server cancels the streams that it has not begun.
+        return Unavailable("the server ended the stream") if failure is None or type(failure) is Cancelled else failure
 
     def _hang_up(self) -> None:
         if self._line:

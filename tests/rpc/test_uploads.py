@@ -53,6 +53,7 @@ def test_a_spread_comes_in_any_form_that_broadcasts(client, spread, variance):
 
 def test_a_model_larger_than_a_message_reads_back_and_uploads_as_the_same_version(client):
     graph = Graph.random(entities=70_000, dimension=20, known=60_000, labelled=True, inverse_relations=True, scale=-2.0)
+    graph.entity_labels[5:5000:1000] = ["", "x" * 127, "x" * 128, "é" * 20_000, "x" * 100_000]
     graph.entities.mean = np.asfortranarray(graph.entities.mean)
     model = graph.put(client)
     contents = model.read()

@@ -148,13 +148,17 @@ def unpack(tensor: pb.Tensor, buffer: Buffer, field: str) -> Array:
 
 def from_bytes(data: Any, dtype: np.dtype[Any], shape: tuple[int, ...], field: str) -> Array:
     if dtype.kind == "O":
-        try:
-            texts = pb.Tensor.FromString(bytes(data))
-        except DecodeError:
-            raise InvalidArgument(f"{field} does not hold a Tensor with UTF-8 strings", field) from None
+        texts = parse_strings(data, field)
         return _from_list(texts, texts.strings, dtype, shape, field)
     check_length(len(data), dtype, shape, field)
     return np.frombuffer(data, dtype).reshape(shape)
+
+
+def parse_strings(data: Any, field: str) -> pb.Tensor:
+    try:
+        return pb.Tensor.FromString(bytes(data))
+    except DecodeError:
+        raise InvalidArgument(f"{field} does not hold a Tensor with UTF-8 strings", field) from None
 
 
 def _from_list(tensor: pb.Tensor, values: Any, dtype: np.dtype[Any], shape: tuple[int, ...], field: str) -> Array:

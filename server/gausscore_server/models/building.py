@@ -149,12 +149,6 @@ def check_rows(
     )
 
 
-def labels_from(texts: Array | None, field: str) -> Labels | None:
-    if texts is not None and (texts.dtype != object or texts.ndim != 1):
-        raise InvalidArgument(f"{field} must be a list of text, not {texts.dtype} of shape {texts.shape}", field)
-    return None if texts is None else Labels.of(texts.tolist(), field)
-
-
 def _vocabulary(noun: str, count: int, labels: Labels | None) -> Vocabulary:
     if labels is not None and len(labels) != count:
         raise InvalidArgument(f"there are {len(labels):,} {noun} labels for {count:,} {noun} ids", f"{noun}_labels")

@@ -2,7 +2,7 @@
 
 import difflib
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numba import int32, int64, uint8
@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from gausscore.errors import InvalidArgument, quote
 from gausscore_server.kernels.interface import Ints
 from gausscore_server.kernels.jit import inline, kernel, reads, writes
-from gausscore_server.ops.steps import parts
 
 Bytes = NDArray[np.uint8]
 Slots = NDArray[np.int32]
@@ -87,12 +86,16 @@ class Labels:
             )
 
     @staticmethod
-    def of(texts: Sequence[str], field: str, after: "Labels | None" = None) -> "Labels":
+    def of(texts: Iterable[str], field: str, after: "Labels | None" = None) -> "Labels":
         """Labels from text, following those of `after`."""
-        pieces = [(after.data, after.offsets)] if after else [_encode([])]
-        pieces += [_encode(texts[part]) for part in parts(len(texts), _AT_ONCE)]
-        lengths = np.concatenate([[0], *(np.diff(offsets) for _, offsets in pieces)])
-        return Labels(np.concatenate([data for data, _ in pieces]), lengths.cumsum(), field)
+        # Both grow in place: the allocator would keep the memory of many small pieces long after they were joined.
+        data, offsets = (bytearray(part.data) for part in ((after.data, after.offsets) if after else _encode([])))
+        rest = iter(texts)
+        while some := list(itertools.islice(rest, _AT_ONCE)):
+            more, ends = _encode(some)
+            offsets += (len(data) + ends[1:]).data
+            data += more.data
+        return Labels(np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64), field)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1

@@ -9,12 +9,13 @@ from gausscore.v1 import codec, scoring_pb2, tensor_pb2
 from gausscore.v1 import model_service_pb2 as pb
 from gausscore.v1.messages import enum_name
 from gausscore_server.engine.store import Upload
-from gausscore_server.models.building import NO_TRIPLES, Builder, Column, labels_from
+from gausscore_server.models.building import NO_TRIPLES, Builder, Column
 from gausscore_server.models.labels import Labels
 from gausscore_server.models.model import Catalogue, Model, Settings
 from gausscore_server.ops.gaussians import Array, spread_shape
 from gausscore_server.rpc.exchange import Exchange, PayloadReader
 from gausscore_server.rpc.fields import read_gaussians, read_optional, spread_name
+from gausscore_server.rpc.labels import decode_labels
 from gausscore_server.rpc.models import describe
 
 
@@ -80,7 +81,7 @@ def _read_settings(message: pb.ModelSettings) -> Settings:
 
 
 def _read_columns(contents: pb.ModelContents) -> dict[Column, tensor_pb2.Tensor]:
-    columns = {}
+    columns: dict[Column, tensor_pb2.Tensor] = {}
     for table in ("entities", "relations") if contents.HasField("relations") else ("entities",):
         gaussians = getattr(contents, table)
         name = spread_name(gaussians, table)
@@ -99,12 +100,14 @@ async def _read_whole(exchange: Exchange, tensor: tensor_pb2.Tensor, field: str,
     return await exchange.aside(lambda: codec.from_bytes(data, *codec.layout(tensor, field), field), len(data))
 
 
-async def _read_labels(
-    exchange: Exchange, tensor: tensor_pb2.Tensor, field: str, reader: PayloadReader
-) -> Labels | None:
-    """Labels are indexed as soon as they have come, since as Python strings they take three times the memory."""
-    texts = await _read_whole(exchange, tensor, field, reader)
-    return await exchange.aside(lambda: labels_from(texts, field), 16 * texts.size)
+async def _read_labels(exchange: Exchange, tensor: tensor_pb2.Tensor, field: str, reader: PayloadReader) -> Labels:
+    dtype, shape = codec.layout(tensor, field)
+    if dtype.kind != "O" or len(shape) != 1:
+        raise InvalidArgument(f"{field} must be a list of text, not {dtype} of shape {shape}", field)
+    if not tensor.HasField("range"):
+        return await exchange.aside(lambda: Labels.of(codec.unpack(tensor, None, field), field))
+    data = await reader.read(tensor.range.offset, tensor.range.length)
+    return await exchange.aside(lambda: decode_labels(data, shape[0], field), len(data))
 
 
 async def _add_column(
