@@ -8,6 +8,8 @@ def main() -> None:
         from gausscore_server.cli.app import run
     except ModuleNotFoundError as error:
         sys.exit(f'error: this command needs the server extra ({error.name} is missing): pip install ".[server]"')
+    except KeyboardInterrupt:
+        sys.exit("error: interrupted")
     run()
 
 

@@ -7,8 +7,8 @@ comma ends a cell. The model can: of the dialects that fit a sample, the one tha
 import csv
 import itertools
 import re
+import statistics
 import sys
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -83,9 +83,7 @@ class Sheet:
         dialects = [Dialect(*each) for each in itertools.product(delimiters, quotings, (False, True))]
         sample = list(itertools.islice((line for line in lines if line.strip("\t,; ")), _SAMPLE_LINES))
         sample = list(dict.fromkeys([*_marked_lines(text), *sample]))
-        readings = {dialect: [dialect.split(line) or [] for line in sample] for dialect in dialects}
-        fits = {dialect: sum(len(row) >= width for row in rows) for dialect, rows in readings.items()}
-        readings = {dialect: rows for dialect, rows in readings.items() if 2 * fits[dialect] >= max(fits.values())}
+        readings = _fitting({dialect: [dialect.split(line) or [] for line in sample] for dialect in dialects}, width)
 
         disputed = [i for i in range(len(sample)) if len({tuple(rows[i]) for rows in readings.values()}) > 1]
         disputed = disputed[:: len(disputed) // _VOTING_LINES + 1]
@@ -94,14 +92,9 @@ class Sheet:
             for dialect, rows in readings.items()
         }
         best, *rivals = (dialect for dialect in readings if votes[dialect] == max(votes.values()))
-        for rival, i in itertools.product(rivals, disputed):
+        for rival, i in itertools.product((each for each in rivals if each.trims == best.trims), disputed):
             ours, theirs = readings[best][i], readings[rival][i]
-            if (
-                rival.trims == best.trims
-                and ours != theirs
-                and len(ours) == len(theirs) >= width
-                and all(map(knows, ours + theirs))
-            ):
+            if ours != theirs and len(ours) == len(theirs) >= width and all(map(knows, ours + theirs)):
                 remedy = "--quotes or --no-quotes" if rival.delimiter == best.delimiter else "--delimiter"
                 raise InvalidArgument(
                     f"{path}, line {lines.index(sample[i]) + 1}: this may be {_show(ours)} or {_show(theirs)},"
@@ -109,13 +102,13 @@ class Sheet:
                 )
         return Sheet(path, lines, best)
 
-    def top(self) -> Iterator[tuple[int, list[str]]]:
-        """The first rows that are not blank, each with its line number."""
+    def top(self, more: int = 0) -> Iterator[tuple[int, list[str]]]:
+        """The first rows that are not blank, each with its line number. A badly quoted row has no cells."""
         rows = ((number, self.dialect.split(line)) for number, line in enumerate(self.lines, 1) if line.strip())
-        return itertools.islice(((number, row or []) for number, row in rows if row != []), _SAMPLE_LINES)
+        return itertools.islice(((number, row or []) for number, row in rows if row != []), _SAMPLE_LINES + more)
 
     def usual_width(self) -> int:
-        return max(Counter(len(row) for _, row in self.top()).most_common(1) or [(1, 0)])[0] or 1
+        return statistics.mode([len(row) for _, row in self.top() if row] or [1])
 
     def cells(
         self, start: int, width: int, columns: Sequence[int], advice: str
@@ -162,6 +155,13 @@ class Sheet:
             if not cells[column]:
                 raise InvalidArgument(f"{self.path}, line {number}: cell {column + 1} is empty")
         return cells + [""] * (width - len(cells))
+
+
+def _fitting(readings: dict[Dialect, list[list[str]]], width: int) -> dict[Dialect, list[list[str]]]:
+    """The readings with many rows of `width` cells or, if none has any, of as many cells as there are."""
+    width = min(width, max((len(row) for rows in readings.values() for row in rows), default=0))
+    fits = {dialect: sum(len(row) >= width for row in rows) for dialect, rows in readings.items()}
+    return {dialect: rows for dialect, rows in readings.items() if 2 * fits[dialect] >= max(fits.values())}
 
 
 def _marked_lines(text: str) -> Iterator[str]:

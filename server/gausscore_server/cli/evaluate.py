@@ -90,6 +90,8 @@ def evaluate(
                 on_progress=advance,
                 **arguments,
             )
+    if len(filters) < len(known):
+        note(f"{next(path for path in known if path not in {file.path for file in filters})} has no triples")
     if len(report.skipped):
         first = triples.lines[report.skipped[0]]
         note(

@@ -114,10 +114,16 @@ class KeyReader:
 
     def triples(self, path: Path) -> KeyFile:
         """(n, 3) keys: head, relation, tail."""
-        places, width = self.layout.places()
-        sheet, start = self._sheet(path, 3), 0
-        titles: list[int] = []
-        for number, row in sheet.top():
+        sheet = self._sheet(path, 3)
+        start, places, width = self._find_start(sheet, *self.layout.places())
+        advice = "see --columns for other columns, --skip-lines for a title, and --delimiter"
+        return self.typed(KeyFile(path, *sheet.cells(start, width, places, advice)))
+
+    def _find_start(self, sheet: Sheet, places: list[int], width: int) -> tuple[int, list[int], int]:
+        """The last line of the title and header, if any; then `places` and `width`, as a header may change them."""
+        passed: list[int] = []  # the lines so far, none of them a triple
+        titles = 0  # how many of them, from the first on, cannot be one with a slip in it either
+        for number, row in sheet.top(self.layout.skip_lines):
             if len(row) > max(places) and all(self._is_key(row[place]) for place in places):
                 break
             if all(named := _match_roles(row)):
@@ -125,20 +131,23 @@ class KeyReader:
                     places, width = [each[0] for each in named], len(row)
                 elif not self.layout.columns:
                     raise InvalidArgument(
-                        f"{path}, line {number}: several columns could be the head, the relation or the tail;"
+                        f"{sheet.path}, line {number}: several columns could be the head, the relation or the tail;"
                         " choose with --columns, as in head,-,relation,-,tail"
                     )
-                start = number
-                if titles:
-                    note(f"{path}: took line {number} for the header, and what is above it for a title")
+                if passed:
+                    note(f"{sheet.path}: took line {number} for the header, and what is above it for a title")
+                return number, places, width
+            if number > self.layout.skip_lines and len(row) >= 3 and sum(map(self._is_key, row[:8])) > 1:
                 break
-            if number <= self.layout.skip_lines:
-                start = number
-            elif sum(map(self._is_key, row[:8])) > 1:  # a triple with a slip in it, not a title
-                break
-            titles.append(number)
-        advice = "see --columns for other columns, --skip-lines for a title, and --delimiter"
-        return self.typed(KeyFile(path, *sheet.cells(start, width, places, advice)))
+            words = re.findall(r'[^\s,;"]+', sheet.lines[number - 1][:1000])
+            is_title = len(row) < 3 and not any(map(self._is_key, row + words[:3]))
+            titles += titles == len(passed) and (is_title or number <= self.layout.skip_lines)
+            passed.append(number)
+        else:  # with no triple in sight, nothing says that the rest is a title
+            titles = sum(number <= self.layout.skip_lines for number in passed)
+        if titles:
+            note(f"{sheet.path}: took the text up to line {passed[titles - 1]} for a title or header")
+        return passed[titles - 1] if titles else 0, places, width
 
     def entities(self, path: Path) -> KeyFile:
         """(n,) keys, one a line."""

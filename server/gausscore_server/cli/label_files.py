@@ -10,6 +10,7 @@ from gausscore_server.cli.terminal import counted, note
 
 _WORD = r"(entity|entities|relation|item|node|label|name|id|index)s?"
 _HEADER = re.compile(rf'[\s",;#]*{_WORD}([\s",;_-]+{_WORD}){{0,3}}[\s",;]*', re.IGNORECASE)
+_NUMBERED = re.compile(r"\d+[ ,;].+|.+[ ,;]\d+")
 _Line = tuple[int, str]
 
 
@@ -27,19 +28,30 @@ def read_labels(path: Path, count: int, encoding: str) -> list[str]:
         lines = lines[1:]
         note(f"{path}: took its first line for the number of labels")
     elif surplus:
-        blank = next((number for number, line in enumerate(every, 1) if not line.strip()), None)
-        hint = "remove any title or header" if surplus > 0 else blank and f"line {blank} is blank"
+        blank = next((number for number, line in enumerate(every, 1) if lines and not line.strip()), None)
+        hint = (
+            "remove any title, and all columns but id and label" if surplus > 0 else blank and f"line {blank} is blank"
+        )
         raise InvalidArgument(
             f"{path} has {counted(len(lines), 'label')} for {counted(count, 'id')}; it needs one a line for each"
             + (f" ({hint})" if hint else "")
         )
-    labelled = _by_id(path, lines, header, spreadsheet) or [
-        (n, _label(path, n, line, spreadsheet)) for n, line in lines
-    ]
-    if not header and _HEADER.fullmatch(labelled[0][1]):
-        note(f"{path}: took {quote(labelled[0][1])} for the first label, as the count leaves no line for a header")
+    labelled = _by_id(path, lines, header, spreadsheet)
+    if labelled is None:
+        labelled = [(number, _label(path, number, line, spreadsheet)) for number, line in lines]
+        _note_doubts(path, [label for _, label in labelled], header)
     _check_distinct(path, labelled)
     return [label for _, label in labelled]
+
+
+def _note_doubts(path: Path, labels: list[str], header: str) -> None:
+    """Say so where whole lines were taken for labels, and may have been meant otherwise."""
+    if not header and _HEADER.fullmatch(labels[0]):
+        note(f"{path}: took {quote(labels[0])} for the first label, as the count leaves no line for a header")
+    if all(label[0] == label[-1] == '"' for label in labels if label):
+        note(f"{path}: kept the quotes around the labels; they are removed from a file whose name ends in .csv")
+    elif len(labels) > 1 and all(_NUMBERED.fullmatch(label) for label in labels):
+        note(f"{path}: took whole lines, such as {quote(labels[0])}, for labels; a tab would set a column of ids apart")
 
 
 def _label(path: Path, number: int, line: str, spreadsheet: bool) -> str:
@@ -60,21 +72,24 @@ def _by_id(path: Path, lines: list[_Line], header: str, spreadsheet: bool) -> li
     # "Route 0", "Route 1", … are labels, so spaces never separate columns here.
     for delimiter in ("tab", "comma", "semicolon"):
         dialect = Dialect(delimiter, quotes=spreadsheet or delimiter != "tab" or bool(header), trims=True)
-        if len(dialect.split(lines[0][1]) or ()) != 2:
+        names = [name.lower() for name in dialect.split(header) or ()]
+        if len(names or dialect.split(lines[0][1]) or ()) < 2:
             continue
         rows = [dialect.split(line) or [] for _, line in lines]
-        if set(map(len, rows)) != {2}:
+        if odd := next((number for (number, _), row in zip(lines, rows, strict=True) if len(row) != 2), None):
+            if names or (spreadsheet and min(map(len, rows)) > 1):
+                raise InvalidArgument(f"{path}, line {odd}: with several columns, a row must be an id and a label")
             continue
         wanted = set(map(str, range(len(rows))))
         ids = [column for column in (0, 1) if {row[column] for row in rows} == wanted]
         if len(ids) == 2 and any(first != second for first, second in rows):
-            names = [name.lower() for name in dialect.split(header) or ()]
-            if not (ids := [column for column in ids if names[column : column + 1] == ["id"]]):
+            ids = [column for column in ids if names[column : column + 1] == ["id"]]
+            if not ids:
                 raise InvalidArgument(f"{path}: either column could hold the ids; add a header of id and label")
         if ids:
             order = sorted(range(len(rows)), key=lambda i: int(rows[i][ids[0]]))
             return [(lines[i][0], rows[i][1 - ids[0]]) for i in order]
-        if spreadsheet:
+        if spreadsheet or names:
             raise InvalidArgument(
                 f"{path} has two columns, and neither holds the ids 0 to {len(rows) - 1}, each once;"
                 " put quotes around labels that have a comma or a semicolon"
