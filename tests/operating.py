@@ -1,12 +1,14 @@
 """What the tests of a running service share: a small model, every RPC by hand, probes, and waiting."""
 
 import json
+import resource
 import time
 from importlib import import_module
 from pkgutil import iter_modules
 
 import grpc
 import numpy as np
+import psutil
 from google.protobuf import message_factory
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -60,6 +62,12 @@ def call(channel, name, messages, **options):
     parse = message_factory.GetMessageClass(method.output_type).FromString
     assert streaming(method)[1] or len(received) <= 1
     return replies.code().name, replies.details(), dict(replies.trailing_metadata() or ()), list(map(parse, received))
+
+
+def cap_memory(server, size):
+    """Let a server allocate no more than this many bytes beyond what it has."""
+    limit = psutil.Process(server.process.pid).memory_info().data + size
+    resource.prlimit(server.process.pid, resource.RLIMIT_DATA, (limit, limit))
 
 
 def probe(target, service=""):
