@@ -1,4 +1,8 @@
-from gausscore import Client
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+from gausscore import AsyncClient, Client
 from tests.callers import calling, eventually
 from tests.graphs import Graph
 from tests.servers import Server
@@ -20,11 +24,20 @@ def test_queries_balance_over_replicas_while_an_upload_stays_with_one(server, cl
 
 
 def test_no_query_on_a_stream_fails_when_its_replica_stops(server, client):
-    with Server() as leaving, leaving.client() as direct, Client(_both(leaving, server)) as balanced:
-        staying = Graph.random(0).put(client, "replicated").version
-        Graph.random(1).put(balanced, "replicated")  # its handles now stay with one server for as long as they can
-        assert direct.model("replicated").info().version != staying
-        with balanced.model("replicated").stream() as stream, calling(*[lambda: stream.score(0, 0, 1)] * 3) as replies:
-            eventually(lambda: replies)
+    staying, streaming = Graph.random(0).put(client, "replicated").version, threading.Event()
+
+    async def follow(target):
+        async with AsyncClient(target) as balanced:
+            await Graph.random(1).put(balanced, "replicated")
+            async with balanced.model("replicated").stream() as stream:
+                while (await stream.score(0, 0, 1)).version != staying:
+                    streaming.set()
+
+    with ThreadPoolExecutor(1) as pool, Server() as leaving, Client(_both(leaving, server)) as balanced:
+        assert Graph.random(1).put(balanced, "replicated").version != staying  # its handles now go to the first server
+        awaiting = pool.submit(asyncio.run, follow(balanced.target))
+        with balanced.model("replicated").stream() as stream, calling(*[lambda: stream.score(0, 0, 1)] * 2) as replies:
+            eventually(lambda: replies and streaming.is_set())
             assert leaving.stop() == 0
             eventually(lambda: replies[-1].version == staying)
+        awaiting.result()
