@@ -15,7 +15,6 @@ from gausscore_server.kernels.jit import inline, kernel, reads, writes
 Bytes = NDArray[np.uint8]
 Slots = NDArray[np.int32]
 _AT_ONCE = 1 << 13  # work on text holds the GIL, so it is done in pieces
-_NEAR_ROWS = 1 << 20
 
 
 @inline
@@ -120,9 +119,9 @@ class Labels:
             texts[start : start + _AT_ONCE] = [str(data[first:stop], "utf-8", "replace") for first, stop in spans]
         return texts
 
-    def near(self, text: str) -> list[str]:
-        """Up to three labels that a text may be a slip for, among the first million."""
-        unlikeness = np.empty(min(len(self), _NEAR_ROWS), np.int64)
+    def near(self, text: str, reach: int) -> list[str]:
+        """Up to three labels that a text may be a slip for, among the first `reach`."""
+        unlikeness = np.empty(min(len(self), reach), np.int64)
         _unlikeness(self.data, self.offsets, _encode([text])[0], unlikeness)
         shortlist = np.sort(
             np.partition(unlikeness << 32 | np.arange(len(unlikeness)), min(20, len(unlikeness) - 1))[:20]

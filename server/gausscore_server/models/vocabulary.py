@@ -9,6 +9,10 @@ from gausscore_server.kernels.interface import Ints
 from gausscore_server.models.labels import Labels
 from gausscore_server.ops.gaussians import Array, locate
 
+# How many labels are searched for one like an unknown label. A query may be on the event loop, and online callers
+# often name entities that are new; triples are always resolved on a worker thread.
+_QUERY_REACH, _TRIPLE_REACH = 1 << 16, 1 << 20
+
 
 @dataclass(frozen=True)
 class Vocabulary:
@@ -36,9 +40,9 @@ class Vocabulary:
             raise self.unknown(keys[index], field, tuple(map(int, index)))
         return ids
 
-    def unknown(self, key: int | str, field: str, index: tuple[int, ...]) -> InvalidArgument:
+    def unknown(self, key: int | str, field: str, index: tuple[int, ...], reach: int = _QUERY_REACH) -> InvalidArgument:
         if isinstance(key, str) and self.labels:
-            near = " or ".join(map(quote, self.labels.near(key)))
+            near = " or ".join(map(quote, self.labels.near(key, reach)))
             problem = f"{quote(key)}, which is no {self.noun} of the model" + (near and f"; did you mean {near}?")
         else:
             problem = f"{key}; the model's {self.noun} ids run from 0 to {self.count - 1}"
@@ -67,4 +71,4 @@ def resolve_triples(
     if skip_unknown and keys.dtype == object:
         return ids[~unknown.any(1)], np.flatnonzero(unknown.any(1))
     row, column = divmod(int(unknown.argmax()), 3)
-    raise columns[column].unknown(keys[row, column], field, (row, column))
+    raise columns[column].unknown(keys[row, column], field, (row, column), _TRIPLE_REACH)
