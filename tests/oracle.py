@@ -1,5 +1,6 @@
 """Right answers by other means than the product's: torch.distributions in float64, and ranks by brute force."""
 
+import contextlib
 import itertools
 import math
 
@@ -15,6 +16,17 @@ TIES = ("realistic", "optimistic", "pessimistic", "expected")
 EPSILON = 2.0**-23
 
 
+@contextlib.contextmanager
+def _one_thread():
+    """On small arrays torch's threads only wait for each other, and for long when a server has the other cores."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def gaussians(random, *shape, dtype=np.float32):
     """Random Gaussians of an ordinary size, whose last axis is d."""
     return Gaussian(random.normal(size=shape).astype(dtype), random.uniform(0.1, 2, shape).astype(dtype))
@@ -24,6 +36,7 @@ def rows(table, ids):
     return Gaussian(np.asarray(table.mean)[ids], np.asarray(table.variance)[ids])
 
 
+@_one_thread()
 def pair_scores(kind, query, item, exact=True):
     """The scores of Gaussians that broadcast together."""
     (query_mean, query_variance), (item_mean, item_variance) = _doubles(query), _doubles(item)
@@ -45,6 +58,7 @@ def triple_scores(kind, head, relation, tail, exact=True):
     return pair_scores(kind, _difference(head, tail), relation, exact)
 
 
+@_one_thread()
 def pair_tolerance(kind, query, item, reach=None):
     """How far a float32 score may be off: 1e-5 of its terms' sizes, and the cost of rounding x.
 
@@ -94,6 +108,7 @@ def top_k(scores, k, allowed):
     return sorted(set(map(int, allowed)), key=lambda i: (-scores[i], i))[:k]
 
 
+@_one_thread()
 def _doubles(gaussian):
     mean, spread = (
         part.detach().double() if isinstance(part, torch.Tensor) else torch.from_numpy(np.array(part, np.float64))

@@ -11,6 +11,7 @@ import pytest
 
 from gausscore import Error, Gaussian
 from gausscore.v1 import codec
+from gausscore_server.kernels.cpu import cores
 from gausscore_server.kernels.cpu.backend import CpuTable
 from tests.callers import by_hand, described, eventually
 from tests.graphs import Graph
@@ -56,8 +57,8 @@ USES = {
     "failed in its batch": lambda _, model: model.score(WILD, 0, 0),
     "failed on a stream": _on_stream,
     "failed evaluation": lambda _, model: model.evaluate(np.full((100_000, 3), 9)),
-    "expired evaluation": lambda _, model: model.evaluate(GRAPH.triples(100_000), timeout=0.3),
-    "expired top-k": lambda _, model: model.top_k(heads=MANY, relations=0, timeout=0.3),
+    "expired evaluation": lambda _, model: model.evaluate(GRAPH.triples(50_000 * cores.count()), timeout=0.2),
+    "expired top-k": lambda _, model: model.top_k(heads=MANY, relations=0, k=50, timeout=0.2),
     "failed update": lambda _, model: model.update(entities=([0], WILD)),
     "failed upload": _bad_upload,
 }
@@ -92,10 +93,7 @@ def test_a_caller_that_stalls_or_vanishes_holds_nothing_for_long(strict_server, 
     model = Graph.random(entities=3000, dimension=128).put(strict, "stalled")
 
     def ended():
-        return sum(
-            strict_server.metric("gausscore_calls_total", status=s)
-            for s in ("DEADLINE_EXCEEDED", "CANCELLED", "INVALID_ARGUMENT")
-        )
+        return sum(each.value for each in strict_server.scrape() if each.labels.get("status", "OK") != "OK")
 
     before = ended()
     with contextlib.ExitStack() as stack:

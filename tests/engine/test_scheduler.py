@@ -9,6 +9,7 @@ import pytest
 
 from gausscore import AsyncClient, DeadlineExceeded, Gaussian, InvalidArgument, ResourceExhausted
 from gausscore_server import embedded
+from gausscore_server.kernels.cpu import cores
 from tests import oracle
 from tests.callers import eventually
 from tests.graphs import Graph
@@ -136,7 +137,7 @@ def test_a_full_queue_refuses_at_once_and_then_recovers(gate, limit, value, call
 
 def test_online_calls_get_in_during_a_long_evaluation_which_finishes(server, client):
     graph = Graph.random(entities=30_000, dimension=64)
-    model, test = graph.put(client), graph.triples(600)
+    model, test = graph.put(client), graph.triples(1500 * cores.count())
     expected, answered = model.top_k(heads=1, relations=0).ids[0], 0
 
     def pairs():
@@ -149,7 +150,7 @@ def test_online_calls_get_in_during_a_long_evaluation_which_finishes(server, cli
             assert np.array_equal(model.top_k(heads=1, relations=0).ids[0], expected)
             answered += 1
     assert answered >= 5
-    assert pairs() - before == 600 * 30_000
+    assert pairs() - before == len(test) * 30_000
     scores = model.score(test[:3, :1], test[:3, 1:2], range(30_000))
     ranks = (scores >= np.take_along_axis(scores, test[:3, 2:], 1)).sum(1)
     assert np.array_equal(running.result().tail.pessimistic_ranks[:3], ranks)

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -20,26 +22,29 @@ def test_a_ready_server_says_so_and_describes_its_services(server):
 
 def test_calls_are_counted_and_timed_by_method_on_a_stream_too(server, client):
     model = Graph.random().put(client)
-    series = {
-        "calls_total": {"status": "OK"},
-        "call_duration_seconds_count": {},
-        "queue_duration_seconds_count": {},
-        "compute_duration_seconds_count": {},
-        "batch_calls_sum": {},
-        "pairs_scored_total": {},
-    }
 
     def read():
-        return [server.metric(f"gausscore_{name}", method="TopK", **labels) for name, labels in series.items()]
+        samples = [each for each in server.scrape() if each.labels.get("method") == "TopK" and "le" not in each.labels]
+        return Counter(
+            {each.labels.get("status", each.name.removeprefix("gausscore_")): each.value for each in samples}
+        )
 
-    before, refused = read(), server.metric("gausscore_calls_total", method="TopK", status="INVALID_ARGUMENT")
+    before = read()
     with model.stream() as stream:
         stream.top_k(heads=[0, 1], relations=0)
         with pytest.raises(InvalidArgument):
             stream.top_k(heads=-1, relations=0)
     model.top_k(heads=0, relations=0)
-    assert [now - then for now, then in zip(read(), before, strict=True)] == [2, 3, 2, 2, 2, 36]
-    assert server.metric("gausscore_calls_total", method="TopK", status="INVALID_ARGUMENT") == refused + 1
+    expected = {
+        "OK": 2,
+        "INVALID_ARGUMENT": 1,
+        "call_duration_seconds_count": 3,
+        "queue_duration_seconds_count": 2,
+        "compute_duration_seconds_count": 2,
+        "batch_calls_sum": 2,
+        "pairs_scored_total": 36,
+    }
+    assert expected.items() <= (read() - before).items()
     bounds = [float(s.labels["le"]) for s in server.scrape() if s.name == "gausscore_call_duration_seconds_bucket"]
     assert min(bounds) == 1e-4
     assert sorted(set(bounds))[-2] >= 120
