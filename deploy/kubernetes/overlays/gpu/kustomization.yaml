@@ -1,0 +1,8 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [../../base]
+images:
+  - { name: gausscore, newTag: cuda }
+patches:
+  - path: deployment.yaml
+  - path: scaling.yaml

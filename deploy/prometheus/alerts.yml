@@ -1,0 +1,70 @@
+groups:
+  - name: gausscore
+    rules:
+      - alert: GausscoreDown
+        expr: up{job="gausscore"} == 0 or absent(up{job="gausscore"})
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: Prometheus cannot reach the gausscore server {{ $labels.instance }}
+
+      - alert: GausscoreDeviceFailed
+        expr: gausscore_alive == 0
+        labels: { severity: critical }
+        annotations:
+          summary: The compute thread or the device of {{ $labels.instance }} has failed; restart the server
+
+      - alert: GausscoreNotReady
+        expr: gausscore_ready == 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has taken no calls for 15 minutes; read its log"
+
+      - alert: GausscoreInternalErrors
+        expr: sum by (instance) (rate(gausscore_calls_total{status="INTERNAL"}[5m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: Calls fail within {{ $labels.instance }}; its log has a traceback for each
+
+      - alert: GausscoreOverloaded
+        expr: |
+          sum(rate(gausscore_calls_total{status="RESOURCE_EXHAUSTED"}[5m]))
+            / sum(rate(gausscore_calls_total[5m])) > 0.01
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of calls are refused for want of room; add replicas, memory or disk"
+
+      - alert: GausscoreSlowQueue
+        expr: |
+          histogram_quantile(0.99, sum by (le) (
+            rate(gausscore_queue_duration_seconds_bucket{method=~"Score|ScoreCandidates|TopK"}[5m])
+          )) > 0.25
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: One query in a hundred waits {{ $value | humanizeDuration }} for the device; add replicas
+
+      - alert: GausscoreMemoryLow
+        expr: |
+          sum without (state) (gausscore_device_memory_bytes{state="free"})
+            / sum without (state) (gausscore_device_memory_bytes) < 0.1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.device }} of {{ $labels.instance }} is nearly full, so new model versions may be refused"
+
+      - alert: GausscoreModelFileRefused
+        expr: gausscore_model_file_problems > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot load a file in its models folder; `gausscore models` says why"
+
+      - alert: GausscoreReplicasDisagree
+        expr: count by (job, model) (count by (job, model, version) (gausscore_model_info)) > 1
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: Replicas serve different versions of {{ $labels.model }}
