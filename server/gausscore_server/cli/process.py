@@ -20,7 +20,7 @@ from gausscore_server.cli import logs
 from gausscore_server.engine.telemetry import Telemetry
 from gausscore_server.kernels.cpu import cores
 from gausscore_server.rpc import tracing
-from gausscore_server.rpc.server import Config, free_address, serving
+from gausscore_server.rpc.server import Config, serving
 
 log = logging.getLogger(__name__)
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -47,7 +47,6 @@ async def _serve(config: Config, metrics_port: int, flush: Callable[[], object] 
         loop.add_signal_handler(number, _leave)
     facts: dict[str, Any] = {"threads": cores.count()}
     if metrics_port >= 0:
-        free_address(config.host, metrics_port, "--metrics-port")
         facts["metrics_port"] = start_http_server(metrics_port, config.host, telemetry.registry)[0].server_port
     slow = loop.call_later(_SLOW_START_SECONDS, log.info, "starting: compiling kernels or loading models")
     async with serving(config, telemetry) as target:

@@ -14,6 +14,8 @@ from typer.core import TyperCommand
 from gausscore.errors import InvalidArgument
 from gausscore_server.cli import logs
 from gausscore_server.engine.limits import Limits
+from gausscore_server.rpc.access import Access
+from gausscore_server.rpc.addresses import free_address
 
 
 class Level(str, enum.Enum):
@@ -118,22 +120,26 @@ def serve(
     """Serve models over gRPC, and metrics to Prometheus."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # a container's first process has no default action
     logs.configure(log_level.value)
-
-    from gausscore_server.cli import process
-    from gausscore_server.rpc.access import Access
-    from gausscore_server.rpc.server import Config
-
     if models_dir and not (models_dir.is_dir() and os.access(models_dir, os.R_OK | os.X_OK)):
         raise InvalidArgument(f"the models folder {str(models_dir)!r} is not a folder that user {os.getuid()} can read")
     tokens = _tokens(query_token, query_token_file), _tokens(admin_token, admin_token_file)
+    access = Access(*tokens, allow_anonymous, tls_certificate, tls_key, tls_client_ca)
+    access.check_host(host := host.strip("[]"))
+    for setting, number in {"--port": port, "--metrics-port": metrics_port, "--health-port": health_port}.items():
+        if number >= 0:
+            free_address(host, number, setting)
+
+    from gausscore_server.cli import process  # only now, as importing the server may compile kernels
+    from gausscore_server.rpc.server import Config
+
     config = Config(
-        host=host.strip("[]"),
+        host=host,
         port=port,
         health_port=health_port,
         device=device,
         folder=models_dir,
         limits=Limits(**{field.name: context.params[field.name] for field in fields(Limits)}),
-        access=Access(*tokens, allow_anonymous, tls_certificate, tls_key, tls_client_ca),
+        access=access,
         grace_seconds=grace_seconds,
         max_connection_seconds=max_connection_seconds,
     )

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import socket
 from collections.abc import AsyncIterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,12 +12,12 @@ import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from gausscore.errors import Unavailable
 from gausscore_server.engine.engine import Engine
 from gausscore_server.engine.limits import Limits
 from gausscore_server.engine.telemetry import Telemetry
 from gausscore_server.kernels.devices import open_backend
 from gausscore_server.rpc.access import Access
+from gausscore_server.rpc.addresses import free_address
 from gausscore_server.rpc.health import Health
 from gausscore_server.rpc.routing import Router
 from gausscore_server.rpc.services import add_services
@@ -109,19 +108,6 @@ async def serving(config: Config, telemetry: Telemetry) -> AsyncIterator[str]:
             await status.report(ready=False)
             router.draining.set()
             await server.stop(config.grace_seconds)
-
-
-def free_address(host: str, port: int, setting: str) -> str:
-    """The target for a host and port, if they can be listened on. gRPC would fail too, but without saying why."""
-    target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-    try:
-        # IPv4 first: of a name's addresses, such as localhost's, that is the one sure to exist.
-        family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda each: each[0])
-        socket.create_server(address, family=family, dualstack_ipv6=family == socket.AF_INET6).close()
-    except (OSError, ValueError) as error:
-        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        raise Unavailable(f"cannot listen on {target} (--host, {setting}): {reason}") from None
-    return target
 
 
 def _bind(server: Any, host: str, port: int, setting: str, credentials: Any) -> str:
