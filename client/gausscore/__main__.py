@@ -6,11 +6,12 @@ import sys
 def main() -> None:
     try:
         from gausscore_server.cli.app import run
+
+        run()  # each command imports what it needs
     except ModuleNotFoundError as error:
         sys.exit(f'error: this command needs the server extra ({error.name} is missing): pip install ".[server]"')
     except KeyboardInterrupt:
         sys.exit("error: interrupted")
-    run()
 
 
 if __name__ == "__main__":
