@@ -104,5 +104,5 @@ def test_a_caller_that_stalls_or_vanishes_holds_nothing_for_long(strict_server, 
         eventually(lambda: not strict_server.metric("gausscore_calls_in_progress"))
         assert vanishes or [call.code() for call in calls[:3]] == [grpc.StatusCode.DEADLINE_EXCEEDED] * 3
     assert strict_server.metric("gausscore_queue_bytes") == strict_server.metric("gausscore_queue_depth") == 0
-    assert not [line for line in strict_server.log if "Traceback" in line]
+    assert not [line for line in strict_server.log if "traceback" in line.lower()]
     assert (model.info().version, list(folder.glob(".*"))) == (model.version, [])
