@@ -3,7 +3,6 @@
 import enum
 import os
 import signal
-import sys
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
@@ -118,7 +117,7 @@ def serve(
     ] = Limits.lease_seconds,
 ) -> None:
     """Serve models over gRPC, and metrics to Prometheus."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # a container's first process has no default action
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # a container's first process has no default action
     logs.configure(log_level.value)
     if models_dir and not (models_dir.is_dir() and os.access(models_dir, os.R_OK | os.X_OK)):
         raise InvalidArgument(f"the models folder {str(models_dir)!r} is not a folder that user {os.getuid()} can read")
