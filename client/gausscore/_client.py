@@ -1,5 +1,6 @@
 """The two clients, and the calls that put, list and delete models."""
 
+import weakref
 from typing import Any, Generic, TypeVar
 
 from gausscore._calls import Call, operation
@@ -44,6 +45,7 @@ class _Client(TensorCalls, Generic[Handle]):
         self.target = target
         self._transport = self._transport_class(connection)
         self._leases = Leases(connection)
+        weakref.finalize(self._transport, self._leases.close)  # once this client and its handles are all gone
         self._uploaded: set[str] = set()
 
     def model(self, name: str, version: str | None = None) -> Handle:

@@ -12,6 +12,7 @@ import grpc
 
 from gausscore._calls import Call
 from gausscore.errors import InvalidArgument
+from gausscore.v1.codec import CHUNK_BYTES
 
 _RETRIES = {
     "maxAttempts": 5,
@@ -20,20 +21,18 @@ _RETRIES = {
     "backoffMultiplier": 3,
     "retryableStatusCodes": ["UNAVAILABLE", "CANCELLED"],  # a stopping server cancels the calls that it has not begun
 }
+# Repeating one of these, after its reply was lost, could undo or misreport another caller's change.
+_CHANGES = ("PutModel", "UpdateModel", "DeleteModel")
 _METHOD_CONFIG = [
     {"name": [{}], "retryPolicy": _RETRIES},
-    # Repeating one of these, after its reply was lost, could undo or misreport another caller's change.
-    {
-        "name": [
-            {"service": "gausscore.v1.ModelService", "method": f"{verb}Model"} for verb in ("Put", "Update", "Delete")
-        ]
-    },
+    {"name": [{"service": "gausscore.v1.ModelService", "method": method} for method in _CHANGES]},
 ]
 _OPTIONS = {
     "grpc.max_receive_message_length": 1 << 28,
     "grpc.keepalive_time_ms": 20_000,
     "grpc.keepalive_timeout_ms": 20_000,
     "grpc.http2.max_pings_without_data": 0,
+    "grpc.per_rpc_retry_buffer_size": 2 * CHUNK_BYTES,  # room for any request without a payload
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,
     "grpc.use_local_subchannel_pool": 1,  # or a new client inherits an old one's wait to reconnect
@@ -102,6 +101,11 @@ class Connection:
     def arguments(self, timeout: float | None) -> dict[str, Any]:
         metadata = (("authorization", f"Bearer {self.token}"),) if self.token else None
         return {"timeout": timeout, "metadata": metadata, "wait_for_ready": self.wait_for_ready or None}
+
+
+def is_retried(call: Call[Any]) -> bool:
+    """Whether gRPC sends a call again if no server takes it."""
+    return call.method.name not in _CHANGES and not (call.packer and call.packer.size)
 
 
 def is_local(target: str) -> bool:

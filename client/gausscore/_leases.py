@@ -1,7 +1,9 @@
 """Keeps a client's temporary models alive for as long as the client is open and its process runs."""
 
+import math
 import os
 import threading
+from dataclasses import dataclass
 
 from gausscore._calls import Call
 from gausscore._connection import Connection
@@ -10,43 +12,83 @@ from gausscore.errors import Error, NotFound
 from gausscore.v1 import model_service_pb2 as pb
 
 _GET_MODEL = pb.DESCRIPTOR.services_by_name["ModelService"].methods_by_name["GetModel"]
+_RENEWALS = 4  # in a lease's time, so it outlasts a few that fail
+
+
+@dataclass(eq=False)
+class _Lease:
+    seconds: float
 
 
 class Leases:
-    """Renews from a thread, for the asyncio client too, whose event loop a training step may block."""
+    """One set of leases for each process: a forked child neither renews its parent's nor ends them."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._names: set[str] = set()
-        self._stop = threading.Event()
-        self._lock = threading.Lock()
-        self._renewing_in: int | None = None
+        self._renewers: dict[int, _Renewer] = {}
 
     def __reduce__(self) -> tuple[type, tuple[Connection]]:
         return Leases, (self._connection,)
 
     def keep(self, name: str, seconds: float) -> None:
-        with self._lock:
-            if self._renewing_in != os.getpid():
-                self._renewing_in, self._names = os.getpid(), set()
-                threading.Thread(target=self._renew, args=(seconds / 4,), name="gausscore-leases", daemon=True).start()
-            self._names.add(name)
+        self._renewers.setdefault(os.getpid(), _Renewer(self._connection)).keep(name, _Lease(seconds))
 
     def drop(self, name: str) -> None:
-        self._names.discard(name)
+        if renewer := self._renewers.get(os.getpid()):
+            renewer.drop(name)
 
     def close(self) -> None:
-        self._stop.set()
+        if renewer := self._renewers.pop(os.getpid(), None):
+            renewer.close()
 
-    def _renew(self, interval: float) -> None:
+
+class _Renewer:
+    """Renews from a thread, for the asyncio client too, whose event loop a training step may block."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._leases: dict[str, _Lease] = {}
+        self._changed = threading.Condition()
+        self._interval = math.inf  # while no thread runs
+
+    def keep(self, name: str, lease: _Lease) -> None:
+        with self._changed:
+            self._leases[name] = lease
+            if self._interval == math.inf:
+                threading.Thread(target=self._run, name="gausscore-leases", daemon=True).start()
+            if lease.seconds / _RENEWALS < self._interval:
+                self._interval = lease.seconds / _RENEWALS
+                self._changed.notify()
+
+    def drop(self, name: str, lease: _Lease | None = None) -> None:
+        """Forget a name; with `lease`, only if no later upload has taken it."""
+        with self._changed:
+            if lease in (None, self._leases.get(name)):
+                self._leases.pop(name, None)
+
+    def close(self) -> None:
+        with self._changed:
+            self._leases.clear()
+            self._changed.notify()
+
+    def _due(self) -> dict[str, _Lease]:
+        """Wait for the next round of renewals. There are none if the thread is to end."""
+        with self._changed:
+            if self._leases:
+                self._changed.wait(self._interval)
+            if not self._leases:
+                self._interval = math.inf
+            return self._leases.copy()
+
+    def _run(self) -> None:
         transport = BlockingTransport(self._connection)
-        while not self._stop.wait(interval):
-            for name in self._names.copy():
-                request = pb.GetModelRequest(model=pb.ModelRef(name=name))
+        while leases := self._due():
+            for name, lease in leases.items():
+                request, timeout = pb.GetModelRequest(model=pb.ModelRef(name=name)), lease.seconds / _RENEWALS
                 try:
-                    transport.send(Call(_GET_MODEL, request, lambda *_: None, timeout=interval, home=True))
+                    transport.send(Call(_GET_MODEL, request, lambda *_: None, timeout=timeout, home=True))
                 except NotFound:
-                    self.drop(name)
+                    self.drop(name, lease)
                 except Error:
-                    continue  # a lease outlasts three missed renewals
+                    continue
         transport.close()

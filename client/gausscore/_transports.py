@@ -1,30 +1,35 @@
 """Sending a `Call`: the only code that differs between the blocking client and the asyncio one."""
 
 import asyncio
+import contextlib
 import os
+import time
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor
 
 from gausscore._calls import STREAM_FIELDS, Call, Inbox, stub, translate
-from gausscore._connection import Connection
+from gausscore._connection import Connection, is_retried
+from gausscore._forks import PING, gate, starting_asyncio
 from gausscore.errors import Cancelled, Internal
 from gausscore.v1.messages import streaming
 
 T = TypeVar("T")
+_QUIET_SECONDS = 1.0  # no server restarts faster
+_CONNECT_SECONDS = 3.0  # about what the retries of other calls add up to
 
 
 class _Transport:
     """Channels, opened on first use in each process or event loop, as neither can use another's."""
-
-    _api: Any
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self._closed = False
         self._channels: dict[tuple[object, bool], Any] = {}
         self._stubs: dict[tuple[object, bool, MethodDescriptor], Any] = {}
+        self._answered = {False: 0.0, True: 0.0}  # when each channel last got a response
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.connection,)
@@ -32,15 +37,37 @@ class _Transport:
     def _owner(self) -> object:
         raise NotImplementedError
 
-    def stub(self, method: MethodDescriptor, home: bool) -> Any:
+    def _open(self, home: bool) -> Any:
+        raise NotImplementedError
+
+    def _guard(self, invoke: Any, channel: Any, streams: tuple[bool, bool]) -> Any:
+        return invoke
+
+    def _channel(self, home: bool) -> Any:
+        self._check_open()
+        key = self._owner(), home
+        return self._channels.get(key) or self._channels.setdefault(key, self._open(home))
+
+    def _check_open(self) -> None:
         if self._closed:
             raise Cancelled("the client is closed")
-        owner = self._owner()
-        if (owner, home, method) not in self._stubs:
-            if (owner, home) not in self._channels:
-                self._channels.setdefault((owner, home), self.connection.open(self._api, home))
-            self._stubs[owner, home, method] = stub(self._channels[owner, home], method)
-        return self._stubs[owner, home, method]
+
+    def stub(self, method: MethodDescriptor, home: bool) -> Any:
+        self._check_open()
+        key = self._owner(), home, method
+        if key not in self._stubs:
+            channel = self._channel(home)
+            self._stubs[key] = self._guard(stub(channel, method), channel, streaming(method))
+        return self._stubs[key]
+
+    def _ping(self, call: Call[T]) -> Callable[[], Any] | None:
+        """What waits for a connection, ahead of a call that would fail at once while the channel finds its server."""
+        if is_retried(call) or time.monotonic() - self._answered[call.home] < _QUIET_SECONDS:
+            return None
+        channel = self._channel(call.home)
+        ping = self._guard(channel.unary_unary(PING), channel, (False, False))
+        timeout = min(_CONNECT_SECONDS, self.connection.deadline(call) or _CONNECT_SECONDS)
+        return lambda: ping(b"", timeout=timeout, wait_for_ready=True)
 
     def _start(self, call: Call[T]) -> tuple[Call[T], Any]:
         """The call as it travels, and what its stub returns."""
@@ -51,31 +78,62 @@ class _Transport:
             request, **self.connection.arguments(self.connection.deadline(call))
         )
 
+    def _read(self, call: Call[T], response: Any) -> T:
+        if response is None:
+            raise Internal("the server ended the call without a whole response")
+        self._answered[call.home] = time.monotonic()
+        return call.read(*response)
+
     def _release(self) -> list[Any]:
         self._closed = True
-        return [channel for (owner, _), channel in self._channels.items() if owner == self._owner()]
+        return [channel for (owner, _), channel in self._channels.copy().items() if owner == self._owner()]
 
 
 class BlockingTransport(_Transport):
-    _api = grpc
-
     def _owner(self) -> object:
         return os.getpid()
 
+    def _open(self, home: bool) -> Any:
+        with gate:
+            return self.connection.open(grpc, home)
+
+    def _guard(self, invoke: Any, channel: Any, streams: tuple[bool, bool]) -> Any:
+        """A stub that a fork can interrupt safely. A streamed request with one response gives a future."""
+        start = invoke.future if streams == (True, False) else invoke
+
+        def guarded(request: Any, **arguments: Any) -> Any:
+            try:
+                with gate:
+                    reply = start(request, **arguments)
+                    if any(streams):
+                        gate.follow(reply, channel)
+            except ValueError:
+                self._check_open()  # another thread may have closed the channel
+                raise
+            return reply
+
+        return guarded
+
     def send(self, call: Call[T]) -> T:
+        if ping := self._ping(call):
+            with contextlib.suppress(grpc.RpcError):  # the call itself will say what is wrong
+                ping()
         try:
             call, reply = self._start(call)
-            if not streaming(call.method)[1]:
-                return call.read(reply, None)
+            streams = streaming(call.method)
+            if not any(streams):
+                return self._read(call, (reply, None))
             inbox, response = Inbox(call.on_progress), None
             try:
+                if not streams[1]:
+                    return self._read(call, (reply.result(), None))
                 for message in reply:
                     response = inbox.add(message)
             finally:
                 reply.cancel()  # after an interrupt, the server can stop working
         except grpc.RpcError as error:
             raise translate(error, self.connection.target) from None
-        return _read(call, response)
+        return self._read(call, response)
 
     def close(self) -> None:
         for channel in self._release():
@@ -83,16 +141,21 @@ class BlockingTransport(_Transport):
 
 
 class AsyncTransport(_Transport):
-    _api = grpc.aio
-
     def _owner(self) -> object:
         return asyncio.get_running_loop()
 
+    def _open(self, home: bool) -> Any:
+        with starting_asyncio():
+            return self.connection.open(grpc.aio, home)
+
     async def send(self, call: Call[T]) -> T:
+        if ping := self._ping(call):
+            with contextlib.suppress(grpc.RpcError):
+                await ping()
         try:
             call, reply = self._start(call)
             if not streaming(call.method)[1]:
-                return call.read(await reply, None)
+                return self._read(call, (await reply, None))
             inbox, response = Inbox(call.on_progress), None
             try:
                 async for message in reply:
@@ -101,14 +164,8 @@ class AsyncTransport(_Transport):
                 reply.cancel()
         except grpc.RpcError as error:
             raise translate(error, self.connection.target) from None
-        return _read(call, response)
+        return self._read(call, response)
 
     async def close(self) -> None:
         for channel in self._release():
             await channel.close()
-
-
-def _read(call: Call[T], response: Any) -> T:
-    if response is None:
-        raise Internal("the server ended the call without a whole response")
-    return call.read(*response)

@@ -3,18 +3,24 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import os
+import shutil
 import tempfile
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import grpc
 import uvloop
 
 from gausscore import Client
+from gausscore._forks import gate, starting_asyncio
 from gausscore_server.engine.limits import Limits
 from gausscore_server.engine.telemetry import Telemetry
 from gausscore_server.rpc.server import Config, serving
+
+_POLLING = "GRPC_POLL_STRATEGY"
 
 
 @contextlib.contextmanager
@@ -29,13 +35,14 @@ def embedded(
 
     The server holds the models of `folder`, if given, and the model `files`, by name. `limits` are those
     of `gausscore serve`, such as `max_result_bytes`. `client.target` serves for an `AsyncClient` too.
+    Child processes may use the client; only the process that started the server stops it.
     """
     ready: concurrent.futures.Future[str] = concurrent.futures.Future()
     stop: concurrent.futures.Future[None] = concurrent.futures.Future()
 
     async def serve(config: Config) -> None:
         try:
-            async with serving(config, Telemetry()) as target:
+            async with _ready_for_forks(config), serving(config, Telemetry()) as target:
                 ready.set_result(target)
                 await asyncio.wrap_future(stop)
         except BaseException as error:
@@ -43,7 +50,9 @@ def embedded(
                 raise
             ready.set_exception(error)
 
-    with tempfile.TemporaryDirectory(prefix="gausscore-") as private:
+    host, private = os.getpid(), tempfile.mkdtemp(prefix="gausscore-")  # a child's exit removes a TemporaryDirectory
+    with contextlib.ExitStack() as cleanup:
+        cleanup.callback(shutil.rmtree, private)
         config = Config(
             unix_socket=Path(private, "socket"),
             device=device,
@@ -54,9 +63,29 @@ def embedded(
         )
         thread = threading.Thread(target=lambda: uvloop.run(serve(config)), name="gausscore-server", daemon=True)
         thread.start()
+        cleanup.callback(thread.join)
+        cleanup.callback(stop.set_result, None)
         try:
             with Client(ready.result()) as client:
                 yield client
         finally:
-            stop.set_result(None)
-            thread.join()
+            if os.getpid() != host:
+                cleanup.pop_all()
+
+
+@contextlib.asynccontextmanager
+async def _ready_for_forks(config: Config) -> AsyncIterator[None]:
+    """Start gRPC as a process that may fork needs it, and let forks pause this event loop."""
+    with starting_asyncio():
+        # With epoll, a child may share its parent's set and take a wake-up meant for the server. gRPC reads this once.
+        chosen = _POLLING in os.environ
+        os.environ.setdefault(_POLLING, "poll")
+        starter = grpc.aio.insecure_channel(f"unix:{config.unix_socket}")  # it never connects
+        if not chosen:
+            del os.environ[_POLLING]
+    gate.loops.add(loop := asyncio.get_running_loop())
+    try:
+        async with starter:
+            yield
+    finally:
+        gate.loops.discard(loop)

@@ -1,0 +1,138 @@
+"""Makes a fork safe while gRPC calls are in flight, as they are when a DataLoader starts its workers.
+
+gRPC restarts its I/O threads in a forked child, and they fail the inherited calls, which wakes whoever waited for
+them. But the record of a waiter lies on its thread's stack, and the child hands the stacks of the threads that it
+lost to its new ones: a few children in a hundred crash, even if they never use gRPC. So no thread may wait inside
+gRPC at the moment of a fork:
+
+- A unary call waits on its caller's thread, and is short. A fork lets those finish, and holds back new ones.
+- Streams may last for hours, but one thread waits for all of a channel's. A fork parks it in a callback.
+- An embedded server's event loop is parked likewise, or the child might inherit a lock that it held.
+- The poller of `grpc.aio` cannot be parked. It gets a stack too small for the child's threads to take over.
+"""
+
+import asyncio
+import concurrent.futures.thread  # noqa: F401  # so that its fork hook, which stops every pool, runs after ours
+import contextlib
+import functools
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import grpc
+
+from gausscore.errors import FailedPrecondition
+
+PING = "/grpc.health.v1.Health/Check"
+_PATIENCE = 5.0  # seconds that a fork waits for a thread to leave gRPC
+_SETTLE_SECONDS = 0.005  # for gRPC's own threads to finish what the parked ones began
+_POLLER_STACK = 1 << 20
+
+# Or gRPC prints a notice whenever a process with an asyncio poller forks, and whenever a server says goodbye.
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
+
+
+class _Gate:
+    """Threads enter gRPC `with` this, and a fork closes it."""
+
+    def __init__(self) -> None:
+        self.inherited_poller = False
+        self._reset()
+
+    def _reset(self) -> None:
+        self.lock = threading.RLock()  # a fork holds it from start to end
+        self.loops: set[asyncio.AbstractEventLoop] = set()  # of embedded servers
+        self._inside: list[None] = []
+        self._empty, self._forked = threading.Event(), threading.Event()
+        self._streams: weakref.WeakKeyDictionary[Any, grpc.Channel] = weakref.WeakKeyDictionary()
+        self._open: dict[Any, grpc.Channel] = {}
+        self._forking = self._has_poller = False
+
+    def __enter__(self) -> None:
+        with self.lock:
+            self._inside.append(None)
+
+    def __exit__(self, *_: object) -> None:
+        self._inside.pop()
+        if self._forking and not self._inside:
+            self._empty.set()
+
+    def follow(self, stream: Any, channel: grpc.Channel) -> None:
+        """Note a streaming call, begun within the gate."""
+        self._streams[stream] = channel
+
+    def before_fork(self) -> None:
+        self.lock.acquire()
+        self._empty, self._forked = threading.Event(), threading.Event()
+        self._forking = True
+        if self._inside:
+            self._empty.wait(_PATIENCE)
+        self._open = {stream: channel for stream, channel in self._streams.copy().items() if not stream.done()}
+        for channel in set(self._open.values()):
+            _park(functools.partial(_call_from, channel), self._forked)
+        for loop in self.loops.copy():
+            _park(loop.call_soon_threadsafe, self._forked)
+        self._has_poller = any(thread.name.endswith("(_poll_wrapper)") for thread in threading.enumerate())
+        if self._open or self._has_poller:
+            time.sleep(_SETTLE_SECONDS)
+
+    def in_parent(self) -> None:
+        self._forking, self._open = False, {}
+        self._forked.set()
+        self.lock.release()
+
+    def in_child(self) -> None:
+        self.inherited_poller |= self._has_poller
+        if self._open:
+            threading.Thread(target=_disown, args=(list(self._open),), name="gausscore-fork", daemon=True).start()
+        self._reset()
+
+
+def _park(schedule: Callable[[Callable[[], None]], object], until: threading.Event) -> None:
+    """Keep a thread out of gRPC, in a callback that `schedule` has it run."""
+    parked = threading.Event()
+
+    def hold() -> None:
+        parked.set()
+        until.wait()
+
+    with contextlib.suppress(ValueError, RuntimeError):  # its channel or its loop has just been closed
+        schedule(hold)
+        parked.wait(_PATIENCE)
+
+
+def _call_from(channel: Any, callback: Callable[[], None]) -> None:
+    """Have the thread that waits for a channel's streams run a callback: that of a call which expires at once."""
+    while not channel.unary_unary(PING).future(b"", timeout=0).add_callback(callback):
+        pass
+
+
+def _disown(streams: list[Any]) -> None:
+    """Cancel a child's copies of calls, which gRPC might retry. A lost thread may hold their locks, hence a thread."""
+    for stream in streams:
+        stream.cancel()
+    time.sleep(_PATIENCE)  # a thread's end makes glibc unmap lost stacks, the poller's too, which gRPC still reads
+
+
+@contextlib.contextmanager
+def starting_asyncio() -> Iterator[None]:
+    """Surrounds what may be this process's first use of `grpc.aio`, which starts the poller."""
+    if gate.inherited_poller:
+        raise FailedPrecondition(
+            "gRPC's asyncio support cannot run in a process forked from one that was using it, for an embedded server"
+            " or an AsyncClient; use a gausscore.Client here, or start this process with the 'spawn' method"
+        )
+    with gate.lock:
+        usual = threading.stack_size(_POLLER_STACK)
+        try:
+            yield
+        finally:
+            threading.stack_size(usual)
+
+
+gate = _Gate()
+if hasattr(os, "register_at_fork"):  # Windows has no fork
+    os.register_at_fork(before=gate.before_fork, after_in_parent=gate.in_parent, after_in_child=gate.in_child)
