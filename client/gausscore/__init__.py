@@ -20,6 +20,7 @@ from gausscore.errors import (
 from gausscore.gaussian import Gaussian
 from gausscore.metrics import Metrics
 from gausscore.results import ModelContents, ModelInfo, Report, TopK
+from gausscore.validation import Validator
 
 __all__ = [
     "AsyncClient",
@@ -47,4 +48,5 @@ __all__ = [
     "TrainStep",
     "Unauthenticated",
     "Unavailable",
+    "Validator",
 ]

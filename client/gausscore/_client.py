@@ -48,6 +48,10 @@ class _Client(TensorCalls, Generic[Handle]):
         weakref.finalize(self._transport, self._leases.close)  # once this client and its handles are all gone
         self._uploaded: set[str] = set()
 
+    @property
+    def closed(self) -> bool:
+        return bool(self._transport.closed)
+
     def model(self, name: str, version: str | None = None) -> Handle:
         """A handle on a model, which follows its newest version unless one is named. It makes no call."""
         return self._handle(self._transport, name, version, name in self._uploaded)

@@ -77,6 +77,26 @@ def as_keys(value: Any, field: str) -> Array:
     raise InvalidArgument(f"{field} must be a rectangular array of ids (int) or of labels (str), not {found}", field)
 
 
+def as_gaussian(value: Any, field: str) -> Gaussian:
+    if not isinstance(value, Gaussian):
+        raise InvalidArgument(f"{field} must be a gausscore.Gaussian, not {type(value).__name__}", field)
+    return value
+
+
+def as_rows(value: Any, field: str) -> tuple[Array, Gaussian]:
+    """New values for some rows of a table."""
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise InvalidArgument(f"{field} must be a pair: the rows' keys, and their Gaussian", field)
+    return as_keys(value[0], field), as_gaussian(value[1], field)
+
+
+def as_parts(known: Any) -> list[Any]:
+    """Known triples as a list of arrays, whether they came as one or as several."""
+    if is_nested(known) and ((first := as_keys(known[0], "known")).ndim > 1 or not first.size):
+        return [first, *known[1:]]
+    return [] if known is None else [known]
+
+
 def put_keys(packer: Packer, tensor: tensor_pb2.Tensor, value: Any, field: str) -> Array:
     keys = as_keys(value, field)
     try:
@@ -88,9 +108,7 @@ def put_keys(packer: Packer, tensor: tensor_pb2.Tensor, value: Any, field: str) 
 
 def put_gaussian(packer: Packer, message: tensor_pb2.Gaussians, value: Gaussian, field: str) -> tuple[int, ...]:
     """Fill `message`, and return the shape of the means."""
-    if not isinstance(value, Gaussian):
-        raise InvalidArgument(f"{field} must be a gausscore.Gaussian, not {type(value).__name__}", field)
-    mean = as_numbers(value.mean, f"{field}.mean")
+    mean = as_numbers(as_gaussian(value, field).mean, f"{field}.mean")
     packer.put(message.mean, mean)
     packer.put(getattr(message, value.spread_name), as_numbers(value.spread, f"{field}.{value.spread_name}"))
     return mean.shape

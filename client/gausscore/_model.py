@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Generator, Iterator
 from typing import Any, Generic, TypeVar
 
 from gausscore._calls import Call, operation
-from gausscore._inputs import put_gaussian, put_keys
+from gausscore._inputs import as_rows, put_gaussian, put_keys
 from gausscore._queries import ModelQueries
 from gausscore._replies import read_contents, read_gaussian, read_info
 from gausscore._streams import AsyncStream, BlockingStream
@@ -82,10 +82,9 @@ class ModelHandle(ModelQueries, Generic[Handle]):
         request, packer = pb.UpdateModelRequest(model=self._ref, add=add), Packer()
         for name, rows in (("entities", entities), ("relations", relations)):
             if rows is not None:
-                if not isinstance(rows, tuple | list) or len(rows) != 2:
-                    raise InvalidArgument(f"{name} must be a pair: the rows' keys, and their Gaussian", name)
-                put_keys(packer, getattr(request, name).keys, rows[0], name)
-                put_gaussian(packer, getattr(request, name).gaussians, rows[1], name)
+                keys, gaussian = as_rows(rows, name)
+                put_keys(packer, getattr(request, name).keys, keys, name)
+                put_gaussian(packer, getattr(request, name).gaussians, gaussian, name)
         if known is not None:
             put_keys(packer, request.known, known, "known")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from gausscore._calls import Call, operation
-from gausscore._inputs import as_keys, is_nested, put_keys, put_lists, put_queries
+from gausscore._inputs import as_keys, as_parts, is_nested, put_keys, put_lists, put_queries
 from gausscore._replies import read_array, read_lists, read_report
 from gausscore.errors import InvalidArgument
 from gausscore.gaussian import Gaussian
@@ -193,7 +193,7 @@ class ModelQueries:
             request.bootstrap.seed = seed
         packer = Packer()
         keys = put_keys(packer, request.triples, triples, "triples")
-        for part in _parts(known):
+        for part in as_parts(known):
             put_keys(packer, request.known.add(), part, "known")
         for name, negatives in (("head_negatives", head_negatives), ("tail_negatives", tail_negatives)):
             if negatives is not None:
@@ -217,13 +217,6 @@ def _size(shapes: list[tuple[int, ...]]) -> int:
     """The size that shapes broadcast to. The server is the one to complain if they do not."""
     axes = max(map(len, shapes), default=0)
     return math.prod(max(shape[-i] for shape in shapes if len(shape) >= i) for i in range(1, axes + 1))
-
-
-def _parts(known: Any) -> list[Any]:
-    """Known triples as a list of arrays, whether they came as one or as several."""
-    if is_nested(known) and ((first := as_keys(known[0], "known")).ndim > 1 or not first.size):
-        return [first, *known[1:]]
-    return [] if known is None else [known]
 
 
 def _pick(best: TopK, rows: list[int]) -> TopK:

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import dataclasses
 import itertools
+import os
 import queue
 import threading
 import time
@@ -91,10 +92,10 @@ def _rides(call: Call[Any]) -> bool:
 class BlockingStream(_Stream):
     def __init__(self, transport: BlockingTransport, home: bool) -> None:
         super().__init__(transport, home)
-        self._lock = threading.Lock()
+        self._lock, self._process = threading.Lock(), os.getpid()
 
     def send(self, call: Call[T]) -> T:
-        if not _rides(call):
+        if not _rides(call) or self._process != os.getpid():  # a forked child has none of the stream's threads
             return self._transport.send(call)  # type: ignore[no-any-return]
         future: concurrent.futures.Future[Any] = concurrent.futures.Future()
         start = time.monotonic()
@@ -108,8 +109,9 @@ class BlockingStream(_Stream):
             raise DeadlineExceeded(f"no answer within {timeout} s") from None
 
     def close(self) -> None:
-        with self._lock:
-            self._hang_up()
+        if self._process == os.getpid():
+            with self._lock:
+                self._hang_up()
 
     def _open(self) -> _Line:
         line = _Line(queue.SimpleQueue())

@@ -26,7 +26,7 @@ class _Transport:
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
-        self._closed = False
+        self.closed = False
         self._channels: dict[tuple[object, bool], Any] = {}
         self._stubs: dict[tuple[object, bool, MethodDescriptor], Any] = {}
         self._answered = {False: 0.0, True: 0.0}  # when each channel last got a response
@@ -49,7 +49,7 @@ class _Transport:
         return self._channels.get(key) or self._channels.setdefault(key, self._open(home))
 
     def _check_open(self) -> None:
-        if self._closed:
+        if self.closed:
             raise Cancelled("the client is closed")
 
     def stub(self, method: MethodDescriptor, home: bool) -> Any:
@@ -85,7 +85,7 @@ class _Transport:
         return call.read(*response)
 
     def _release(self) -> list[Any]:
-        self._closed = True
+        self.closed = True
         return [channel for (owner, _), channel in self._channels.copy().items() if owner == self._owner()]
 
 

@@ -1,0 +1,208 @@
+"""Validation that runs while training goes on."""
+
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from gausscore._client import Client
+from gausscore._inputs import as_gaussian, as_keys, as_numbers, as_rows
+from gausscore._mirror import LOST, Mirror, joined
+from gausscore._model import Model
+from gausscore.errors import Cancelled, Error, FailedPrecondition, InvalidArgument
+from gausscore.gaussian import Gaussian
+from gausscore.results import Report, TopK
+from gausscore.v1.codec import Array
+from gausscore.v1.messages import whole_number
+
+_ONE_PROCESS = "a Validator works only in the process that made it; give other processes its `model`"
+
+
+class Validator:
+    """Evaluates snapshots of a model's weights on a server, one after another, from a thread of its own."""
+
+    def __init__(
+        self,
+        client: Client,
+        triples: Any,
+        *,
+        similarity: str,
+        known: Any = None,
+        exact: bool = True,
+        scale: float = 1.0,
+        inverse_relations: bool = False,
+        entity_labels: Any = None,
+        relation_labels: Any = None,
+        max_pending: int = 4,
+        patience: float = 60.0,
+        **evaluation: Any,
+    ) -> None:
+        """Validate on (n, 3) `triples`. It makes no call.
+
+        The model is described as for `Client.put_model`, though `known` may be a list of arrays, and `evaluation`
+        holds options of `Model.evaluate`. With `max_pending` validations unfinished, the next waits for room.
+        A server that goes away has `patience` seconds to come back.
+        """
+        if unknown := set(evaluation) - set(inspect.signature(Model.evaluate).parameters):
+            raise InvalidArgument(f"{min(unknown)} is an option of neither Validator nor Model.evaluate", min(unknown))
+        self._mirror = Mirror(client, patience)
+        self._description = {
+            "similarity": similarity,
+            "exact": exact,
+            "scale": scale,
+            "inverse_relations": inverse_relations,
+            "entity_labels": _copy_keys(entity_labels, "entity_labels"),
+            "relation_labels": _copy_keys(relation_labels, "relation_labels"),
+            "known": joined(known),
+        }
+        self._evaluation = {**evaluation, "triples": _copy_keys(triples, "triples"), "on_progress": self._hear}
+        self._on_progress = evaluation.get("on_progress")
+        self._room = threading.Semaphore(whole_number(max_pending, "max_pending"))
+        self._worker = ThreadPoolExecutor(1, "gausscore-validator")
+        self._uploaded: Future[Model] | None = None
+        self._process, self._closed, self._abandoned = os.getpid(), False, False
+
+    def submit(self, entities: Gaussian, relations: Gaussian) -> Future[Report]:
+        """Copy both tables, and return the future report on exactly these values."""
+
+        def snapshot() -> Callable[[], Model]:
+            tables = {"entities": _copy(entities, "entities"), "relations": _copy(relations, "relations")}
+            return lambda: self._put(tables)
+
+        return self._enqueue(snapshot)
+
+    def submit_rows(
+        self,
+        *,
+        entities: tuple[Any, Gaussian] | None = None,
+        relations: tuple[Any, Gaussian] | None = None,
+        known: Any = None,
+        add: bool = False,
+    ) -> Future[Report]:
+        """Like `submit`, given only what differs from the last snapshot, as for `Model.update`."""
+
+        def snapshot() -> Callable[[], Model]:
+            rows = {"entities": _copy_rows(entities, "entities"), "relations": _copy_rows(relations, "relations")}
+            change = {**rows, "known": joined(known), "add": add}
+            return lambda: self._mirror.update(**change)
+
+        return self._enqueue(snapshot)
+
+    @property
+    def model(self) -> Model:
+        """A handle that follows the newest snapshot to have reached the server. Other processes may use it."""
+        return self._mirror.client.model(self._mirror.name)
+
+    def hard_negatives(self, triples: Any, **options: Any) -> TopK:
+        """`Model.hard_negatives` under the latest snapshot. It waits for that one's upload, but not for its report."""
+        self._check_usable()
+        if self._uploaded is None:
+            raise FailedPrecondition("there is no snapshot to mine negatives from; call submit first")
+        pinned = self._uploaded.result()
+        try:
+            return pinned.hard_negatives(triples, **options)
+        except (*LOST, FailedPrecondition):  # the worker puts the model back, or is doing so
+            return self._worker.submit(
+                self._mirror.use, lambda model: model.hard_negatives(triples, **options)
+            ).result()
+
+    def close(self, *, wait: bool = True) -> None:
+        """Finish the pending validations or, without `wait`, give them up; then delete the server's model."""
+        if self._closed or os.getpid() != self._process:
+            return
+        self._closed = True
+        try:
+            if wait:
+                self._worker.shutdown()
+        finally:
+            self._abandoned, self._mirror.patience = True, 0
+            self._worker.shutdown()
+            self._mirror.close()
+
+    def __enter__(self) -> "Validator":
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        self.close(wait=failure is None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise FailedPrecondition(_ONE_PROCESS)
+
+    def _check_usable(self) -> None:
+        if os.getpid() != self._process:
+            raise FailedPrecondition(_ONE_PROCESS)
+        if self._closed:
+            raise Cancelled("the validator is closed")
+
+    def _enqueue(self, snapshot: Callable[[], Callable[[], Model]]) -> Future[Report]:
+        """Once there is room, take a snapshot, which gives the function that uploads it."""
+        self._check_usable()
+        uploaded: Future[Model] = Future()
+        report: Future[Report] = Future()
+        self._room.acquire()
+        try:
+            self._worker.submit(self._validate, snapshot(), uploaded, report)
+        except BaseException:
+            self._room.release()
+            raise
+        self._uploaded = uploaded
+        return report
+
+    def _validate(self, upload: Callable[[], Model], uploaded: Future[Model], report: Future[Report]) -> None:
+        """A snapshot is uploaded even if its report is cancelled, since later rows may build on it."""
+        outcome: Any = None
+        try:
+            self._check_wanted()
+            uploaded.set_result(upload())
+            if not report.cancelled():
+                outcome = self._mirror.use(lambda model: model.evaluate(**self._evaluation))
+        except Exception as error:
+            if isinstance(error, Error):  # whose frames would keep the snapshot for as long as the future is kept
+                error.__traceback__ = error.__context__ = None
+            outcome = error
+            if not uploaded.done():
+                uploaded.set_exception(error)
+        self._room.release()  # first, as a callback of the report may submit again
+        if report.set_running_or_notify_cancel():
+            (report.set_exception if isinstance(outcome, Exception) else report.set_result)(outcome)
+
+    def _put(self, tables: dict[str, Gaussian]) -> Model:
+        model = self._mirror.put(**tables, **self._description)
+        self._description = {}  # from now on the mirror has it, with any labels and triples added since
+        return model
+
+    def _hear(self, done: int, total: int) -> None:
+        self._check_wanted()
+        if self._on_progress:
+            self._on_progress(done, total)
+
+    def _check_wanted(self) -> None:
+        if self._abandoned:
+            raise Cancelled("the validator was closed before this validation ended")
+
+
+def _copy(gaussian: Gaussian, field: str) -> Gaussian:
+    """A copy on the host, made in one pass."""
+    name = as_gaussian(gaussian, field).spread_name
+
+    def copy(values: Any, part: str) -> Array:
+        torch = sys.modules.get("torch")
+        if torch and isinstance(values, torch.Tensor):
+            return as_numbers(values.detach().to("cpu", copy=True), f"{field}.{part}")
+        return as_numbers(values, f"{field}.{part}").copy()
+
+    return Gaussian(copy(gaussian.mean, "mean"), **{name: copy(gaussian.spread, name)})
+
+
+def _copy_keys(keys: Any, field: str) -> Array | None:
+    return None if keys is None else as_keys(keys, field).copy()
+
+
+def _copy_rows(rows: Any, field: str) -> tuple[Array, Gaussian] | None:
+    if rows is None:
+        return None
+    keys, gaussian = as_rows(rows, field)
+    return keys.copy(), _copy(gaussian, field)
