@@ -102,12 +102,14 @@ class Validator:
         if self._uploaded is None:
             raise FailedPrecondition("there is no snapshot to mine negatives from; call submit first")
         pinned = self._uploaded.result()
+
+        def mine(model: Model) -> TopK:
+            return model.hard_negatives(triples, **options)
+
         try:
-            return pinned.hard_negatives(triples, **options)
+            return mine(pinned)
         except (*LOST, FailedPrecondition):  # the worker puts the model back, or is doing so
-            return self._worker.submit(
-                self._mirror.use, lambda model: model.hard_negatives(triples, **options)
-            ).result()
+            return self._worker.submit(lambda: self._mirror.use(mine)).result()
 
     def close(self, *, wait: bool = True) -> None:
         """Finish the pending validations or, without `wait`, give them up; then delete the server's model."""
