@@ -79,7 +79,7 @@ async def take_loss(ticket: Ticket, matrix: Matrix, objective: Objective, gradie
 
 async def measure(ticket: Ticket, matrix: Matrix, ks: list[int], ties: str, per_row: bool) -> Metrics:
     ticket.reserve_result(16 * len(matrix.scores) * per_row)
-    return await _run_rows(ticket, metrics.measure(matrix, ks, ties, per_row), matrix, metrics.cost(ties))
+    return await _run_rows(ticket, metrics.measure(matrix, ks, ties, per_row), matrix, metrics.cost(matrix, ties))
 
 
 async def train_step(

@@ -39,7 +39,7 @@ def on(name: str) -> tuple[Plain, Differentiator]:
     for similarity in SIMILARITIES:
         differentiate(Scoring(similarity), [Gaussians(ones, ones)] * 2, ones[0])
     terms = 1 << (17 if device.type == "cpu" else 23)
-    return Plain(score, terms), Differentiator(differentiate, terms // 2)
+    return Plain(score, terms), Differentiator(differentiate, lambda dimension, _: terms // 2 // dimension)
 
 
 @contextmanager

@@ -38,7 +38,7 @@ NUMPY = Plain(np.errstate(all="ignore")(lambda scoring, operands: formula(np, sc
 def plain_scores(comparison: Comparison, plain: Plain) -> Steps[Array]:
     yield from comparison.check_defined()
     scores = np.empty(comparison.grid, comparison.dtype)
-    for number, (block, operands) in enumerate(comparison.blocks(plain.slice_terms)):
+    for number, (block, operands) in enumerate(comparison.blocks(plain.slice_terms // comparison.dimension)):
         if number:
             yield
         scores[block] = plain.score(comparison.scoring, operands)

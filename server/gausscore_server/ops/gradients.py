@@ -1,5 +1,6 @@
 """The gradients of weighted sums of scores, gathered block by block into the shapes and forms that were sent."""
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -19,10 +20,11 @@ PARTS = ("mean", "spread")
 
 
 class Differentiator(NamedTuple):
-    """A way to take one block's gradients with respect to its means and variances, and the terms of a slice."""
+    """A way to take one block's gradients with respect to its means and variances."""
 
     differentiate: Callable[[Scoring, Sequence[Gaussians], Array], Sequence[Gaussians]]
-    slice_terms: int
+    cells_a_slice: Callable[[int, float], int]
+    """How many scores make a block, from d and from the number of operands' rows for each score."""
 
 
 class Overflow(InvalidArgument):
@@ -45,7 +47,9 @@ def accumulate(weighted: Weighted, totals: Gradients, way: Differentiator, dtype
     """Add to each of `totals` its gradient, computed in `dtype`."""
     for comparison, weights in weighted:
         yield from comparison.check_defined()
-        for number, (block, inputs) in enumerate(comparison.blocks(way.slice_terms) if totals else ()):
+        rows = sum(math.prod(operand.rows) for operand in comparison.operands)
+        cells = way.cells_a_slice(comparison.dimension, rows / weights.size)
+        for number, (block, inputs) in enumerate(comparison.blocks(cells) if totals else ()):
             if number:
                 yield
             with np.errstate(all="ignore"):

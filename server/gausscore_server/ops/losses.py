@@ -11,16 +11,17 @@ import numpy as np
 from numba import boolean, float64
 
 from gausscore.errors import InvalidArgument
-from gausscore_server.kernels.cpu.memory import claim
+from gausscore_server.kernels.cpu.memory import claim, stack
 from gausscore_server.kernels.interface import Ints
 from gausscore_server.kernels.jit import inline, writes
 from gausscore_server.ops.gaussians import Array
 from gausscore_server.ops.matrix import Matrix, row_kernel
 from gausscore_server.ops.ranks import Doubles
-from gausscore_server.ops.reductions import add, larger
+from gausscore_server.ops.scalars import add, fma, larger
 from gausscore_server.ops.steps import Steps, pause
 
 _F = np.float32
+_SPAN = 512
 _COLDEST, _HOTTEST = 1e-30, 1e30  # 1/τ must fit float32
 _ROUNDER = _F(1.5 * 2**23)  # adding it rounds to an integer, which the sum's low bits then hold
 _EXP_SERIES = tuple(_F(1 / math.factorial(n)) for n in range(7, -1, -1))
@@ -50,7 +51,7 @@ class Loss(NamedTuple):
 def _polynomial(coefficients: Any, x: Any) -> Any:
     total = coefficients[0]
     for coefficient in coefficients[1:]:
-        total = total * x + coefficient
+        total = fma(total, x, coefficient)
     return total
 
 
@@ -59,9 +60,9 @@ def _exp(x: Any) -> Any:
     """eˣ for x ≤ 0. The C library's does not vectorise, so float32 takes 2ⁿ times a series, good to 2e-7."""
     if not isinstance(x, np.float32):
         return math.exp(x)
-    shifted = x * _F(1 / math.log(2)) + _ROUNDER
+    shifted = fma(x, _F(1 / math.log(2)), _ROUNDER)
     n = shifted - _ROUNDER
-    rest = x - n * _F(0.693359375) - n * _F(math.log(2) - 0.693359375)  # the first product is exact
+    rest = fma(n, _F(0.693359375 - math.log(2)), fma(n, _F(-0.693359375), x))  # the inner product is exact
     power = np.int32((_F(shifted).view(np.int32) + 127) << 23).view(np.float32)
     return _polynomial(_EXP_SERIES, rest) * power if x > _F(-87) else _F(0)
 
@@ -76,41 +77,49 @@ def _log1p(x: Any) -> Any:
 
 
 @inline
-def _bpr(scores: Array, positive: int, scale: float, gradient: Array) -> float:
-    real, total, pull = scores.dtype.type, 0.0, 0.0
+def _sum(values: Array) -> float:
+    """In float64, and in a loop of its own: one float64 would halve the vectors of a float32 loop."""
+    total = 0.0
+    for j in range(len(values)):
+        total = add(total, values[j])
+    return total
+
+
+@inline
+def _bpr(scores: Array, positive: int, scale: float, gradient: Array, terms: Array) -> float:
+    real, total = scores.dtype.type, 0.0
     anchor, weight = scores[positive], real(scale / (len(scores) - 1))
-    for side in (slice(0, positive), slice(positive + 1, len(scores))):
-        negatives, slopes = scores[side], gradient[side]
-        for j in range(len(negatives)):
-            margin = negatives[j] - anchor
-            small = _exp(-abs(margin))
-            slope = (real(1) if margin > 0 else small) / (real(1) + small) * weight
-            slopes[j] = slope
-            pull = add(pull, slope)
-            total = add(total, (margin if margin > 0 else real(0)) + _log1p(small))
-    gradient[positive] = -pull
+    for first in range(0, len(scores), _SPAN):
+        span, slopes = scores[first : first + _SPAN], gradient[first : first + _SPAN]
+        for j in range(len(span)):
+            slopes[j] = _exp(-abs(span[j] - anchor))
+        for j in range(len(span)):  # two short loops overlap their iterations better than a long one
+            margin, small = span[j] - anchor, slopes[j]
+            terms[j] = (margin if margin > 0 else real(0)) + _log1p(small)
+            slopes[j] = (real(1) if margin > 0 else small) / (real(1) + small) * weight
+        if first <= positive < first + _SPAN:
+            terms[positive - first] = gradient[positive] = 0
+        total += _sum(terms[: len(span)])
+    gradient[positive] = -_sum(gradient)
     return total / (len(scores) - 1)
 
 
 @inline
 def _infonce(scores: Array, positive: int, temperature: float, scale: float, gradient: Array) -> float:
-    real, best, rest = scores.dtype.type, scores[positive], 0.0
+    real, best = scores.dtype.type, scores[positive]
     for j in range(len(scores)):
         best = larger(best, scores[j])
     sharpness = real(1 / temperature)
-    for side in (slice(0, positive), slice(positive + 1, len(scores))):
-        negatives, shares = scores[side], gradient[side]
-        for j in range(len(negatives)):
-            share = _exp((negatives[j] - best) * sharpness)
-            shares[j] = share
-            rest = add(rest, share)
-    behind = (np.float64(best) - np.float64(scores[positive])) / temperature
+    for j in range(len(scores)):
+        gradient[j] = _exp((scores[j] - best) * sharpness)
+    own, gradient[positive] = np.float64(gradient[positive]), 0
+    rest = _sum(gradient)
     gradient[positive] = -rest
-    total = rest + math.exp(-behind) if behind else rest + 1
-    weight = real(scale / (total * temperature))
+    weight = real(scale / ((own + rest) * temperature))
     for j in range(len(scores)):
         gradient[j] *= weight
-    return behind + math.log(total) if behind else math.log1p(rest)
+    behind = (np.float64(best) - np.float64(scores[positive])) / temperature
+    return float(behind + math.log(own + rest)) if behind else math.log1p(rest)
 
 
 @inline
@@ -140,6 +149,7 @@ def _evaluate(
     gradient: Array,
 ) -> None:
     """Fill each row's loss, or NaN if it is not sound, and that loss's gradient times `scale`."""
+    terms = stack(scores.dtype.type, _SPAN)
     while True:
         first = claim(counter, run)
         if first >= len(scores):
@@ -149,7 +159,7 @@ def _evaluate(
             if positive < 0:
                 values[row] = np.nan
             elif is_bpr:
-                values[row] = _bpr(scores[row], positive, scale, gradient[row])
+                values[row] = _bpr(scores[row], positive, scale, gradient[row], terms)
             else:
                 values[row] = _infonce(scores[row], positive, temperature, scale, gradient[row])
 

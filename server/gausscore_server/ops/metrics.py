@@ -14,48 +14,40 @@ from gausscore_server.kernels.jit import inline, writes
 from gausscore_server.ops.gaussians import Array
 from gausscore_server.ops.matrix import Matrix, row_kernel
 from gausscore_server.ops.ranks import Doubles, Standings, row_values, summarise
-from gausscore_server.ops.reductions import add, larger
+from gausscore_server.ops.scalars import add
 from gausscore_server.ops.steps import Steps, pause
 
+_FIRST = np.ones(1, np.uint8)  # the labels, as far as they need go, of a row whose positive is column 0
 _FLAGGED = -1  # in place of a row's candidates
 
 
 @inline
-def _count_unlabelled(scores: Array) -> Any:
-    best, others, infinity = scores[0], scores[1:], scores.dtype.type(np.inf)
-    above, level, real, valid, total = 0, 0, 0, 0, 0.0
-    for j in range(len(others)):
-        score = others[j]
-        above += score > best
-        level += score == best
-        real += score > -infinity
-        valid += score < infinity
-        total = add(total, score if score > -infinity else scores.dtype.type(0))
-    sound = valid == len(others) and abs(best) < infinity
-    return (above, level, 1, 1, real + 1 if sound else _FLAGGED), (np.float64(best), total)
+def _survey_positives(scores: Array, labels: Array) -> Any:
+    """The best positive's score, how many share it, how many there are, their sum, and whether all are sound."""
+    best, sharing, count, total, sound = scores.dtype.type(-np.inf), 0, 0, 0.0, True
+    for j in range(len(labels)):
+        if labels[j]:
+            score = scores[j]
+            sharing = 1 if score > best else sharing + (score == best)
+            best, count, total = max(best, score), count + 1, total + score
+            sound &= (labels[j] == 1) & (abs(score) < np.inf)
+    return best, sharing, count, total, sound
 
 
 @inline
-def _count_labelled(scores: Array, labels: Array) -> Any:
+def _survey_negatives(scores: Array, labels: Array | None, best: Any) -> Any:
+    """How many stand above and level with `best`, how many are no padding, their sum, and whether all are sound."""
     zero, infinity = scores.dtype.type(0), scores.dtype.type(np.inf)
-    best, positives, faults, positive_total = -infinity, 0, 0, 0.0
-    for j in range(len(scores)):
-        score, label = scores[j], labels[j]
-        counted = (label == 1) & (abs(score) < infinity)
-        best = larger(best, score if counted else -infinity)
-        positives += counted
-        faults += not (counted | ((label == 0) & (score < infinity)))
-        positive_total = add(positive_total, score if counted else zero)
-    above, equal, level, real, total = 0, 0, 0, 0, 0.0
+    above, level, count, valid, total = 0, 0, 0, 0, 0.0
     for j in range(len(scores)):
         score = scores[j]
-        negative = (labels[j] == 0) & (score > -infinity)
+        counted = score > -infinity if labels is None else (score > -infinity) & (labels[j] == 0)
         above += score > best
-        equal += score == best
-        level += negative & (score == best)
-        real += negative
-        total = add(total, score if negative else zero)
-    return (above, level, equal - level, positives, _FLAGGED if faults else real + positives), (positive_total, total)
+        level += counted & (score == best)
+        count += counted
+        valid += score < infinity
+        total = add(total, score if counted else zero)
+    return above, level, count, total, valid == len(scores)
 
 
 @row_kernel(lambda _: (writes(int64, 2), writes(float64, 2)))
@@ -66,24 +58,28 @@ def _count(scores: Array, labels: Array, counter: Ints, run: int, standings: Int
         if first >= len(scores):
             return
         for row in range(first, min(first + run, len(scores))):
-            counts, totals = (
-                _count_labelled(scores[row], labels[row]) if len(labels) else _count_unlabelled(scores[row])
-            )
-            for field in range(len(counts)):
-                standings[field, row] = counts[field]
-            sums[0, row], sums[1, row] = totals
+            if len(labels):
+                best, sharing, positives, sums[0, row], sound = _survey_positives(scores[row], labels[row])
+                found = _survey_negatives(scores[row], labels[row], best)
+            else:
+                best, sharing, positives, sums[0, row], sound = _survey_positives(scores[row], _FIRST)
+                found = _survey_negatives(scores[row, 1:], None, best)
+            above, level, negatives, sums[1, row], valid = found
+            candidates = positives + negatives if sound and valid else _FLAGGED
+            for field, value in enumerate((above, level, sharing, positives, candidates)):
+                standings[field, row] = value
 
 
-def cost(ties: str) -> int:
-    """At worst, relative to counting: a mean over tie orders takes a step for each tied score."""
-    return 8 if ties == "expected" else 1
+def cost(matrix: Matrix, ties: str) -> int:
+    """At worst, relative to counting without labels: a mean over tie orders takes a step for each tied score."""
+    return 8 if ties == "expected" else 1 if matrix.labels is None else 2
 
 
 def measure(matrix: Matrix, ks: list[int], ties: str, per_row: bool = False) -> Steps[Metrics]:
     """The metrics of all rows; with `per_row`, also their ranks (NaN without a positive) and candidate counts."""
     count = len(matrix.scores) if per_row else 0
     ranks, candidates, batches = np.full(count, np.nan), np.empty(count, np.int64), []
-    for rows in matrix.parts(cost(ties)):
+    for rows in matrix.parts(cost(matrix, ties)):
         yield from pause(rows)
         size = rows.stop - rows.start
         fields, sums = np.empty((len(Standings._fields), size), np.int64), np.empty((2, size))

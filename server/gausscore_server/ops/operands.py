@@ -143,15 +143,16 @@ class Comparison:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype(self.operands[0].gaussians.mean.dtype)
+        mean: Array = self.operands[0].gaussians.mean
+        return mean.dtype
 
     @property
     def terms(self) -> int:
         return math.prod(self.shape) * self.dimension
 
-    def blocks(self, terms: int) -> Iterator[tuple[Block, list[Gaussians]]]:
-        """Blocks of the scores with about so many terms, and the Gaussians that each takes."""
-        for block in blocks(self.grid, terms // self.dimension):
+    def blocks(self, cells: int) -> Iterator[tuple[Block, list[Gaussians]]]:
+        """Blocks of the scores with at most so many cells, and the Gaussians that each takes."""
+        for block in blocks(self.grid, cells):
             yield block, [Gaussians(*(cut(part, block) for part in each.gaussians)) for each in self.operands]
 
     def check_defined(self) -> Steps[None]:

@@ -1,4 +1,4 @@
-"""Float32 gradients on a CPU, in one fused loop: the tuned counterpart of `autograd`, and tested against it.
+"""Float32 gradients on a CPU, in one fused loop whose vector lanes are dimensions: `autograd`'s tuned counterpart.
 
 A term of the divergence depends on x², the query's variance q and the item's c. With its three partial
 derivatives, every input's gradient follows from x = μh − μt − μr, q = vh + vt and c = vr.
@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numba import float32, int64, types
 
-from gausscore_server.kernels.cpu.memory import stack
+from gausscore_server.kernels.arithmetic import Lanes
+from gausscore_server.kernels.cpu.vector import LANES, floats, load, sqrt, store
 from gausscore_server.kernels.interface import Floats, Ints
 from gausscore_server.kernels.jit import inline, kernel, reads, writes
 from gausscore_server.ops.gaussians import Gaussians
@@ -19,45 +20,30 @@ from gausscore_server.ops.similarities import Scoring
 
 KINDS = ("kl", "reverse_kl", "expected_likelihood", "wasserstein")
 _KL, _REVERSE_KL, _LIKELIHOOD, _WASSERSTEIN = range(len(KINDS))
-_SPAN = 256
-_ONE = np.float32(1)
+_RAMP = np.repeat(np.array([0, 1], np.float32), LANES)  # loaded at n, it keeps the last n lanes
 
 
 @inline
-def _slopes(kind: Any, square: Any, query: Any, item: Any) -> Any:
+def _slopes(kind: int, square: Lanes, query: Lanes, item: Lanes) -> Any:
     """A term's derivatives with respect to x², q and c."""
     if kind == _KL:
-        precision = _ONE / item
-        return precision, precision - _ONE / query, (_ONE - (query + square) * precision) * precision
+        precision = 1.0 / item
+        return precision, precision - 1.0 / query, (1.0 - (query + square) * precision) * precision
     if kind == _REVERSE_KL:
-        precision = _ONE / query
-        return precision, (_ONE - (item + square) * precision) * precision, precision - _ONE / item
+        precision = 1.0 / query
+        return precision, (1.0 - (item + square) * precision) * precision, precision - 1.0 / item
     if kind == _LIKELIHOOD:
-        precision = _ONE / (query + item)
-        slope = (_ONE - square * precision) * precision
+        precision = 1.0 / (query + item)
+        slope = (1.0 - square * precision) * precision
         return precision, slope, slope
-    ratio = np.sqrt(item) / np.sqrt(query)
-    return _ONE, _ONE - ratio, _ONE - _ONE / ratio
+    ratio = sqrt(item) / sqrt(query)
+    return floats(1), 1.0 - ratio, 1.0 - 1.0 / ratio
 
 
 @inline
-def _fill(kind: Any, head: Any, relation: Any, tail: Any, weight: Any, out: Any) -> None:
-    for j in range(len(head[0])):
-        x = head[0][j] - tail[0][j] - relation[0][j]
-        by_square, by_query, by_item = _slopes(kind, x * x, head[1][j] + tail[1][j], relation[1][j])
-        out[0][j], out[1][j], out[2][j] = (weight + weight) * x * by_square, weight * by_query, weight * by_item
-
-
-@inline
-def _span(parts: Any, row: int, first: int) -> Any:
-    return parts[0][row, first : first + _SPAN], parts[1][row, first : first + _SPAN]
-
-
-@inline
-def _add(totals: Any, sign: float, mean: Floats, variance: Floats) -> None:
-    for j in range(len(totals[0])):
-        totals[0][j] += np.float32(sign) * mean[j]
-        totals[1][j] += variance[j]
+def _add(totals: Any, at: int, mean: Lanes, variance: Lanes) -> None:
+    store(totals[0], at, load(totals[0], at) + mean)
+    store(totals[1], at, load(totals[1], at) + variance)
 
 
 def _three(array: Any) -> Any:
@@ -66,30 +52,37 @@ def _three(array: Any) -> Any:
 
 @kernel(int64, _three(reads(float32, 2)), reads(int64, 2), reads(float32), _three(writes(float32, 2)))
 def _accumulate(kind: int, inputs: Any, rows: Ints, weights: Floats, totals: Any) -> None:
-    """For each score, add its gradient times its weight to the `rows` of the head, relation and tail that it has."""
-    out = stack(np.float32, _SPAN), stack(np.float32, _SPAN), stack(np.float32, _SPAN)
+    """Add each score's gradient, times its weight, to its `rows` of heads, relations and tails; d ≥ LANES."""
+    head, relation, tail = inputs
+    d = head[0].shape[1]
     for cell in range(len(weights)):
-        h, r, t, weight = rows[0, cell], rows[1, cell], rows[2, cell], weights[cell]
-        for first in range(0, inputs[0][0].shape[1], _SPAN):
-            head, relation, tail = _span(inputs[0], h, first), _span(inputs[1], r, first), _span(inputs[2], t, first)
-            if kind == _KL:  # a constant in each branch gives each its own vector loop
-                _fill(np.int64(_KL), head, relation, tail, weight, out)
-            elif kind == _REVERSE_KL:
-                _fill(np.int64(_REVERSE_KL), head, relation, tail, weight, out)
-            elif kind == _LIKELIHOOD:
-                _fill(np.int64(_LIKELIHOOD), head, relation, tail, weight, out)
-            else:
-                _fill(np.int64(_WASSERSTEIN), head, relation, tail, weight, out)
-            _add(_span(totals[0], h, first), 1, out[0], out[1])
-            _add(_span(totals[1], r, first), -1, out[0], out[2])
-            _add(_span(totals[2], t, first), -1, out[0], out[1])
+        for first in range(0, d, LANES):
+            at = min(first, d - LANES)  # the last vector overlaps the one before it, with no weight where it does
+            h, r, t = rows[0, cell] * d + at, rows[1, cell] * d + at, rows[2, cell] * d + at
+            weight = load(_RAMP, at + LANES - first) * weights[cell]
+            x = load(head[0], h) - load(tail[0], t) - load(relation[0], r)
+            slopes = _slopes(kind, x * x, load(head[1], h) + load(tail[1], t), load(relation[1], r))
+            by_x, by_query = (weight + weight) * x * slopes[0], weight * slopes[1]
+            _add(totals[0], h, by_x, by_query)
+            _add(totals[1], r, 0.0 - by_x, weight * slopes[2])
+            _add(totals[2], t, 0.0 - by_x, by_query)
+
+
+def _as_rows(values: Floats) -> Floats:
+    """Contiguous rows of at least LANES numbers."""
+    rows = values.reshape(-1, values.shape[-1])
+    if rows.shape[1] >= LANES:
+        return np.ascontiguousarray(rows)
+    padded = np.ones((len(rows), LANES), np.float32)
+    padded[:, : rows.shape[1]] = rows
+    return padded
 
 
 def _differentiate(scoring: Scoring, operands: Sequence[Gaussians], weights: Floats) -> list[Gaussians]:
     dimension = operands[0].mean.shape[-1]
     nothing = np.zeros((1, dimension), np.float32)
     triple = [*operands, Gaussians(nothing, nothing)][:3]  # a pair is a triple whose tail is a point at the origin
-    inputs = tuple(tuple(np.ascontiguousarray(part).reshape(-1, dimension) for part in each) for each in triple)
+    inputs = tuple(tuple(map(_as_rows, each)) for each in triple)
     totals = tuple(tuple(np.zeros(part.shape, np.float32) for part in each) for each in inputs)
     rows = np.empty((3, *weights.shape), np.int64)
     for own, each in zip(rows, triple, strict=True):
@@ -97,9 +90,14 @@ def _differentiate(scoring: Scoring, operands: Sequence[Gaussians], weights: Flo
     scaled = weights.ravel() * np.float32(scoring.scale * scoring.formula.factor)
     _accumulate(KINDS.index(scoring.similarity), inputs, rows.reshape(3, -1), scaled, totals)
     return [
-        Gaussians(*(part.reshape(each.mean.shape) for part in total))
+        Gaussians(*(part[:, :dimension].reshape(each.mean.shape) for part in total))
         for each, total in zip(operands, totals, strict=False)
     ]
 
 
-FUSED = Differentiator(_differentiate, 1 << 20)
+def _cells_a_slice(dimension: int, rows_a_cell: float) -> int:
+    """Rows cost more than terms. Few at a time also keeps their totals in cache until they are added up."""
+    return int((1 << 21) / (max(dimension, LANES) * (1 + 16 * rows_a_cell)))
+
+
+FUSED = Differentiator(_differentiate, _cells_a_slice)
