@@ -11,7 +11,7 @@ from google.protobuf import message_factory
 from google.protobuf.descriptor import MethodDescriptor
 
 from gausscore import errors
-from gausscore.v1 import messages, query_service_pb2
+from gausscore.v1 import frames, messages, query_service_pb2
 from gausscore.v1.codec import Assembly, Buffer, Packer
 
 T = TypeVar("T")
@@ -41,14 +41,11 @@ class Call(Generic[T]):
         return self.long or bool(self.packer and self.packer.size)
 
     def requests(self) -> Iterator[Any]:
-        """The messages of a streamed request."""
+        """The messages of a streamed request; its chunks are already serialised."""
         if self.packer and self.packer.size:
             self.request.payload.size = self.packer.size
         yield self.request
-        for chunk in self.packer.chunks() if self.packer else ():
-            message = type(self.request)()
-            message.payload.chunk = chunk
-            yield message
+        yield from self.packer.chunks() if self.packer else ()
 
     def on_stream(self, number: int = 0, timeout: float | None = None) -> "Call[T]":
         """This unary call as one on the `Stream` method."""
@@ -74,7 +71,7 @@ class Inbox:
     def add(self, message: Any) -> tuple[Any, Buffer] | None:
         """The response that this message completes, if it does."""
         if self._assembly:
-            self._assembly.add(message.payload.chunk)
+            self._assembly.add(message if isinstance(message, memoryview) else message.payload.chunk)
             if self._assembly.missing:
                 return None
             buffer, self._assembly = self._assembly.buffer, None
@@ -93,7 +90,14 @@ def stub(channel: Any, method: MethodDescriptor) -> Any:
     kind = "_".join("stream" if streams else "unary" for streams in messages.streaming(method))
     request, response = (message_factory.GetMessageClass(each) for each in (method.input_type, method.output_type))
     path = f"/{method.containing_service.full_name}/{method.name}"
-    return getattr(channel, kind)(path, request.SerializeToString, response.FromString)
+
+    def serialise(message: Any) -> Any:
+        return message if isinstance(message, bytes) else request.SerializeToString(message)
+
+    def parse(data: bytes) -> Any:
+        return frames.unwrap(data) or response.FromString(data)
+
+    return getattr(channel, kind)(path, serialise, parse if kind.endswith("stream") else response.FromString)
 
 
 def translate(error: Any, target: str) -> errors.Error:

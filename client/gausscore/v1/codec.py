@@ -9,6 +9,7 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from gausscore.errors import InvalidArgument
+from gausscore.v1 import frames
 from gausscore.v1 import tensor_pb2 as pb
 
 Array: TypeAlias = NDArray[Any]
@@ -64,12 +65,12 @@ class Packer:
         self._defer(tensor, 4 * math.prod(shape), blocks)
 
     def chunks(self) -> Iterator[bytes]:
-        """The payload, once."""
+        """The payload, once, as serialised messages."""
         for piece in self._pieces:
             for block in piece:
                 flat = np.ascontiguousarray(block).reshape(-1).view(np.uint8)
                 for start in range(0, len(flat), CHUNK_BYTES):
-                    yield flat[start : start + CHUNK_BYTES].tobytes()
+                    yield frames.wrap(flat[start : start + CHUNK_BYTES].data)
 
     def _defer(self, tensor: pb.Tensor, length: int, blocks: Iterable[Array]) -> None:
         padding = np.zeros(-self.size % 8, np.uint8)

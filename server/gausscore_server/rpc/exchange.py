@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
 from gausscore.errors import Cancelled, DeadlineExceeded, InvalidArgument
+from gausscore.v1 import frames
 from gausscore.v1.codec import CHUNK_BYTES, Assembly, Buffer, Packer
 from gausscore.v1.model_service_pb2 import ModelRef
 from gausscore_server.engine.admission import Ticket
@@ -61,24 +62,23 @@ class Wire:
             raise InvalidArgument(f"the stream ended before {due}")
         return data
 
-    async def chunk(self) -> bytes:
-        return self.parse(await self.read("the rest of the payload")).payload.chunk  # type: ignore[no-any-return]
+    async def chunk(self) -> memoryview:
+        data = await self.read("the rest of the payload")
+        return frames.unwrap(data) or memoryview(self.parse(data).payload.chunk)
 
     async def send(self, response: Any, packer: Packer | None = None, lazy: bool = False) -> None:
         """Send a response and its payload. A `lazy` payload takes work to make, which a worker thread does."""
         if packer and packer.size:
             response.payload.size = packer.size
-        await self._write(response)
+        await self._write(response.SerializeToString())
         chunks = packer.chunks() if packer else iter(())
         while (chunk := await asyncio.to_thread(next, chunks, None) if lazy else next(chunks, None)) is not None:
-            message = type(response)()
-            message.payload.chunk = chunk
-            await self._write(message)
+            await self._write(chunk)
 
-    async def _write(self, message: Any) -> None:
+    async def _write(self, message: bytes) -> None:
         with TimeLimit(self._stall_seconds, "the caller took no message", "--stall-seconds"):
             try:
-                await self.context.write(message.SerializeToString())
+                await self.context.write(message)
             except grpc.aio.InternalError:  # how a write fails when it is the first to find the connection gone
                 raise Cancelled("the caller has left") from None
 
@@ -128,7 +128,7 @@ class PayloadReader:
         assembly = Assembly(length)
         while assembly.missing:
             if not self._pending:
-                self._pending = memoryview(await self._wire.chunk())
+                self._pending = await self._wire.chunk()
                 if not 0 < len(self._pending) <= self._unread:
                     raise InvalidArgument(
                         f"a chunk has {len(self._pending)} bytes, where 1 to {self._unread} are due", "payload"
