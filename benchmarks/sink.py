@@ -1,10 +1,12 @@
-"""The floor for sending bytes: a bare gRPC server, in a process of its own, that counts the chunks' bytes."""
+"""The floor for sending bytes: a bare gRPC server, in a process of its own, that joins chunks into an array."""
 
 import contextlib
+import itertools
 import subprocess
 import sys
 
 import grpc
+import numpy as np
 import uvloop
 
 CHUNK_BYTES = 1 << 20
@@ -12,7 +14,10 @@ CHUNK_BYTES = 1 << 20
 
 async def serve():
     async def count(chunks, _):
-        return str(sum([len(chunk) async for chunk in chunks])).encode()
+        array, filled = np.empty(int(await anext(chunks)), np.uint8), 0
+        async for chunk in chunks:
+            array[filled : (filled := filled + len(chunk))] = np.frombuffer(chunk, np.uint8)
+        return b"%d" % filled
 
     server = grpc.aio.server()
     handlers = {"Count": grpc.stream_unary_rpc_method_handler(count)}
@@ -34,7 +39,8 @@ def sink():
 
                 def send(array):
                     data = array.data.cast("B")
-                    return int(count(bytes(data[at : at + CHUNK_BYTES]) for at in range(0, len(data), CHUNK_BYTES)))
+                    chunks = (bytes(data[at : at + CHUNK_BYTES]) for at in range(0, len(data), CHUNK_BYTES))
+                    return int(count(itertools.chain([b"%d" % len(data)], chunks)))
 
                 yield send
         finally:

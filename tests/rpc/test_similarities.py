@@ -170,8 +170,8 @@ def test_one_spread_a_row_is_spherical_and_has_one_gradient_a_row(client):
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 def test_inputs_and_results_larger_than_a_message_stream(client, dtype):
-    operands = draw([(2, 1), (1, 600_000)], 2, dtype)
-    weights = np.random.default_rng(1).uniform(size=(2, 600_000))
+    operands = draw([(8, 1), (1, 150_000)], 2, dtype)
+    weights = np.random.default_rng(1).uniform(size=(8, 150_000))
     np.testing.assert_allclose(client.pair_similarity(*operands), scores_of(operands, "kl"), rtol=1e-5, atol=1e-5)
     assert_gradients(differentiate(client, operands, weights), gradients_of(operands, "kl", weights), 1e-3)
 
@@ -231,3 +231,9 @@ def test_bad_input_is_refused_with_its_place(client, operands, options, message)
 def test_a_bad_backward_pass_is_refused(client, weights, frozen, message):
     with pytest.raises(InvalidArgument, match=message):
         client.pair_similarity_gradients(ONE, ONE, weights, frozen=frozen)
+
+
+def test_a_spherical_table_of_many_blocks_keeps_its_rows_in_order(client):
+    query, items = draw([(3, 1), (3, 6000)], 100)
+    operands = [query, Gaussian(items.mean, items.spread[..., :1])]
+    np.testing.assert_allclose(client.pair_similarity(*operands), scores_of(operands, "kl"), rtol=1e-5)

@@ -2,21 +2,25 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from gausscore.errors import InvalidArgument
-from gausscore_server.kernels.interface import Backend, Ints, Queries
-from gausscore_server.kernels.ranges import empty_extent, widen
+from gausscore_server.kernels.interface import Backend, Ints, Queries, Table
+from gausscore_server.kernels.ranges import Extent, empty_extent, widen
 from gausscore_server.ops.gaussians import Array, Gaussians, locate
-from gausscore_server.ops.operands import Comparison, first_not_finite
+from gausscore_server.ops.operands import Comparison, Operand, between, blocks, first_not_finite
 from gausscore_server.ops.scan import score_broadcast
 from gausscore_server.ops.similarities import Scoring, difference
 from gausscore_server.ops.steps import Steps
 
 HEAD, RELATION, TAIL = 0, 1, 2
 ITEM = 1
+_STAGED_AT_ONCE = 1 << 19
+
+Scorer: TypeAlias = Callable[[Comparison, int | None], Steps[Array]]
+"""From a comparison, and the operand to scan if not the usual one, to its scores."""
 
 
 class Plain(NamedTuple):
@@ -35,12 +39,11 @@ def formula(xp: Any, scoring: Scoring, operands: Sequence[Gaussians]) -> Any:
 NUMPY = Plain(np.errstate(all="ignore")(lambda scoring, operands: formula(np, scoring, operands)), 1 << 17)
 
 
-def plain_scores(comparison: Comparison, plain: Plain) -> Steps[Array]:
+def plain_scores(plain: Plain, comparison: Comparison) -> Steps[Array]:
     yield from comparison.check_defined()
     scores = np.empty(comparison.grid, comparison.dtype)
-    for number, (block, operands) in enumerate(comparison.blocks(plain.slice_terms // comparison.dimension)):
-        if number:
-            yield
+    for block, operands in comparison.blocks(plain.slice_terms // comparison.dimension):
+        yield from between(block)
         scores[block] = plain.score(comparison.scoring, operands)
     return (yield from _finite(comparison, scores))
 
@@ -57,15 +60,13 @@ def choose_table(comparison: Comparison) -> int:
     return next((role for role in (TAIL, HEAD, RELATION) if alone[role]), TAIL)
 
 
-def tuned_scores(comparison: Comparison, backend: Backend, role: int | None = None) -> Steps[Array]:
-    """Put one operand on the device as a table, at once, and return the work of scanning it with the others."""
+def tuned_scores(backend: Backend, comparison: Comparison, role: int | None = None) -> Steps[Array]:
+    """Put one operand on the device as a table, and scan it with queries made of the others."""
+    yield from comparison.check_defined()
     role = choose_table(comparison) if role is None else role
     scoring, others, dimension = comparison.scoring, list(comparison.operands), comparison.dimension
     scanned = others.pop(role)
-    rows = [np.ascontiguousarray(part).reshape(-1, dimension) for part in scanned.gaussians]
-    table, extent = backend.wrap(*rows), empty_extent(dimension)
-    for bounds, values in zip(extent, rows, strict=True):
-        widen(bounds, values)
+    table, extent = yield from _stage(backend, scanned)
     shape = np.broadcast_shapes(*(operand.rows for operand in others))
     stretched = [[np.broadcast_to(part, (*shape, dimension)) for part in operand.gaussians] for operand in others]
 
@@ -80,12 +81,28 @@ def tuned_scores(comparison: Comparison, backend: Backend, role: int | None = No
         with np.errstate(over="ignore"):
             return scoring.prepare_pair(difference(first, *rest) if rest else first, extent)[0]
 
-    def scan() -> Steps[Array]:
-        yield from comparison.check_defined()
-        ids = np.arange(math.prod(scanned.rows)).reshape(scanned.rows)
-        return (yield from _finite(comparison, (yield from score_broadcast(table, prepare, shape, ids))))
+    ids = np.arange(table.shape[0]).reshape(scanned.rows)
+    return (yield from _finite(comparison, (yield from score_broadcast(table, prepare, shape, ids))))
 
-    return scan()
+
+def _stage(backend: Backend, operand: Operand) -> Steps[tuple[Table, Extent]]:
+    """An operand as a table, with its extent. A CPU reads it in place, unless its spread must be written out."""
+    count, dimension = math.prod(operand.rows), operand.gaussians.mean.shape[-1]
+    in_place = backend.name == "cpu" and all(part.flags.c_contiguous for part in operand.gaussians)
+    if in_place:
+        table = backend.wrap(*(part.reshape(count, dimension) for part in operand.gaussians))
+    else:
+        table = backend.allocate(count, dimension)
+    extent, rows = empty_extent(dimension), range(0)
+    for block in blocks(operand.rows, _STAGED_AT_ONCE // dimension):
+        yield from between(block)
+        rows = range(rows.stop, rows.stop + math.prod(part.stop - part.start for part in block))
+        for part, values in enumerate(operand.gaussians):
+            values = np.ascontiguousarray(values[block]).reshape(-1, dimension)
+            widen(extent[part], values)
+            if not in_place:
+                table.write(part, rows, values)
+    return table, extent
 
 
 def _finite(comparison: Comparison, scores: Array) -> Steps[Array]:

@@ -8,12 +8,13 @@ import numpy as np
 
 from gausscore.errors import InvalidArgument
 from gausscore_server.ops.gaussians import Array, Gaussians, locate
-from gausscore_server.ops.operands import Comparison, Operand, cut, first_not_finite
+from gausscore_server.ops.operands import Comparison, Operand, Shape, between, cut, first_not_finite
 from gausscore_server.ops.similarities import Scoring
 from gausscore_server.ops.steps import Steps
 
-Gradients: TypeAlias = dict[tuple[str, str], Array]
-"""By field, and "mean" or "spread"."""
+Key: TypeAlias = tuple[str, str]
+"""A field, and "mean" or "spread"."""
+Gradients: TypeAlias = dict[Key, Array]
 Weighted: TypeAlias = Sequence[tuple[Comparison, Array]]
 """Comparisons, which may share operands, each with a weight for every score."""
 PARTS = ("mean", "spread")
@@ -31,11 +32,12 @@ class Overflow(InvalidArgument):
     """A gradient is not finite."""
 
 
-def wanted(operands: Sequence[Operand], frozen: Collection[str]) -> dict[tuple[str, str], tuple[int, ...]]:
+def wanted(comparisons: Sequence[Comparison], frozen: Collection[str]) -> dict[Key, Shape]:
     """The shapes of the gradients that are not frozen."""
     shapes = {
         f"{operand.field}.{part}": ((operand.field, part), shape)
-        for operand in operands
+        for comparison in comparisons
+        for operand in comparison.operands
         for part, shape in zip(PARTS, operand.sent_shapes, strict=True)
     }
     if not (left_out := set(frozen)) <= shapes.keys():
@@ -43,15 +45,17 @@ def wanted(operands: Sequence[Operand], frozen: Collection[str]) -> dict[tuple[s
     return dict(entry for name, entry in shapes.items() if name not in left_out)
 
 
-def accumulate(weighted: Weighted, totals: Gradients, way: Differentiator, dtype: np.dtype[Any]) -> Steps[Gradients]:
-    """Add to each of `totals` its gradient, computed in `dtype`."""
+def accumulate(
+    way: Differentiator, dtype: np.dtype[Any], shapes: dict[Key, Shape], weighted: Weighted
+) -> Steps[Gradients]:
+    """The gradients of these `shapes`, in the operands' type. Each block's are computed in `dtype`."""
+    totals = {key: np.zeros(shape, weighted[0][0].dtype) for key, shape in shapes.items()}
     for comparison, weights in weighted:
         yield from comparison.check_defined()
         rows = sum(math.prod(operand.rows) for operand in comparison.operands)
         cells = way.cells_a_slice(comparison.dimension, rows / weights.size)
-        for number, (block, inputs) in enumerate(comparison.blocks(cells) if totals else ()):
-            if number:
-                yield
+        for block, inputs in comparison.blocks(cells) if totals else ():
+            yield from between(block)
             with np.errstate(all="ignore"):
                 inputs = [_convert(*each, dtype) for each in zip(comparison.operands, inputs, strict=True)]
                 found = way.differentiate(comparison.scoring, inputs, weights[block].astype(dtype))

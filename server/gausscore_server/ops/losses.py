@@ -43,7 +43,7 @@ class Objective:
 
 class Loss(NamedTuple):
     mean: float
-    rows: Array  # (B,)
+    rows: Array | None  # (B,)
     gradient: Array | None  # (B, 1 + K)
 
 
@@ -170,22 +170,23 @@ def cost(matrix: Matrix) -> int:
 
 
 def take_loss(matrix: Matrix, objective: Objective, *, gradient: bool, per_row: bool = False) -> Steps[Loss]:
-    """The rows' losses. The gradient is that of their mean or, with `per_row`, of each row's own."""
+    """The mean loss and its gradient; with `per_row`, each row's loss too, and the gradient is each row's own."""
     (count, columns), dtype = matrix.scores.shape, matrix.dtype
     if columns < 2:
         raise InvalidArgument("scores has 1 column; a loss needs a positive and at least one negative", "scores")
-    values, slopes = np.empty(count), np.empty((count if gradient else 0, columns), dtype)
-    options = objective.kind == "bpr", objective.temperature, 1.0 if per_row else 1 / count
-    mean, narrowed = 0.0, np.empty(count, dtype)
+    each, slopes = np.empty(count if per_row else 0, dtype), np.empty((count if gradient else 0, columns), dtype)
+    mean, options = 0.0, (objective.kind == "bpr", objective.temperature, 1.0 if per_row else 1 / count)
     for rows in matrix.parts(cost(matrix)):
         yield from pause(rows)
-        out = slopes[rows] if gradient else np.empty((rows.stop - rows.start, columns), dtype)
-        matrix.run(_evaluate, rows, *options, values[rows], out)
-        if not (fits := values[rows] <= np.finfo(dtype).max).all():
+        values = np.empty(rows.stop - rows.start)
+        out = slopes[rows] if gradient else np.empty((len(values), columns), dtype)
+        matrix.run(_evaluate, rows, *options, values, out)
+        if not (fits := values <= np.finfo(dtype).max).all():
             _refuse(matrix, rows.start + int(fits.argmin()))
-        mean += float((values[rows] / count).sum())
-        narrowed[rows] = values[rows]
-    return Loss(mean, narrowed, slopes if gradient else None)
+        mean += float((values / count).sum())
+        if per_row:
+            each[rows] = values
+    return Loss(mean, each if per_row else None, slopes if gradient else None)
 
 
 def _refuse(matrix: Matrix, row: int) -> None:

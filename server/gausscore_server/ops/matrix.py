@@ -19,6 +19,7 @@ _THREAD_CELLS = 1 << 18  # the least work that repays waking a thread
 _RUN_CELLS = 1 << 15  # what a thread claims at a time
 _ROW_CELLS = 128  # a row costs as much as this many more cells
 _CONVERSION = 4  # how many times more a cell costs if NumPy must first convert it, on one core
+_MOST_COLUMNS = 2**32 - 1  # they are counted in 32 bits
 _NO_LABELS = np.empty((0, 0), np.uint8)
 
 RowKernel = dict[np.dtype[Any], Callable[..., None]]
@@ -49,6 +50,8 @@ class Matrix:
         shape = self.scores.shape
         if len(shape) != 2 or not self.scores.size:
             raise InvalidArgument(f"scores has shape {shape}; it must be (rows, columns), each 1 or more", "scores")
+        if shape[1] > _MOST_COLUMNS:
+            raise InvalidArgument(f"scores has {shape[1]:,} columns; the limit is {_MOST_COLUMNS:,}", "scores")
         if self.labels is not None:
             check_numbers(self.labels, "labels")
             if self.labels.shape != shape:

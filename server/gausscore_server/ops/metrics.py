@@ -35,19 +35,26 @@ def _survey_positives(scores: Array, labels: Array) -> Any:
 
 
 @inline
+def _counts(scores: Array, labels: Array | None, j: int) -> Any:
+    """Whether a cell is a negative, and no padding."""
+    real = scores[j] > scores.dtype.type(-np.inf)
+    return real if labels is None else real & (labels[j] == 0)
+
+
+@inline
 def _survey_negatives(scores: Array, labels: Array | None, best: Any) -> Any:
     """How many stand above and level with `best`, how many are no padding, their sum, and whether all are sound."""
-    zero, infinity = scores.dtype.type(0), scores.dtype.type(np.inf)
-    above, level, count, valid, total = 0, 0, 0, 0, 0.0
+    infinity = scores.dtype.type(np.inf)
+    above = level = count = valid = np.uint32(0)  # as wide as a float32, so that a vector holds as many
     for j in range(len(scores)):
         score = scores[j]
-        counted = score > -infinity if labels is None else (score > -infinity) & (labels[j] == 0)
-        above += score > best
-        level += counted & (score == best)
-        count += counted
-        valid += score < infinity
-        total = add(total, score if counted else zero)
-    return above, level, count, total, valid == len(scores)
+        counted = _counts(scores, labels, j)
+        above, level = np.uint32(above + (score > best)), np.uint32(level + (counted & (score == best)))
+        count, valid = np.uint32(count + counted), np.uint32(valid + (score < infinity))
+    total = 0.0
+    for j in range(len(scores)):
+        total = add(total, scores[j] if _counts(scores, labels, j) else scores.dtype.type(0))
+    return np.int64(above), np.int64(level), np.int64(count), total, valid == len(scores)
 
 
 @row_kernel(lambda _: (writes(int64, 2), writes(float64, 2)))
@@ -78,7 +85,7 @@ def cost(matrix: Matrix, ties: str) -> int:
 def measure(matrix: Matrix, ks: list[int], ties: str, per_row: bool = False) -> Steps[Metrics]:
     """The metrics of all rows; with `per_row`, also their ranks (NaN without a positive) and candidate counts."""
     count = len(matrix.scores) if per_row else 0
-    ranks, candidates, batches = np.full(count, np.nan), np.empty(count, np.int64), []
+    ranks, candidates, batches = np.empty(count), np.empty(count, np.int64), []
     for rows in matrix.parts(cost(matrix, ties)):
         yield from pause(rows)
         size = rows.stop - rows.start
@@ -91,7 +98,8 @@ def measure(matrix: Matrix, ks: list[int], ties: str, per_row: bool = False) -> 
         kept = standings if len(ranked) == size else standings.take(ranked)
         values = row_values(kept, ties, ks)
         if per_row:
-            ranks[rows][ranked], candidates[rows] = values[0], standings.candidates
+            ranks[rows], candidates[rows] = np.nan, standings.candidates
+            ranks[rows][ranked] = values[0]
         positives = int(standings.positives.sum())
         batch = dataclasses.replace(
             summarise(kept, values, ties, ks),

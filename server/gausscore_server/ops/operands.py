@@ -34,6 +34,12 @@ def blocks(shape: Shape, most: int) -> Iterator[Block]:
     return itertools.product(*map(parts, shape, sizes))
 
 
+def between(block: Block) -> Steps[None]:
+    """Yield before each block but the first, so that work of a single block takes a single turn."""
+    if any(part.start for part in block):
+        yield
+
+
 def cut(array: Array, block: Block) -> Array:
     """The part of an array that broadcasts to a block."""
     return array[tuple(part if length > 1 else slice(None) for part, length in zip(block, array.shape, strict=False))]
@@ -41,9 +47,8 @@ def cut(array: Array, block: Block) -> Array:
 
 def first_not_finite(values: Array) -> Steps[Shape | None]:
     """The position of the first NaN or infinity, if there is one."""
-    for number, block in enumerate(blocks(values.shape, _CHECKED_AT_ONCE)):
-        if number:
-            yield
+    for block in blocks(values.shape, _CHECKED_AT_ONCE):
+        yield from between(block)
         if not (finite := np.isfinite(values[block])).all():
             return _position(block, ~finite)
     return None
@@ -147,8 +152,12 @@ class Comparison:
         return mean.dtype
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def terms(self) -> int:
-        return math.prod(self.shape) * self.dimension
+        return self.size * self.dimension
 
     def blocks(self, cells: int) -> Iterator[tuple[Block, list[Gaussians]]]:
         """Blocks of the scores with at most so many cells, and the Gaussians that each takes."""
@@ -166,6 +175,7 @@ class Comparison:
     def _refuse_zero_sum(self, summed: list[Operand]) -> Steps[None]:
         shape = np.broadcast_shapes(*(operand.rows for operand in summed))
         for block in blocks(shape, _CHECKED_AT_ONCE // 2 // self.dimension):
+            yield from between(block)
             zero = sum(cut(operand.gaussians.variance, block) for operand in summed) == 0
             if np.any(zero):
                 places = [operand.locate_variance(_position(block, np.asarray(zero))) for operand in summed]
@@ -174,4 +184,3 @@ class Comparison:
                     f" {self.scoring.similarity} needs {'their sum' if places[1:] else 'it'} to be positive",
                     *places[0],
                 )
-            yield

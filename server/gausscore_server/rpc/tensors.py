@@ -18,6 +18,7 @@ from gausscore_server.ops.matrix import Matrix
 from gausscore_server.ops.operands import Comparison, Operand, working_type
 from gausscore_server.ops.ranks import check_ks
 from gausscore_server.ops.similarities import Scoring
+from gausscore_server.ops.training import Batch
 from gausscore_server.rpc.exchange import Exchange
 from gausscore_server.rpc.fields import read_optional, spread_name
 from gausscore_server.rpc.routing import Handler
@@ -38,7 +39,7 @@ async def loss(exchange: Exchange, request: pb.LossRequest) -> pb.LossResponse:
     matrix = await exchange.aside(lambda: _read_matrix(request, exchange.buffer))
     found = await tensors.take_loss(exchange.ticket, matrix, objective, request.gradient, request.per_row)
     response = pb.LossResponse(value=found.mean)
-    if request.per_row:
+    if found.rows is not None:
         exchange.packer.put(response.row_values, found.rows)
     if found.gradient is not None:
         exchange.packer.put(response.gradient, found.gradient)
@@ -61,9 +62,8 @@ async def train_step(exchange: Exchange, request: pb.TrainStepRequest) -> pb.Tra
     optional: tuple[Any, ...] = ("relation", "head_negatives", "tail_negatives")
     fields = ["head", "tail", *filter(request.HasField, optional)]
     operands = await exchange.aside(lambda: _read_operands(request, fields, exchange.buffer))
-    step = await tensors.train_step(
-        exchange.ticket, exchange.engine.backend, scoring, operands, objective, ks, ties, request.frozen
-    )
+    batch = Batch.of(scoring, operands, objective, ks, ties)
+    step = await tensors.train_step(exchange.ticket, exchange.engine.backend, batch, request.frozen)
     response = pb.TrainStepResponse(loss=step.loss, metrics=write_metrics(step.metrics))
     _write_gradients(step.gradients, response, exchange.packer)
     return response
@@ -85,7 +85,7 @@ async def _compare(exchange: Exchange, request: Any, fields: Sequence[str], resp
     comparison = Comparison.of(scoring, list(operands.values()))
     if request.HasField("backward"):
         weights = await exchange.aside(lambda: _read_weights(request.backward, comparison, exchange.buffer))
-        found = await tensors.differentiate(ticket, backend, [(comparison, weights)], request.backward.frozen)
+        found = await tensors.differentiate(ticket, backend, comparison, weights, request.backward.frozen)
         _write_gradients(found, response, exchange.packer)
     else:
         exchange.packer.put(response.scores, await tensors.score(ticket, backend, comparison))
