@@ -38,8 +38,9 @@ def on(name: str) -> tuple[Plain, Differentiator]:
     ones = np.ones((2, 2))
     for similarity in SIMILARITIES:
         differentiate(Scoring(similarity), [Gaussians(ones, ones)] * 2, ones[0])
-    terms = 1 << (17 if device.type == "cpu" else 23)
-    return Plain(score, terms), Differentiator(differentiate, lambda dimension, _: terms // 2 // dimension)
+    # Up to 2¹⁵ numbers torch keeps most operations on one thread; its others would spin against the event loop.
+    terms = 1 << (15 if device.type == "cpu" else 22)
+    return Plain(score, terms), Differentiator(differentiate, lambda dimension, _: terms // dimension)
 
 
 @contextmanager
