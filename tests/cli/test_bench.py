@@ -43,7 +43,7 @@ def test_a_run_ends_though_its_calls_never_do():
         return asyncio.Event().wait()
 
     assert asyncio.run(closed_loop(call, 2, 0.1, grace=0)).statuses == {"UNFINISHED": 2}
-    load = asyncio.run(fixed_rate(call, 1000, 0.05, grace=0.2, max_in_flight=1))
+    load = asyncio.run(fixed_rate(call, 1000, 0.05, grace=0.5, max_in_flight=1))
     assert load.statuses == {"UNFINISHED": 1, "NOT_SENT": 49}
     assert load.as_dict()["latency_ms"] == {}
 

@@ -17,6 +17,7 @@ from gausscore_server.cli.load import MAX_IN_FLIGHT, PERCENTILES, Caller, Load, 
 from gausscore_server.cli.terminal import AsJson, counted, note, print_json, print_table, progress, say
 
 _DISTINCT_QUERIES = 4096
+_LATE = 0.05  # seconds
 _BUSY = 0.9  # of a core, from which the generator itself may be what limits the load
 
 
@@ -62,6 +63,8 @@ def bench(
         note("the server shared this process with the load; for a deployment's figures, use --server")
     elif busy > _BUSY:
         note(f"this command used {busy:.0%} of a core, so it may be the limit; run several at once")
+    if load.lag > _LATE:
+        note(f"this command fell up to {load.lag:.2f} s behind its schedule, which counts in the latencies")
     if as_json:
         print_json({"model": model, "version": info.version, "workload": asdict(workload), **load.as_dict()})
     else:

@@ -49,7 +49,7 @@ class CandidateFiles:
                 sets.append((name, None, reader.entities(path)))
             sets += [(name, rows.take(0, 0), rows.take(slice(None), 1)) for rows in by_relation.get(side, ())]
         arguments: dict[str, Any] = {}
-        files = {}
+        files: dict[str, KeyFile] = {}
         for i, (name, relation, entities) in enumerate(sets):
             field = f"candidates[{i}]" if len(sets) > 1 else "candidates"
             arguments.setdefault(name, {})[relation.keys.item() if relation else None] = entities.keys

@@ -32,7 +32,9 @@ def _option(meaning: str, *names: str, **more: Any) -> Any:
 class Remote:
     """The options that name a server and let a command in. No option takes a token, which `ps` would show."""
 
-    server: Annotated[str | None, _option("The server to call.", metavar="HOST:PORT")] = None
+    server: Annotated[
+        str | None, _option(f"The server to call; for `models`, {DEFAULT_SERVER} by default.", metavar="HOST:PORT")
+    ] = None
     token_file: Annotated[Path | None, _option("A file with the token; else GAUSSCORE_TOKEN is used.")] = None
     tls: Annotated[bool, _option("Use TLS; any TLS file implies it.", "--tls")] = False
     tls_ca: Annotated[Path | None, _option("The authority to trust, in place of the system's.")] = None

@@ -99,12 +99,14 @@ def evaluate(
         )
     if not (raw or filters or info.known_triples or candidates.head_negatives or candidates.tail_negatives):
         note("only the test triples filter these ranks; pass the training and validation triples as --known")
-    if as_json:
-        print_json(report.as_dict())
-    else:
-        print_report(report, confidence)
-    if ranks:
-        report.save_ranks(ranks)
+    try:
+        if ranks:
+            report.save_ranks(ranks)
+    finally:  # a full disk must not cost the result of a long run
+        if as_json:
+            print_json(report.as_dict())
+        else:
+            print_report(report, confidence)
 
 
 def _parse_ks(text: str) -> list[int]:

@@ -78,7 +78,7 @@ def _read_labels(paths: list[Path | None], counts: tuple[int, int], encoding: st
     labels: list[list[str] | None] = []
     for option, path, count in zip(("entities", "relations"), paths, counts, strict=True):
         if path or not (count and any(paths)):
-            labels.append(path and read_labels(path, count, encoding))
+            labels.append(read_labels(path, count, encoding) if path else None)
         else:
             note(f"without --{option}, the labels of the {option} are their ids")
             labels.append(list(map(str, range(count))))

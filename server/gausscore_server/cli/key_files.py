@@ -189,7 +189,7 @@ def blame(files: Mapping[str, KeyFile], advice: str = "") -> Iterator[None]:
     try:
         yield
     except InvalidArgument as error:
-        if error.field not in files:
+        if error.field is None or error.field not in files:
             raise
         file, index = files[error.field], error.index or ()
         if len(index) != file.keys.ndim:
@@ -197,7 +197,7 @@ def blame(files: Mapping[str, KeyFile], advice: str = "") -> Iterator[None]:
         row, problem = index[0] if index else 0, str(error).partition(" is ")[2]
         is_triple = error.field.startswith(("triples", "known"))
         remedies = [advice] if is_triple and advice and file.keys.dtype == object else []
-        if is_triple and row == 0:
+        if is_triple and row == 0 and index[1] < 2:  # where a header, or another order, first shows
             remedies.append("--skip-lines passes a header, and --columns sets the order")
         raise InvalidArgument(
             f"{file.path}, line {file.lines.ravel()[row]}: the {ROLES[index[1]] if is_triple else 'key'} is {problem}"

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from gausscore.errors import InvalidArgument, quote
-from gausscore_server.cli.delimited import Dialect
+from gausscore_server.cli.delimited import DELIMITERS, Dialect
 from gausscore_server.cli.files import read_text
 from gausscore_server.cli.terminal import counted, note
 
@@ -71,11 +71,12 @@ def _by_id(path: Path, lines: list[_Line], header: str, spreadsheet: bool) -> li
     """The labels in order, if each line has two cells, and one column numbers the lines from 0."""
     # "Route 0", "Route 1", … are labels, so spaces never separate columns here.
     for delimiter in ("tab", "comma", "semicolon"):
+        mark = DELIMITERS[delimiter]
         dialect = Dialect(delimiter, quotes=spreadsheet or delimiter != "tab" or bool(header), trims=True)
         names = [name.lower() for name in dialect.split(header) or ()]
         if len(names or dialect.split(lines[0][1]) or ()) < 2:
             continue
-        rows = [dialect.split(line) or [] for _, line in lines]
+        rows = [dialect.split(line) or [] if '"' in line else dialect.tidy(line.split(mark)) for _, line in lines]
         if odd := next((number for (number, _), row in zip(lines, rows, strict=True) if len(row) != 2), None):
             if names or (spreadsheet and min(map(len, rows)) > 1):
                 raise InvalidArgument(f"{path}, line {odd}: with several columns, a row must be an id and a label")
@@ -98,6 +99,8 @@ def _by_id(path: Path, lines: list[_Line], header: str, spreadsheet: bool) -> li
 
 
 def _check_distinct(path: Path, labelled: list[_Line]) -> None:
+    if len({label for _, label in labelled}) == len(labelled):
+        return
     first: dict[str, int] = {}
     for number, label in labelled:
         if first.setdefault(label, number) != number:

@@ -16,6 +16,7 @@ Caller = Callable[[int], Awaitable[object]]
 
 PERCENTILES = {"p50": 50, "p90": 90, "p99": 99, "p99.9": 99.9, "max": 100}
 MAX_IN_FLIGHT = 10_000
+_BURST = 16  # overdue calls to start at once; more would keep replies, and the clock, waiting
 
 
 @dataclass
@@ -31,6 +32,8 @@ class Load:
     """The seconds that each successful call took."""
     errors: dict[str, str] = field(default_factory=dict)
     """The first message of each status."""
+    lag: float = 0.0
+    """At a fixed rate, the most seconds by which the generator itself fell behind."""
 
     @property
     def calls_per_second(self) -> float:
@@ -46,6 +49,7 @@ class Load:
             "seconds": self.seconds,
             "calls_per_second": self.calls_per_second,
             "latency_ms": {name: self.percentile(p) * 1e3 for name, p in PERCENTILES.items() if self.latencies},
+            "generator_lag_ms": self.lag * 1e3,
             "statuses": dict(self.statuses),
             "errors": self.errors,
         }
@@ -99,13 +103,14 @@ async def fixed_rate(
             # The event loop's timers are whole milliseconds, which would add to every latency.
             await asyncio.to_thread(time.sleep, min(number / rate - now, 0.1))
             continue
-        due = min(total, max(number, int(now * rate)) + 1)
-        for each in range(number, min(due, number + max_in_flight - len(running))):
+        due, room = min(total, max(number, int(now * rate)) + 1), max_in_flight - len(running)
+        burst = range(number, min(due, number + min(room, _BURST)))
+        for each in burst:
             task = asyncio.create_task(load._time(call, each, start + each / rate))
             running.add(task)
             task.add_done_callback(running.discard)
-            sent += 1
-        number = due
+        load.lag = max(load.lag, now - number / rate)
+        number, sent = burst.stop if room else due, sent + len(burst)
         await asyncio.sleep(0)
     load.statuses += Counter(NOT_SENT=total - sent)
     await load._finish(running, start, seconds + grace)

@@ -11,7 +11,7 @@ _COLUMNS = ["Name", "Version", "Scoring", ">Entities", ">Relations", ">Dim", ">K
 
 
 def models(*, as_json: AsJson = False, remote: Remote) -> None:
-    """List a server's models, and the files that it refused. The default server is localhost:50051."""
+    """List a server's models, and the files that it refused."""
     with Client(**remote.client_arguments()) as client:
         held = client.models()
     if as_json:
