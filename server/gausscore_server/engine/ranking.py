@@ -67,7 +67,7 @@ def _among_set(
         counts[:, 1:] -= 1 if candidates is None else lists.contains(candidates, ranking.targets[at])[:, None]
         return counts
     keys = ranking.keys[at]
-    is_hub = known.spans(keys)[1] >= _HUB
+    is_hub = known.lengths(keys) >= _HUB
     ordinary = np.flatnonzero(~is_hub)
     answers = _within(known.of(keys[ordinary]), candidates)
     counts[ordinary, :2] -= yield from scan.count_lists(table, queries.take(ordinary), answers, thresholds[ordinary])

@@ -5,12 +5,15 @@ import numpy as np
 from gausscore.errors import Internal
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.interface import MEAN, VARIANCE, Backend, Lists
+from gausscore_server.kernels.screen import build_screen
+from gausscore_server.kernels.screened import screened
 from gausscore_server.models.model import Model
 from gausscore_server.models.questions import Question
 from gausscore_server.models.survey import Survey
 from gausscore_server.ops.gaussians import Gaussians
 from gausscore_server.ops.similarities import SIMILARITIES, Scoring
 
+_TYPICAL = 256  # queries that a screen is tuned for
 _QUERIES, _ROWS, _DIMENSION = 3, 37, 67  # none is a multiple of a tile, and the last takes two spans
 
 
@@ -32,20 +35,32 @@ def check_kernels(backend: Backend) -> None:
         plain = Scoring(name).plain(np, Gaussians(query.mean[:, None], query.variance[:, None]), items)
         first = scores[:, 0].copy()
         best = table.best(queries, rows, 1, np.full(_QUERIES, keys.NONE), Lists.empty(_QUERIES)).max(1)
+        counts, screen = table.count(queries, rows, first), build_screen(table, queries.take(slice(1)))
         if not (
             np.allclose(scores, plain, rtol=1e-5, atol=0)
             and np.array_equal(table.score_pairs(queries, np.arange(_QUERIES), np.zeros(_QUERIES, np.int64)), first)
-            and np.array_equal(table.count(queries, rows, first).sum(1), (scores >= first[:, None]).sum(1))
+            and np.array_equal(counts.sum(1), (scores >= first[:, None]).sum(1))
+            and screen
+            and np.array_equal(screen.count(queries, rows, first), counts)
             and np.array_equal(keys.unpack(best)[1], scores.argmax(1))
         ):
             raise Internal(f"the {name} kernels give wrong results on {backend.name}, so the server will not use it")
 
 
 def warm(model: Model) -> Model:
-    """Compute what a model computes on first use, and score one pair, so that no caller waits for either."""
-    zero = np.zeros(1, np.int64)
-    named = {"heads": zero, "relations": zero} if model.catalogue.relations.count else {"items": zero}
-    question = Question.ask(model, **named)
-    if not (np.isfinite(question.table.score_pairs(question.prepare(), zero, zero)) and model.version and model.nbytes):
+    """The model as it is served: with its screen to come, and with all that it computes on first use computed."""
+    random, catalogue = np.random.default_rng(0), model.catalogue
+    entities = random.integers(catalogue.entities.count, size=_TYPICAL)
+    if catalogue.relations.count:
+        question = Question.ask(
+            model, heads=entities, relations=random.integers(catalogue.relations.count, size=_TYPICAL)
+        )
+    else:
+        question = Question.ask(model, items=entities)
+    typical, first = question.prepare(), np.zeros(1, np.int64)
+    model = Model(catalogue, {**model.tables, "entities": screened(question.table, typical)})
+    if not (
+        np.isfinite(question.table.score_pairs(typical.take(first), first, first)) and model.version and model.nbytes
+    ):
         raise Internal("a checked model gave a score that is not finite")
     return model

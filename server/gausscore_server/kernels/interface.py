@@ -6,7 +6,10 @@ Arguments and results are contiguous NumPy arrays on the host. Ids are int64 and
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
+from numba import boolean, int64
 from numpy.typing import NDArray
+
+from gausscore_server.kernels.jit import is_member, kernel, reads, writes
 
 Floats: TypeAlias = NDArray[np.float32]
 Ints: TypeAlias = NDArray[np.int64]
@@ -14,6 +17,7 @@ Rows: TypeAlias = range | Ints
 """Rows of a table: a run with step 1, or ids in any order."""
 
 MEAN, VARIANCE = 0, 1
+SIEVE_ROWS = 32
 
 
 class Queries(NamedTuple):
@@ -56,6 +60,57 @@ class Lists(NamedTuple):
         offsets = self.offsets[which.start : which.stop + 1]
         return Lists(offsets - offsets[0], self.ids[offsets[0] : offsets[-1]])
 
+    def select(self, which: Ints) -> "Lists":
+        """The lists at these places, in that order."""
+        starts, offsets = self.offsets[which], np.zeros(len(which) + 1, np.int64)
+        lengths = self.offsets[which + 1] - starts
+        lengths.cumsum(out=offsets[1:])
+        return Lists(offsets, self.ids[np.arange(offsets[-1]) + (starts - offsets[:-1]).repeat(lengths)])
+
+    def holds(self, owners: Ints, ids: Ints) -> NDArray[np.bool_]:
+        """Whether each id is in its owner's list, which must be sorted."""
+        found = np.empty(len(ids), bool)
+        _search(self.offsets, self.ids, owners, ids, found)
+        return found
+
+
+@kernel(reads(int64), reads(int64), reads(int64), reads(int64), writes(boolean))
+def _search(offsets: Ints, members: Ints, owners: Ints, ids: Ints, found: NDArray[np.bool_]) -> None:
+    for i, owner in enumerate(owners):
+        found[i] = is_member(members[offsets[owner] : offsets[owner + 1]], ids[i])
+
+
+class Probes(NamedTuple):
+    """Q queries, prepared for a sieve by `codes`."""
+
+    weights: NDArray[np.int16]  # (Q, features)
+    terms: Floats  # (Q, 10), as `codes.interval` takes them
+
+
+class Sifted(NamedTuple):
+    """What a sieve makes of a scan. `above` and the pairs say nothing of the queries that gave up."""
+
+    above: Ints  # (Q,): the rows that are surely above a query's high threshold
+    owners: Ints  # the (query, row) pairs that are neither that nor surely below the low one, sorted
+    ids: Ints
+    gave_up: Ints  # the queries that left too many pairs
+
+    @staticmethod
+    def of(above: Ints, pairs: Ints, gave_up: NDArray[np.bool_]) -> "Sifted":
+        """From pairs as (query << 32 | row) in any order, and a flag for each query."""
+        pairs = np.sort(pairs[~gave_up[pairs >> 32]])
+        return Sifted(above, pairs >> 32, pairs & 0xFFFFFFFF, np.flatnonzero(gave_up))
+
+
+class Sieve(Protocol):
+    """A table's rows as `codes` encodes them, on its device."""
+
+    def write(self, first: int, codes: NDArray[np.int8], terms: Floats, /) -> None:
+        """Set the rows from `first` on: a multiple of SIEVE_ROWS of them, or all that remain."""
+
+    def sift(self, probes: Probes, rows: range, lows: Floats, highs: Floats) -> Sifted:
+        """Compare each pair's `codes.interval` with its query's two thresholds."""
+
 
 class Table(Protocol):
     """Gaussians in float32 on one device. A (query, row) pair has the same score, bit for bit, in every method."""
@@ -77,6 +132,9 @@ class Table(Protocol):
 
     def copy(self, count: int) -> "Table":
         """A new table that starts with this one's rows, and has `count` in all."""
+
+    def sieve(self, features: int) -> Sieve:
+        """An unwritten sieve for this table's rows. Raises MemoryError if that would leave the device short."""
 
     def gather(self, ids: Ints) -> tuple[Floats, Floats]:
         """The means and variances of these rows, each (n, d)."""

@@ -3,11 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
-from numba import boolean, int64
 from numpy.typing import NDArray
 
 from gausscore_server.kernels.interface import Ints, Lists
-from gausscore_server.kernels.jit import is_member, kernel, reads, writes
 from gausscore_server.ops import lists
 
 COLUMNS = {"tail": (0, 1, 2), "head": (2, 1, 0), "relation": (0, 2, 1)}
@@ -36,31 +34,23 @@ class Answers(NamedTuple):
         distinct, owners = np.unique(keys, return_inverse=True)
         return Answers(distinct, lists.from_pairs(lists.distinct(owners << 32 | answers), len(distinct) + 1))
 
-    def spans(self, keys: Ints) -> tuple[Ints, Ints]:
-        """Where each key's answers start in `lists.ids`, and how many they are."""
+    def _slots(self, keys: Ints) -> Ints:
         slots = self.keys.searchsorted(keys)
         if len(self.keys):
             slots[self.keys.take(slots, mode="clip") != keys] = len(self.keys)
-        starts = self.lists.offsets[slots]
-        return starts, self.lists.offsets[slots + 1] - starts
+        return slots
 
     def of(self, keys: Ints) -> Lists:
-        starts, lengths = self.spans(keys)
-        offsets = lists.from_lengths(lengths, starts).offsets
-        return Lists(offsets, self.lists.ids[np.arange(offsets[-1]) + (starts - offsets[:-1]).repeat(lengths)])
+        return self.lists.select(self._slots(keys))
+
+    def lengths(self, keys: Ints) -> Ints:
+        """How many answers each key has."""
+        slots = self._slots(keys)
+        return self.lists.offsets[slots + 1] - self.lists.offsets[slots]
 
     def contains(self, keys: Ints, ids: Ints) -> NDArray[np.bool_]:
         """Which of (n, K) ids are answers of their row's key."""
-        found = np.empty(ids.shape, bool)
-        _search(self.lists.ids, *self.spans(keys), ids, found)
-        return found
-
-
-@kernel(reads(int64), reads(int64), reads(int64), reads(int64, 2), writes(boolean, 2))
-def _search(answers: Ints, starts: Ints, lengths: Ints, ids: Ints, found: NDArray[np.bool_]) -> None:
-    for row in range(len(ids)):
-        for column in range(ids.shape[1]):
-            found[row, column] = is_member(answers[starts[row] : starts[row] + lengths[row]], ids[row, column])
+        return self.lists.holds(self._slots(keys).repeat(ids.shape[1]), ids.ravel()).reshape(ids.shape)
 
 
 class Known:

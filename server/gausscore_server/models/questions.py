@@ -127,7 +127,7 @@ class Question:
     def known_lengths(self) -> Ints:
         """How long the lists of `known` would be."""
         keys, known = self.known_keys(), self.model.catalogue.known
-        return known.answers[self.side].spans(keys)[1] if known and keys is not None else np.zeros(len(self), np.int64)
+        return known.answers[self.side].lengths(keys) if known and keys is not None else np.zeros(len(self), np.int64)
 
     def prepare(self) -> Queries:
         """A vector of queries, ready for `table`."""

@@ -6,10 +6,11 @@ import psutil
 from gausscore_server import allowance
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.cpu import cores, scans
+from gausscore_server.kernels.cpu.sieve import CpuSieve
 from gausscore_server.kernels.cpu.vector import LANES
 from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries, Rows
 
-_SLICE_TERMS = 24_000_000  # a core
+_SLICE_TERMS = 20_000_000  # a core
 _THREAD_TERMS = 2_000_000  # the least work that repays waking a thread
 _RUN_TERMS = 500_000  # what a thread claims at a time
 _STAGING = 3  # reading and transposing a row costs as much as this many queries
@@ -34,6 +35,11 @@ class CpuTable:
         for part, values in enumerate(self._parts):
             table.write(part, range(len(values)), values)
         return table
+
+    def sieve(self, features: int) -> CpuSieve:
+        if 2 * self.shape[0] * features > CpuBackend().memory()[1]:
+            raise MemoryError
+        return CpuSieve(self.shape[0], features)
 
     def gather(self, ids: Ints) -> tuple[Floats, Floats]:
         return self._parts[0].take(ids, 0), self._parts[1].take(ids, 0)

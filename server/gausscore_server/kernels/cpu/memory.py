@@ -53,14 +53,24 @@ def element(_: Any, array: Any, index: Any) -> Any:
 
 
 @intrinsic
-def prefetch(_: Any, array: Any, index: Any) -> Any:
-    """Start reading the cache line at a flat index. An index outside the array is harmless."""
+def location(_: Any, array: Any, index: Any) -> Any:
+    """The address of the element at a flat index, as an integer."""
 
-    def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
-        pointer = builder.bitcast(address(context, builder, array, *values), cgutils.voidptr_t)
+    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        return builder.ptrtoint(address(context, builder, array, *values), _I64)
+
+    return types.int64(array, types.int64), generate
+
+
+@intrinsic
+def prefetch(_: Any, place: Any) -> Any:
+    """Start reading the cache line at a `location`, which need not be a valid one."""
+
+    def generate(_: Any, builder: Any, __: Any, values: Any) -> None:
+        pointer = builder.inttoptr(values[0], cgutils.voidptr_t)
         call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(2), _I32(1))
 
-    return types.void(array, types.int64), generate
+    return types.void(types.int64), generate
 
 
 @intrinsic(prefer_literal=True)

@@ -11,7 +11,7 @@ import numpy as np
 from gausscore_server.kernels import arithmetic
 from gausscore_server.kernels.arithmetic import DISTANCE, FRACTION, SPAN, WEIGHTED, Lanes
 from gausscore_server.kernels.cpu import vector
-from gausscore_server.kernels.cpu.memory import SQUARE, element, prefetch, stack, transpose
+from gausscore_server.kernels.cpu.memory import SQUARE, element, location, prefetch, stack, transpose
 from gausscore_server.kernels.cpu.vector import LANES, floats, ints, load, store
 from gausscore_server.kernels.interface import Floats, Ints, Queries
 from gausscore_server.kernels.jit import inline, subroutine
@@ -22,25 +22,17 @@ normalise, finish, score = _bound.normalise, _bound.finish, _bound.score
 
 STAGED = SPAN * LANES
 STARTS = 2 * LANES  # the rows of a tile, then those of the next
-LINE = 16  # floats in a cache line
+LINE = 64  # bytes
 
 
 @subroutine
-def _stage(source: Floats, starts: Ints, first: int, width: int, staged: Floats) -> None:
-    """Transpose `width` columns of the rows at `starts[:LANES]`, and prefetch what is staged next.
-
-    That is these rows' next span or, after the last, the first span of the rows at `starts[LANES:]`.
-    """
-    last = first + width == source.shape[1]
-    following, column = (LANES, 0) if last else (0, first + width)
-    ahead = min(SPAN, source.shape[1] - column)
+def _stage(source: Floats, starts: Ints, first: int, width: int, staged: Floats, ahead: int) -> None:
+    """Transpose `width` columns of the rows at `starts`, and prefetch half as many bytes from the address `ahead`."""
     for lane in range(0, LANES, SQUARE):
-        for i in range(lane, lane + SQUARE):
-            for j in range(0, ahead, LINE):
-                prefetch(source, starts[following + i] + column + j)
         if width >= SQUARE:
             for j in range(0, width, SQUARE):
                 at = min(j, width - SQUARE)  # the last square overlaps the one before it
+                _prefetch_two(ahead + 2 * (lane * width + at * SQUARE))
                 transpose(source, starts, lane, first + at, staged, at * LANES + lane)
         else:
             for i in range(lane, lane + SQUARE):
@@ -49,48 +41,76 @@ def _stage(source: Floats, starts: Ints, first: int, width: int, staged: Floats)
 
 
 @inline
-def _stage_rows(form: int, mean: Floats, variance: Floats, starts: Ints, first: int, width: int, rows: Any) -> None:
-    _stage(mean, starts, first, width, rows[0])
-    _stage(variance, starts, first, width, rows[1])
+def _prefetch_two(address: int) -> None:
+    prefetch(address)
+    prefetch(address + LINE)
+
+
+@inline
+def _stage_rows(form: int, mean: Floats, variance: Floats, starts: Ints, first: int, width: int, rows: Any) -> int:
+    """Stage a span of a tile, and see that memory stays busy with the next tile meanwhile.
+
+    If that is a run, its means are fetched evenly here, and its variances during the sum, from the address returned.
+    """
+    if starts[STARTS - 1] - starts[LANES] == (LANES - 1) * mean.shape[1]:
+        at = starts[LANES] + first * LANES
+        means, variances = location(mean, at), location(variance, at)
+    else:
+        means = variances = location(rows[0], 0)  # in the cache already
+        for i in range(LANES, STARTS):
+            for j in range(first, first + width, LINE // 4):
+                prefetch(location(mean, starts[i] + j))
+                prefetch(location(variance, starts[i] + j))
+    _stage(mean, starts, first, width, rows[0], means)
+    _stage(variance, starts, first, width, rows[1], means + 2 * LANES * width)
     if form == DISTANCE:
         for at in range(0, width * LANES, LANES):
             store(rows[1], at, spread(DISTANCE, load(rows[1], at)))
+    return variances  # type: ignore[no-any-return]
 
 
 @inline
-def _operand(values: Floats, start: int, j: int, shared: bool) -> Lanes:
-    """Dimension j of one query for all lanes, or of staged queries, one a lane."""
-    return floats(element(values, start + j)) if shared else load(values, j * LANES)
-
-
-@inline
-def _sum(form: Any, rows: Any, query: Any, start: int, shared: bool, width: int, group: int) -> Lanes:
+def _operands(rows: Any, query: Any, start: int, j: int) -> Any:
+    """x, a, b and w in dimension j: of the query at flat index `start` or, at −1, of staged queries, one a lane."""
     mean, a, w = query
+    at = j * LANES
+    if start < 0:
+        return load(mean, at) - load(rows[0], at), load(a, at), load(rows[1], at), load(w, at)
+    return (
+        element(mean, start + j) - load(rows[0], at),
+        floats(element(a, start + j)),
+        load(rows[1], at),
+        floats(element(w, start + j)),
+    )
+
+
+@inline
+def _sum(form: Any, rows: Any, query: Any, start: int, width: int, group: int, ahead: int) -> Lanes:
     total, product, exponent = floats(0), floats(1), ints(0)
-    first = 0
-    while first < width:
-        for j in range(first, min(first + group, width) if group > 1 else first):
-            x, b = _operand(mean, start, j, shared) - load(rows[0], j * LANES), load(rows[1], j * LANES)
-            aj, wj = _operand(a, start, j, shared), _operand(w, start, j, shared)
-            total, product = step(form, total, product, x, aj, b, wj, floats(1))
-        if group > 1:
+    if group == 1:
+        for j in range(width):
+            x, a, b, w = _operands(rows, query, start, j)
+            total, product, exponent = careful_step(form, total, product, exponent, x, a, b, w)
+    else:
+        first = 0
+        while first < width:
+            for j in range(first, min(first + group, width)):
+                _prefetch_two(ahead + j * 2 * LINE)
+                x, a, b, w = _operands(rows, query, start, j)
+                total, product = step(form, total, product, x, a, b, w, floats(1))
             total, product, exponent = normalise(form, total, product, exponent)
-        else:
-            x, b = _operand(mean, start, first, shared) - load(rows[0], first * LANES), load(rows[1], first * LANES)
-            aj, wj = _operand(a, start, first, shared), _operand(w, start, first, shared)
-            total, product, exponent = careful_step(form, total, product, exponent, x, aj, b, wj)
-        first += group
+            first += group
     return finish(form, total, product, exponent)
 
 
 @inline
-def _span(form: int, rows: Any, query: Any, start: int, shared: bool, width: int, group: int) -> Lanes:
+def _span(form: int, rows: Any, query: Any, start: int, width: int, group: int, ahead: int) -> Lanes:
     """The sum over one staged span. A constant form in each branch gives each its own loop."""
     if form == WEIGHTED:
-        return _sum(np.int64(WEIGHTED), rows, query, start, shared, width, group)
+        return _sum(np.int64(WEIGHTED), rows, query, start, width, group, ahead)
     if form == FRACTION:
-        return _sum(np.int64(FRACTION), rows, query, start, shared, width, group)
-    return _sum(np.int64(DISTANCE), rows, query, start, shared, width, group)
+        return _sum(np.int64(FRACTION), rows, query, start, width, group, ahead)
+    return _sum(np.int64(DISTANCE), rows, query, start, width, group, ahead)
 
 
 @subroutine
@@ -99,15 +119,14 @@ def score_tile(
 ) -> None:
     """out[(q − low)·LANES + i] = the score of query q with the row at flat index `starts[i]`."""
     rows = stack(np.float32, STAGED), stack(np.float32, STAGED)
-    d = mean.shape[1]
+    operands, d = (queries.mean, queries.a, queries.w), mean.shape[1]
     for first in range(0, d, SPAN):
         width = min(SPAN, d - first)
-        _stage_rows(queries.form, mean, variance, starts, first, width, rows)
+        ahead = _stage_rows(queries.form, mean, variance, starts, first, width, rows)
         for q in range(low, high):
             at = (q - low) * LANES
-            total = _span(
-                queries.form, rows, (queries.mean, queries.a, queries.w), q * d + first, True, width, queries.group[q]
-            )
+            total = _span(queries.form, rows, operands, max(0, q * d + first), width, queries.group[q], ahead)
+            ahead = location(rows[0], 0)
             if first:
                 total = load(out, at) + total
             store(out, at, score(total, queries.factor, queries.offset[q]) if first + width == d else total)
@@ -118,16 +137,14 @@ def score_lanes(queries: Queries, owners: Ints, mean: Floats, variance: Floats, 
     """out[i] = the score of query `owners[i]` with the row at `starts[i]`. The queries share a group size."""
     rows = stack(np.float32, STAGED), stack(np.float32, STAGED)
     staged = stack(np.float32, STAGED), stack(np.float32, STAGED), stack(np.float32, STAGED)
-    query_starts = stack(np.int64, STARTS)
-    d = mean.shape[1]
+    query_starts, d = stack(np.int64, LANES), mean.shape[1]
     for i in range(LANES):
-        query_starts[i] = query_starts[LANES + i] = owners[i] * d
-        out[i] = queries.offset[owners[i]]
+        query_starts[i], out[i] = owners[i] * d, queries.offset[owners[i]]
     total = floats(0)
     for first in range(0, d, SPAN):
         width = min(SPAN, d - first)
-        _stage_rows(queries.form, mean, variance, starts, first, width, rows)
+        ahead = _stage_rows(queries.form, mean, variance, starts, first, width, rows)
         for part, values in enumerate((queries.mean, queries.a, queries.w)):
-            _stage(values, query_starts, first, width, staged[part])
-        total = total + _span(queries.form, rows, staged, 0, False, width, queries.group[owners[0]])
+            _stage(values, query_starts, first, width, staged[part], location(rows[0], 0))
+        total = total + _span(queries.form, rows, staged, np.int64(-1), width, queries.group[owners[0]], ahead)  # type: ignore[arg-type]
     store(out, 0, score(total, queries.factor, load(out, 0)))
