@@ -4,7 +4,7 @@ import numpy as np
 
 from gausscore.errors import Internal
 from gausscore_server.kernels import keys
-from gausscore_server.kernels.interface import MEAN, VARIANCE, Backend, Lists
+from gausscore_server.kernels.interface import MEAN, VARIANCE, Backend, Floats, Ints, Lists, Queries, Table
 from gausscore_server.kernels.screen import build_screen
 from gausscore_server.kernels.screened import screened
 from gausscore_server.models.model import Model
@@ -14,7 +14,7 @@ from gausscore_server.ops.gaussians import Gaussians
 from gausscore_server.ops.similarities import SIMILARITIES, Scoring
 
 _TYPICAL = 256  # queries that a screen is tuned for
-_QUERIES, _ROWS, _DIMENSION = 3, 37, 67  # none is a multiple of a tile, and the last takes two spans
+_QUERIES, _BATCH, _ROWS, _DIMENSION = 3, 19, 37, 67  # none is a multiple of a tile, and the last takes two spans
 
 
 def check_kernels(backend: Backend) -> None:
@@ -35,16 +35,25 @@ def check_kernels(backend: Backend) -> None:
         plain = Scoring(name).plain(np, Gaussians(query.mean[:, None], query.variance[:, None]), items)
         first = scores[:, 0].copy()
         best = table.best(queries, rows, 1, np.full(_QUERIES, keys.NONE), Lists.empty(_QUERIES)).max(1)
-        counts, screen = table.count(queries, rows, first), build_screen(table, queries.take(slice(1)))
+        counts = table.count(queries, rows, first)
         if not (
             np.allclose(scores, plain, rtol=1e-5, atol=0)
             and np.array_equal(table.score_pairs(queries, np.arange(_QUERIES), np.zeros(_QUERIES, np.int64)), first)
             and np.array_equal(counts.sum(1), (scores >= first[:, None]).sum(1))
-            and screen
-            and np.array_equal(screen.count(queries, rows, first), counts)
             and np.array_equal(keys.unpack(best)[1], scores.argmax(1))
+            and _screen_agrees(table, queries.take(slice(1)), first[:1], counts[:1], best[:1])
         ):
             raise Internal(f"the {name} kernels give wrong results on {backend.name}, so the server will not use it")
+
+
+def _screen_agrees(table: Table, query: Queries, threshold: Floats, counts: Ints, best: Ints) -> bool:
+    """Whether a screen finds one query's direct answers, in a batch and alone."""
+    screen, rows, batch = build_screen(table, query), range(_ROWS), np.zeros(_BATCH, np.int64)
+    return (
+        screen is not None
+        and np.array_equal(screen.count(query.take(batch), rows, threshold[batch]), counts[batch])
+        and np.array_equal(screen.best(query, rows, 1, best - 1, Lists.empty(1)).max(1, initial=keys.NONE), best)
+    )
 
 
 def warm(model: Model) -> Model:

@@ -16,23 +16,20 @@ from gausscore_server.kernels.interface import Floats, Probes, Queries
 ROW_TERMS = 5
 _CODE = 127
 _WEIGHT = 16000  # leaves a probe two halves of 7 bits, for hardware that multiplies bytes alone
-_SLACK = 1.001  # covers the rounding of the bounds themselves
+_EPSILON = 2.0**-24
+_TINY = 2.0**-118  # more than underflow takes from a float32, even one that is multiplied by an int32
 
 
-def interval(fma: Any, dot: Any, row: Any, query: Any) -> Any:
+def interval(fma: Any, dot: Any, row: Any, middle: Any, margin: Any) -> Any:
     """Bounds on a score, from its integer product in float32, a row's terms and a probe's; for Numba and Triton.
 
     A bound may be NaN, so only a comparison that comes out true settles anything.
     """
     own, log, fraction, size, miss = row
-    scale, base, factor, log_middle, fraction_middle, margin, log_margin, fraction_margin, size_margin, miss_margin = (
-        query
-    )
-    middle = fma(fraction, fraction_middle, fma(log, log_middle, fma(own, factor, fma(dot, scale, base))))
-    margin = fma(
-        fraction, fraction_margin, fma(log, log_margin, fma(size, size_margin, fma(miss, miss_margin, margin)))
-    )
-    return middle - margin, middle + margin
+    centre = fma(fraction, middle[4], fma(log, middle[3], fma(own, middle[2], fma(dot, middle[1], middle[0]))))
+    radius = fma(fraction, margin[4], fma(log, margin[3], fma(size, margin[2], fma(miss, margin[1], margin[0]))))
+    radius = fma(centre, 0.0, radius)  # NaN if the centre has overflowed
+    return centre - radius, centre + radius
 
 
 @dataclass(frozen=True)
@@ -66,26 +63,33 @@ class Codebook:
 
     @np.errstate(all="ignore")
     def probe(self, queries: Queries) -> Probes:
-        expanded, factor, size = self.expansion.queries(queries), queries.factor, abs(queries.factor)
-        exact, dimension = expanded.factors * self.step, queries.mean.shape[1]
-        magnitudes = np.abs(exact)
-        scale = magnitudes.max(1, initial=1e-30) / min(_WEIGHT, (2**31 - 1) // (_CODE * len(self.step)))
+        expanded, dimension = self.expansion.queries(queries), queries.mean.shape[1]
+        exact = expanded.factors * self.step
+        scale = np.abs(exact).max(1, initial=1e-200) / min(_WEIGHT, (2**31 - 1) // (_CODE * len(self.step)))
         weights = np.rint(exact / scale[:, None])
-        rounding = (384 + dimension / 32) * 2.0**-24
-        total = expanded.size + dimension + np.einsum("ij,j->i", magnitudes, _CODE + np.abs(self.centre / self.step))
         missed = _CODE * np.abs(exact - weights * scale[:, None]).sum(1)
+        rounding = (384 + dimension / 32) * _EPSILON  # of all float32 arithmetic, relative to the terms' magnitudes
+        size = expanded.size + _dots(np.abs(expanded.factors), np.abs(self.centre) + _CODE * self.step)
         log, fraction = expanded.log_remainder / 2, expanded.fraction_remainder / 2
-        terms = np.empty((10, len(scale)))
-        terms[:5] = (
-            scale,
-            expanded.own + np.einsum("ij,j->i", expanded.factors, self.centre),
-            1 + 0 * scale,
-            log,
-            fraction,
-        )
-        terms[5:] = missed + rounding * total, np.abs(log), fraction, rounding + 0 * scale, norm(exact)
-        terms[:5] *= factor
-        terms[5:] *= size * _SLACK
-        terms[1] += queries.offset
-        terms[5] += rounding * np.abs(queries.offset) + 2.0**-149 * 2**31  # the scale may underflow in float32
-        return Probes(weights.astype(np.int16), terms.T.astype(np.float32, order="C"))
+
+        # For the sum: what stands alone, then what `interval` multiplies by each of a row's terms.
+        terms = np.empty((2, 5, len(scale)))
+        middle, margin = terms
+        middle[0], margin[0] = expanded.own + _dots(expanded.factors, self.centre), missed + rounding * size
+        middle[1], margin[1] = scale, norm(exact)  # the integer product, and what the codes miss
+        middle[2], margin[2] = 1, rounding  # the row's own terms, and their magnitudes
+        middle[3], margin[3] = log, np.abs(log)  # each remainder lies between zero and its bound
+        middle[4], margin[4] = fraction, fraction
+
+        # For the score. The slack covers the rounding of the margin itself.
+        middle *= queries.factor
+        margin *= (abs(queries.factor) + _TINY) * (1.001 + 8 * dimension * _EPSILON)
+        middle[0] += queries.offset
+        margin[0] += rounding * np.abs(queries.offset)
+        margin += _TINY
+        return Probes(weights.astype(np.int16), terms.reshape(10, -1).T.astype(np.float32, order="C"))
+
+
+def _dots(rows: Any, vector: Floats) -> Any:
+    """`rows @ vector`, without waking the threads of a BLAS."""
+    return np.einsum("ij,j->i", rows, vector)

@@ -17,7 +17,7 @@ import numpy as np
 from gausscore_server.kernels.arithmetic import DISTANCE, WEIGHTED
 from gausscore_server.kernels.interface import Floats, Queries
 
-_FLOOR = 1e-18  # more than underflow can take from a norm
+_FLOOR = 1e-18  # more than underflow can take from a norm or a sum of squares
 
 
 class Expanded(NamedTuple):
@@ -32,7 +32,7 @@ class Expanded(NamedTuple):
 
 @dataclass(frozen=True)
 class Expansion:
-    """A form, and the (d,) typical values that it is expanded around. Any values give true bounds."""
+    """A form, and the (d,) typical values that it is expanded around. They decide how tight the bounds are."""
 
     form: int
     centre: Floats  # of the rows' means
@@ -49,10 +49,9 @@ class Expansion:
             np.sqrt(np.quantile(values, [0.05, 0.95], axis=0)).prod(0).astype(np.float32)
             for values in (typical.a, variance)
         )
-        width = np.square(mean - centre).mean(0)
-        return Expansion(
-            typical.form, centre, *(np.clip(v, least, 1e30) for v, least in ((width, 1e-30), (a0, 0), (b0, 1e-30)))
-        )
+        a0, width = a0.clip(0, 1e30), np.square(mean - centre).mean(0).clip(1e-30, 1e30)
+        # With |p| below 1e12, an r whose square underflows leaves no remainder to speak of.
+        return Expansion(typical.form, centre, width, a0, np.maximum(b0, a0 * 1e-12).clip(1e-30, 1e30))
 
     @property
     def _first_order(self) -> bool:
@@ -83,17 +82,18 @@ class Expansion:
         zero = np.zeros(len(m))
         if self.form == DISTANCE:
             own = (m * m + a * a).sum(1)
-            return Expanded(np.hstack([-2 * m, -2 * a]), own, own, zero, zero)
+            return Expanded(np.hstack([-2 * m, -2 * a]), own, own + _FLOOR, zero, zero)
         shifted = a + self.b0
         p, logs = (a - self.a0) / shifted, np.log(shifted)
-        remainder = p * p * _root_kappa(p, self.b0 / np.maximum(self.a0, 1e-300, dtype=np.float64))
+        log_size = np.abs(logs) + 1  # rounding a logarithm's argument is an absolute error
+        remainder = p * p * _root_kappa(p, self.b0 / np.maximum(self.a0, 1e-100, dtype=np.float64))
         if self.form == WEIGHTED:
             pull = w * m
             own = pull * m
             return Expanded(
                 np.hstack([-2 * pull, w, p]),
                 (own - logs).sum(1),
-                (own + np.abs(logs)).sum(1),
+                (own + log_size).sum(1),
                 norm(remainder) / 2,
                 zero,
             )
@@ -105,7 +105,7 @@ class Expansion:
         else:
             fraction = np.where(p.any(1), np.inf, 0)
         return Expanded(
-            np.hstack(coefficients), (own + logs).sum(1), (own + np.abs(logs)).sum(1), -norm(remainder) / 2, fraction
+            np.hstack(coefficients), (own + logs).sum(1), (own + log_size).sum(1), -norm(remainder) / 2, fraction
         )
 
 

@@ -84,22 +84,22 @@ class Probes(NamedTuple):
     """Q queries, prepared for a sieve by `codes`."""
 
     weights: NDArray[np.int16]  # (Q, features)
-    terms: Floats  # (Q, 10), as `codes.interval` takes them
+    terms: Floats  # (Q, 10): the `middle` and then the `margin` that `codes.interval` takes
 
 
 class Sifted(NamedTuple):
-    """What a sieve makes of a scan. `above` and the pairs say nothing of the queries that gave up."""
+    answers: Ints  # as the table's method gives them, but for the queries that gave up
+    gave_up: Ints  # the queries that left too many rows in doubt: their counts mean nothing, and their keys are NONE
 
-    above: Ints  # (Q,): the rows that are surely above a query's high threshold
-    owners: Ints  # the (query, row) pairs that are neither that nor surely below the low one, sorted
-    ids: Ints
-    gave_up: Ints  # the queries that left too many pairs
 
-    @staticmethod
-    def of(above: Ints, pairs: Ints, gave_up: NDArray[np.bool_]) -> "Sifted":
-        """From pairs as (query << 32 | row) in any order, and a flag for each query."""
-        pairs = np.sort(pairs[~gave_up[pairs >> 32]])
-        return Sifted(above, pairs >> 32, pairs & 0xFFFFFFFF, np.flatnonzero(gave_up))
+class Sifter(Protocol):
+    """Queries at a sieve. It scores only the pairs that `codes.interval` leaves in doubt, of at least one row."""
+
+    def count(self, rows: range, thresholds: Floats) -> Sifted:
+        """As `Table.count`."""
+
+    def best(self, rows: range, k: int, floors: Ints, excluded: Lists) -> Sifted:
+        """As `Table.best`. An empty floor unpacks to NaN, which settles no row."""
 
 
 class Sieve(Protocol):
@@ -108,8 +108,8 @@ class Sieve(Protocol):
     def write(self, first: int, codes: NDArray[np.int8], terms: Floats, /) -> None:
         """Set the rows from `first` on: a multiple of SIEVE_ROWS of them, or all that remain."""
 
-    def sift(self, probes: Probes, rows: range, lows: Floats, highs: Floats) -> Sifted:
-        """Compare each pair's `codes.interval` with its query's two thresholds."""
+    def load(self, queries: Queries, probes: Probes) -> Sifter:
+        """Make at least one query ready for any number of scans."""
 
 
 class Table(Protocol):

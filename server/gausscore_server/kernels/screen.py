@@ -10,19 +10,10 @@ import numpy as np
 
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.codes import Codebook
-from gausscore_server.kernels.interface import (
-    SIEVE_ROWS,
-    Floats,
-    Ints,
-    Lists,
-    Probes,
-    Queries,
-    Sieve,
-    Sifted,
-    Table,
-)
+from gausscore_server.kernels.interface import SIEVE_ROWS, Floats, Ints, Lists, Queries, Sieve, Sifter, Table
 
 _SAMPLE_ROWS = 4096
+_MOVED_AT_ONCE = 1 << 18  # values; on a GPU, each move waits for the scans ahead of it
 _ENCODED_AT_ONCE = 1 << 15  # values; their features stay in the cache
 _SEED_ROWS = 400  # for each of k answers: the rows scanned directly to find a first threshold
 
@@ -32,17 +23,12 @@ class Screen:
 
     def __init__(self, table: Table, codebook: Codebook, sieve: Sieve) -> None:
         self._table, self._codebook, self._sieve = table, codebook, sieve
-        self._probed: list[tuple[Queries, Probes]] = []
+        self._loaded: list[tuple[Queries, Sifter]] = []
 
     def count(self, queries: Queries, rows: range, thresholds: Floats) -> Ints:
         """As `Table.count`."""
-        sifted = self._sieve.sift(self._probes(queries), rows, thresholds, thresholds)
-        scores, bars = self._table.score_pairs(queries, sifted.owners, sifted.ids), thresholds[sifted.owners]
-        counts = np.stack(
-            [np.bincount(sifted.owners[hit], minlength=len(thresholds)) for hit in (scores > bars, scores == bars)], 1
-        )
-        counts[:, 0] += sifted.above
-        if len(rest := sifted.gave_up):
+        counts, rest = self._sifter(queries).count(rows, thresholds)
+        if len(rest):
             counts[rest] = self._table.count(queries.take(rest), rows, thresholds[rest])
         return counts
 
@@ -54,43 +40,35 @@ class Screen:
             if not (rows := rows[_SEED_ROWS * k :]):
                 return found[0]
             floors = np.maximum(floors, np.sort(found[0])[:, -k]) if found[0].shape[1] >= k else floors
-        lows = keys.unpack(floors)[0]  # NaN for an empty place, which no interval settles
-        sifted = self._sieve.sift(self._probes(queries), rows, lows, np.full(len(lows), np.inf, np.float32))
-        found.append(self._rescore(queries, sifted, floors, excluded))
-        if len(rest := sifted.gave_up):
+        sifted, rest = self._sifter(queries).best(rows, k, floors, excluded)
+        found.append(sifted)
+        if len(rest):
             direct = self._table.best(queries.take(rest), rows, k, floors[rest], excluded.select(rest))
             found.append(np.full((len(floors), direct.shape[1]), keys.NONE))
             found[-1][rest] = direct
         return np.concatenate(found, axis=1)
 
-    def _rescore(self, queries: Queries, sifted: Sifted, floors: Ints, excluded: Lists) -> Ints:
-        scores = self._table.score_pairs(queries, sifted.owners, sifted.ids)
-        packed = keys.pack(scores.view(np.int32).astype(np.int64), sifted.ids)
-        kept = np.flatnonzero((packed > floors[sifted.owners]) & ~excluded.holds(sifted.owners, sifted.ids))
-        owners = sifted.owners[kept]
-        places = np.arange(len(kept)) - owners.searchsorted(owners)
-        found = np.full((len(floors), places.max(initial=-1) + 1), keys.NONE)
-        found[owners, places] = packed[kept]
-        return found
-
-    def _probes(self, queries: Queries) -> Probes:
+    def _sifter(self, queries: Queries) -> Sifter:
         """The same queries come back for each slice of their scan, in turn with those of a few other scans."""
-        probes = next((probes for known, probes in self._probed if known is queries), None)
-        if probes is None:
-            probes = self._codebook.probe(queries)
-            self._probed = [(queries, probes), *self._probed[:3]]
-        return probes
+        sifter = next((sifter for known, sifter in self._loaded if known is queries), None)
+        if sifter is None:
+            sifter = self._sieve.load(queries, self._codebook.probe(queries))
+            self._loaded = [(queries, sifter), *self._loaded[:3]]
+        return sifter
 
 
 def build_screen(table: Table, typical: Queries, wanted: Callable[[], object] = lambda: True) -> Screen | None:
     """Encode every row, for queries like `typical`, for as long as the screen is `wanted`."""
     count, dimension = table.shape
-    codebook = Codebook.fit(
-        typical, *table.gather(np.random.default_rng(0).integers(count, size=min(2 * count, _SAMPLE_ROWS)))
-    )
-    sieve, run = table.sieve(len(codebook.step)), max(1, _ENCODED_AT_ONCE // (dimension * SIEVE_ROWS)) * SIEVE_ROWS
+    sample = np.random.default_rng(0).choice(count, min(count, _SAMPLE_ROWS), replace=False)
+    codebook = Codebook.fit(typical, *table.gather(sample))
+    sieve, run = table.sieve(len(codebook.step)), max(1, _MOVED_AT_ONCE // (dimension * SIEVE_ROWS)) * SIEVE_ROWS
     for first in range(0, count, run):
         if not wanted():
             return None
-        sieve.write(first, *codebook.encode(*table.gather(np.arange(first, min(first + run, count)))))
+        mean, variance = table.gather(np.arange(first, min(first + run, count)))
+        pieces = -(-mean.size // _ENCODED_AT_ONCE)
+        encoded = map(codebook.encode, np.array_split(mean, pieces), np.array_split(variance, pieces))
+        codes, terms = zip(*encoded, strict=True)
+        sieve.write(first, np.vstack(codes), np.hstack(terms))
     return Screen(table, codebook, sieve)

@@ -12,7 +12,7 @@ from tempfile import NamedTemporaryFile
 import triton
 from triton.backends.compiler import GPUTarget
 
-from gausscore_server.kernels.cuda.scans import VARIANTS
+from gausscore_server.kernels.cuda.device import VARIANTS
 
 
 def dump(binary):
@@ -24,11 +24,13 @@ def dump(binary):
 
 
 def inner_loop(listing):
-    """The operations of the shortest loop that loads quads."""
+    """The operations of the shortest loop that loads quads or runs on tensor cores."""
     code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(.*?);", listing)]
     jumps = [(int(text.split()[-1], 16), at) for at, text in code if text.startswith("BRA")]
     loops = [[text.split()[0] for at, text in code if start <= at <= end] for start, end in jumps]
-    return min((loop for loop in loops if any(name.startswith("LDG.E.128") for name in loop)), key=len)
+    return min(
+        (loop for loop in loops if any(name.startswith(("LDG.E.128", "IMMA", "IGMMA")) for name in loop)), key=len
+    )
 
 
 def describe(binary):

@@ -14,6 +14,7 @@ from gausscore_server.kernels import keys
 from gausscore_server.kernels.arithmetic import DISTANCE, FRACTION, WEIGHTED
 from gausscore_server.kernels.devices import open_backend
 from gausscore_server.kernels.interface import MEAN, VARIANCE, Lists, Queries
+from gausscore_server.kernels.screen import build_screen
 
 device = pytest.importorskip("gausscore_server.kernels.cuda.device")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -42,6 +43,12 @@ def test_jobs_of_every_size_use_just_the_binaries_made_in_advance(monkeypatch):
         table.score_all(queries, ids)
         table.count(queries, range(1, rows + 1), queries.offset)
         table.best(queries, range(rows), k, np.full(count, keys.NONE), Lists.empty(count))
+    for form in (WEIGHTED, FRACTION, DISTANCE):
+        screen = build_screen(table, zero_queries(form, 1, 5, 16))
+        for count, rows in itertools.product([1, 16, 17, 100], [1, 2999]):
+            queries = zero_queries(form, count, 5, 16)
+            screen.count(queries, range(1, rows + 1), queries.offset)
+            screen.best(queries, range(rows), 3, np.zeros(count, np.int64), Lists.empty(count))
     assert launched == set(device.VARIANTS)
 
 

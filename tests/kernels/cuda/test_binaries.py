@@ -11,6 +11,7 @@ import pytest
 from gausscore_server.kernels.arithmetic import DISTANCE, FRACTION, WEIGHTED
 
 scans = pytest.importorskip("gausscore_server.kernels.cuda.scans")
+device = pytest.importorskip("gausscore_server.kernels.cuda.device")
 
 
 @pytest.fixture(scope="module", params=["80", "90"], ids="sm_{}".format)
@@ -21,11 +22,17 @@ def binaries(request):
 
 
 def test_every_variant_compiles_to_exact_unspecialised_and_tight_code(binaries):
-    assert len(binaries) == len(scans.VARIANTS)
+    assert len(binaries) == len(device.VARIANTS)
     for binary in binaries:
         # The assembler may fuse an addition or a product only where it names no rounding.
         exact = {f"{name}.rn.f32" for name in ("add", "sub", "mul", "fma", "sqrt")}
         assert set(binary["float_arithmetic"]) <= exact | {"rcp.approx.ftz.f32"}, binary
+        if binary["kernel"] == "sift":
+            # Asynchronous copies feed the tensor cores, and nothing spills.
+            assert {"IMMA", "IGMMA"} & set(binary["loop_operations"]), binary
+            assert "LDGSTS" in binary["loop_operations"], binary
+            assert binary["stack_bytes"] <= 64, binary
+            continue
         assert not binary["assumes_alignment"], binary
         # No spills, no shared memory and no barriers in the loop over dimensions.
         assert not {"LDL", "STL", "LDS", "STS", "BAR"} & set(binary["loop_operations"]), binary

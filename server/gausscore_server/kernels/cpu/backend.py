@@ -39,7 +39,7 @@ class CpuTable:
     def sieve(self, features: int) -> CpuSieve:
         if 2 * self.shape[0] * features > CpuBackend().memory()[1]:
             raise MemoryError
-        return CpuSieve(self.shape[0], features)
+        return CpuSieve(self, features)
 
     def gather(self, ids: Ints) -> tuple[Floats, Floats]:
         return self._parts[0].take(ids, 0), self._parts[1].take(ids, 0)

@@ -15,8 +15,10 @@ from gausscore_server.kernels.cuda import launches
 from gausscore_server.kernels.cuda.device import Device, Gpu, Interpreter, upload
 from gausscore_server.kernels.cuda.jit import INTERPRETED
 from gausscore_server.kernels.cuda.launches import Scan, listed
+from gausscore_server.kernels.cuda.sieve import CudaSieve
 from gausscore_server.kernels.cuda.tiles import QUAD
 from gausscore_server.kernels.interface import MEAN, VARIANCE, Floats, Ints, Lists, Queries, Rows
+from gausscore_server.kernels.screen import build_screen
 
 _STAGED_FLOATS = 2**22  # written at a time
 
@@ -54,6 +56,9 @@ class CudaTable:
         with self._device.loading():
             table._cells[:, : self.shape[0]] = self._cells
         return table
+
+    def sieve(self, features: int) -> CudaSieve:
+        return CudaSieve(self._device, self._cells, features)
 
     def gather(self, ids: Ints) -> tuple[Floats, Floats]:
         with self._device.scanning():
@@ -126,5 +131,8 @@ class CudaBackend:
         table, ones = self.wrap(*np.ones((2, 4096, 1), np.float32)), np.ones((1, 1), np.float32)
         for count in (1, table.slice_queries):  # torch picks its way of selecting by the shape
             queries = Queries(DISTANCE, 1.0, ones, ones, ones, ones[0], np.array([16])).take(np.zeros(count, np.int64))
-            table.best(queries, range(table.shape[0]), 10, np.full(count, keys.NONE), Lists.empty(count))
+            question = (queries, range(table.shape[0]), 10, np.full(count, keys.NONE), Lists.empty(count))
+            table.best(*question)
+            if screen := build_screen(table, queries):
+                screen.best(*question)
             table.gather(np.arange(count))

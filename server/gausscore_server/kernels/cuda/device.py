@@ -12,11 +12,14 @@ import triton
 from numpy.typing import NDArray
 
 from gausscore.errors import InvalidArgument
-from gausscore_server.kernels.cuda.jit import Kernel, Tile
-from gausscore_server.kernels.cuda.scans import VARIANTS
+from gausscore_server.kernels.cuda import scans, sifts
+from gausscore_server.kernels.cuda.jit import ALIGNMENT, Kernel, Tile
 
-_ALIGNMENT = 16  # bytes, for the kernels' widest load
-_TYPES = {np.dtype(np.float32): torch.float32, np.dtype(np.int64): torch.int64}
+VARIANTS = [*scans.VARIANTS, *sifts.VARIANTS]
+"""Every binary that a GPU needs."""
+
+_ALIGNMENT: int = ALIGNMENT.value
+_TYPES = {np.dtype(np.float32): torch.float32, np.dtype(np.int64): torch.int64, np.dtype(np.int8): torch.int8}
 _PROCESSOR_TERMS = 60_000_000  # in two milliseconds: 128 lanes at 1.7 GHz, and 7 instructions a term
 
 
@@ -42,7 +45,7 @@ class Device(Protocol):
 
 
 def upload(device: Device, *arrays: NDArray[Any]) -> list[torch.Tensor]:
-    """Flat copies of float32 and int64 arrays on the device, made by one transfer that the caller does not wait for."""
+    """Flat copies of arrays on the device, made by one transfer that the caller does not wait for."""
     starts = [0, *accumulate(array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays)]
     places = [slice(start, start + array.nbytes) for start, array in zip(starts, arrays, strict=False)]
     staged = torch.empty(

@@ -1,7 +1,7 @@
 """How this package compiles with Triton: ahead of use, for declared types, with no contraction.
 
 Triton's usual launch picks a binary by the values and alignments of its arguments, and compiles when it
-meets new ones. Here a launch goes straight to a binary that assumes nothing of either.
+meets new ones. Here a launch goes straight to a binary that assumes only what its parameters' types say.
 """
 
 import threading
@@ -17,9 +17,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 WARPS = 4
+ALIGNMENT = tl.constexpr(16)  # bytes, for the widest load
 
 FloatPointer: Any = tl.pointer_type(tl.float32)
 IntPointer: Any = tl.pointer_type(tl.int64)
+WordPointer: Any = tl.pointer_type(tl.int32)
+BytePointer: Any = tl.pointer_type(tl.int8)
+"""To a multiple of ALIGNMENT, so that operands reach the tensor cores by asynchronous copies."""
 
 _interpreter = threading.Lock()  # it keeps the running program's state in globals
 
@@ -40,6 +44,10 @@ class Tile(NamedTuple):
     def rows(self) -> int:
         return self.layers * self.lanes
 
+    def programs(self, queries: int, rows: int) -> int:
+        """How many tiles cover a job."""
+        return -(-queries // self.queries) * -(-rows // self.rows)
+
 
 def inline(function: Function) -> Function:
     """Compile a function into each kernel that calls it.
@@ -47,6 +55,15 @@ def inline(function: Function) -> Function:
     The interpreter runs plain functions just as well, and would spend a millisecond on entering a wrapped one.
     """
     return function if INTERPRETED else cast(Function, triton.jit(function))
+
+
+@inline
+def loop_bound(count: tl.tensor) -> tl.tensor:
+    """For `range`: only a `for` loop is pipelined, and Triton 3.6 cannot interpret one over a tensor."""
+    if INTERPRETED:
+        return count.handle.data.item()
+    else:
+        return count
 
 
 class Kernel:
@@ -60,7 +77,9 @@ class Kernel:
     def compile(self, form: int, tile: Tile, target: Any) -> Any:
         """The binary for a GPU architecture, from Triton's disk cache if it is there."""
         constants = dict(zip(list(self._types)[-1 - len(tile) :], (form, *tile), strict=True))
-        source = ASTSource(self._function, self._types, constants)
+        hint = [["tt.divisibility", ALIGNMENT.value]]
+        aligned = {(place,): hint for place, declared in enumerate(self._types.values()) if declared == "*i8"}
+        source = ASTSource(self._function, self._types, constants, aligned)
         return triton.compile(source, target, {"num_warps": WARPS, "enable_fp_fusion": False})
 
     def interpret(self, programs: int, *arguments: Any) -> None:

@@ -25,7 +25,7 @@ def listed(rows: Rows) -> Ints:
     return np.zeros(1, np.int64) if isinstance(rows, range) else rows
 
 
-def _quads(queries: Queries) -> Floats:
+def as_quads(queries: Queries) -> Floats:
     """The queries as `tiles` reads them. Against a table's zeros, what fills the last quad changes no sum."""
     count, dimension = queries.mean.shape
     padded = np.empty((count, 3, dimension + -dimension % QUAD), np.float32)
@@ -37,14 +37,14 @@ def _quads(queries: Queries) -> Floats:
 
 def _send(device: Device, cells: torch.Tensor, queries: Queries, group: int, *arrays: NDArray[Any]) -> list[Any]:
     """The arguments that every kernel begins with, as a tuple, then `arrays` on the device."""
-    operands, offsets, *sent = upload(device, _quads(queries), queries.offset, *arrays)
+    operands, offsets, *sent = upload(device, as_quads(queries), queries.offset, *arrays)
     quads, height = cells.shape[:2]
     return [(cells, height, quads, operands, offsets, float(queries.factor), group, len(queries.offset)), *sent]
 
 
 def _launch_pairs(device: Device, kernel: Kernel, form: int, size: int, *arguments: Any) -> None:
     tile = device.fit(scans.PAIRS, 1, size)
-    device.launch(kernel, form, tile, -(-size // tile.rows), *arguments, size)
+    device.launch(kernel, form, tile, tile.programs(1, size), *arguments, size)
 
 
 def pairs(device: Device, cells: torch.Tensor, queries: Queries, group: int, owners: Ints, ids: Ints) -> Floats:
@@ -102,6 +102,6 @@ class Scan:
 
     def _launch(self, leading: tuple[Any, ...], reduction: Any, *trailing: Any) -> None:
         """Run `scan`. An array that this reduction never touches may be any of the right type."""
-        programs = self._width // self._tile.queries * -(-len(self._rows) // self._tile.rows)
+        programs = self._tile.programs(self._width, len(self._rows))
         arguments = (*leading, self._count, reduction.value, *trailing)
         self._device.launch(scans.scan, self._queries.form, self._tile, programs, *arguments)

@@ -21,7 +21,7 @@ LISTED = tl.constexpr(-1)
 """In place of a run's first row: the rows are a list of ids."""
 BLOCK = tl.constexpr(32)
 """Bins come in blocks, from which the compiler learns that neighbouring rows have neighbouring bins."""
-_NONE = tl.constexpr(keys.NONE)
+NONE = tl.constexpr(keys.NONE)
 
 WIDE = Tile(layers=4, queries=16, lanes=64, careful=False)  # 4 rows × 8 queries a thread, for speed of arithmetic
 NARROW = Tile(layers=2, queries=1, lanes=128)  # few registers, so that many loads are in flight
@@ -50,7 +50,7 @@ def _rows(ids: tl.tensor, first: tl.tensor, places: tl.tensor) -> tl.tensor:
 
 
 @inline
-def _keys(
+def allowed_keys(
     scores: tl.tensor, rows: tl.tensor, owners: tl.tensor, real: tl.tensor, limits: tl.tensor, excluded: tl.tensor
 ) -> tl.tensor:
     """The keys of real pairs that pass their query's floor and a binary search of its excluded ids; else NONE.
@@ -69,7 +69,7 @@ def _keys(
         unknown //= 2
     allowed = tl.load(before + passed, mask=passed > 0, other=-1).to(tl.int32) != rows
     key = _pack(as_bits(scores).to(tl.int64), rows)
-    return tl.where(real & allowed & (key > tl.load(limit)), key, _NONE)
+    return tl.where(real & allowed & (key > tl.load(limit)), key, NONE)
 
 
 @Kernel
@@ -117,10 +117,10 @@ def scan(
         tl.atomic_add(tally + 2 * owners, votes & 0xFFFF, sem="relaxed")
         tl.atomic_add(tally + 2 * owners + 1, votes >> 16, mask=votes > 0xFFFF, sem="relaxed")
     else:
-        key = _keys(tile, rows, owners, real, limits, excluded)
+        key = allowed_keys(tile, rows, owners, real, limits, excluded)
         bins = blocks * BLOCK
         slots = tally + owners * bins + places % bins
-        tl.atomic_max(slots, key, mask=key != _NONE, sem="relaxed")
+        tl.atomic_max(slots, key, mask=key != NONE, sem="relaxed")
 
 
 @Kernel
@@ -155,14 +155,14 @@ def rescan(
     slots, inside, nearest = _places(tl.program_id(0), size, LAYERS, LANES)
     chosen = nearest // depth
     places = tl.load(best_bins + chosen) + slots % depth * bins
-    real = inside & (places < count) & (tl.load(best_keys + chosen) != _NONE)
-    key = tl.full(slots.shape, _NONE, tl.int64)
+    real = inside & (places < count) & (tl.load(best_keys + chosen) != NONE)
+    key = tl.full(slots.shape, NONE, tl.int64)
     if tl.max(real.to(tl.int32)) > 0:  # once floors are high, most bins are empty
         rows, owners = _rows(ids, first, tl.where(real, places, 0)), chosen // k
         tile = score_tile(
             FORM, CAREFUL, (cells, height, quads), (operands, offsets, factor, group, width), rows, owners
         )
-        key = _keys(tile, rows, owners, real, limits, excluded)
+        key = allowed_keys(tile, rows, owners, real, limits, excluded)
     tl.store(found + slots, key, mask=inside)
 
 
@@ -198,4 +198,3 @@ VARIANTS = [
     for kernel, tile in ((scan, WIDE), (scan, NARROW), (rescan, PAIRS), (score_pairs, PAIRS))
     for form in (WEIGHTED, FRACTION, DISTANCE)
 ]
-"""Every binary that a GPU needs."""

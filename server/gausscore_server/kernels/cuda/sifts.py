@@ -1,0 +1,181 @@
+"""The screen's CUDA kernels: `sift` marks the pairs that their intervals leave in doubt, and `settle` scores them.
+
+The marks are a bit for each pair, in words of 32 rows, and never leave the device. Tensor cores multiply
+bytes alone, so a probe's weights come as 128·high + low, and a tile takes two products with the same codes.
+
+Loads need no masks: lanes past the last query repeat it, and the sieve has a tile of spare rows.
+"""
+
+from types import FunctionType
+
+import triton.language as tl
+
+from gausscore_server.kernels import codes
+from gausscore_server.kernels.arithmetic import DISTANCE, FRACTION, WEIGHTED
+from gausscore_server.kernels.cuda.jit import (
+    ALIGNMENT,
+    INTERPRETED,
+    BytePointer,
+    FloatPointer,
+    IntPointer,
+    Kernel,
+    Tile,
+    WordPointer,
+    inline,
+    loop_bound,
+)
+from gausscore_server.kernels.cuda.scans import COUNTS, NONE, PAIRS, allowed_keys
+from gausscore_server.kernels.cuda.tiles import as_bits, fma, score_tile
+
+WORD = tl.constexpr(32)
+DEPTH = tl.constexpr(64)
+"""Features in a step of the product. Past a row's end come the next row's codes, which meet weights of zero."""
+ABOVE, TIED, DOUBTFUL, FOUND, TALLIES = map(tl.constexpr, range(5))
+"""The columns of `tally`, which has a row for each query."""
+ANY_FORM = WEIGHTED  # `sift` is the same for all
+
+MANY = Tile(layers=1, queries=64, lanes=128)
+FEW = Tile(layers=1, queries=16, lanes=128)  # the least that a tensor core takes; memory sets the pace
+
+_interval = inline(FunctionType(codes.interval.__code__, {"__name__": codes.__name__, "Any": tl.tensor}))
+
+
+@inline
+def _load(at: tl.tensor) -> tl.tensor:
+    """With `tl.load`, Triton would move a whole tile out of the tensor cores' layout to meet the values."""
+    if INTERPRETED:
+        return tl.load(at)
+    else:
+        return tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=f,l", [at.to(tl.int64)], tl.float32, True, 1)
+
+
+@inline
+def _five(at: tl.tensor) -> tl.tuple:
+    return _load(at), _load(at + 1), _load(at + 2), _load(at + 3), _load(at + 4)
+
+
+@inline
+def _words(flags: tl.tensor, QUERIES: tl.constexpr, LANES: tl.constexpr) -> tl.tensor:
+    bits = tl.where(flags, 1 << tl.arange(0, LANES)[None, :] % WORD, 0)
+    return tl.sum(tl.reshape(bits, (QUERIES, LANES // WORD, WORD)), 2)
+
+
+@inline
+def _add_bits(totals: tl.tensor, words: tl.tensor) -> None:
+    """Add to each query's total the number of ones in its words."""
+    twos = words - (words >> 1 & 0x55555555)
+    fours = (twos & 0x33333333) + (twos >> 2 & 0x33333333)
+    ones = tl.sum(((fours + (fours >> 4)) & 0x0F0F0F0F) * 0x01010101 >> 24, 1, keep_dims=True)
+    tl.atomic_add(totals, ones, mask=ones > 0, sem="relaxed")
+
+
+@Kernel
+def sift(
+    row_codes: BytePointer,
+    row_terms: FloatPointer,
+    pitch: tl.int32,
+    weights: BytePointer,
+    probe_terms: FloatPointer,
+    width: tl.int32,
+    steps: tl.int32,
+    bars: FloatPointer,
+    first: tl.int32,
+    count: tl.int32,
+    marks: WordPointer,
+    words: tl.int32,
+    tally: IntPointer,
+    FORM: tl.constexpr,
+    LAYERS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    LANES: tl.constexpr,
+    CAREFUL: tl.constexpr,
+) -> None:
+    """Tally the rows surely ABOVE a query's high bar; mark and tally as DOUBTFUL the rest, unless surely below its low.
+
+    `row_codes` is (rows, pitch · ALIGNMENT) and `row_terms` (rows, 5); `weights` is (width, 2, steps · DEPTH),
+    `probe_terms` (width, 10) and `bars` (2, width); `marks` is (width, words).
+    """
+    query_tiles = (width + QUERIES - 1) // QUERIES  # programs that run together share their rows
+    tile = tl.program_id(0) // query_tiles
+    asked = tl.program_id(0) % query_tiles * QUERIES + tl.arange(0, QUERIES)[:, None]
+    owners = tl.minimum(asked, width - 1)
+    rows = first.to(tl.int64) + tile * LANES + tl.arange(0, LANES)[None, :]
+
+    code = row_codes + rows * (pitch * ALIGNMENT) + tl.arange(0, DEPTH)[:, None]
+    weight = weights + owners * (2 * steps * DEPTH) + tl.arange(0, DEPTH)[None, :]
+    high, low = tl.full((QUERIES, LANES), 0, tl.int32), tl.full((QUERIES, LANES), 0, tl.int32)
+    for step in range(loop_bound(steps)):
+        some = tl.load(code + step * DEPTH)
+        high = tl.dot(tl.load(weight + step * DEPTH), some, high, out_dtype=tl.int32)
+        low = tl.dot(tl.load(weight + (steps + step) * DEPTH), some, low, out_dtype=tl.int32)
+
+    dot, probe = ((high << 7) + low).to(tl.float32), probe_terms + owners * 10
+    lower, upper = _interval(fma, dot, _five(row_terms + rows * 5), _five(probe), _five(probe + 5))
+    above = _words(lower > _load(bars + width + owners), QUERIES, LANES)
+    below = _words(upper < _load(bars + owners), QUERIES, LANES)
+
+    slots = tile * (LANES // WORD) + tl.arange(0, LANES // WORD)[None, :]
+    inside, left = (asked < width) & (slots < words), count - slots * WORD
+    real = tl.where(inside, tl.where(left < WORD, (1 << left % WORD) - 1, -1), 0)
+    doubtful = real & ~(above | below)
+    tl.store(marks + owners.to(tl.int64) * words + slots, doubtful, mask=inside)
+    _add_bits(tally + owners * TALLIES + ABOVE, real & above)
+    _add_bits(tally + owners * TALLIES + DOUBTFUL, doubtful)
+
+
+@Kernel
+def settle(
+    cells: FloatPointer,
+    height: tl.int32,
+    quads: tl.int32,
+    operands: FloatPointer,
+    offsets: FloatPointer,
+    factor: tl.float32,
+    groups: IntPointer,
+    width: tl.int32,
+    bars: FloatPointer,
+    first: tl.int32,
+    marks: WordPointer,
+    words: tl.int32,
+    tally: IntPointer,
+    most: tl.int32,
+    reduction: tl.int32,
+    limits: IntPointer,
+    excluded: IntPointer,
+    found: IntPointer,
+    FORM: tl.constexpr,
+    LAYERS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    LANES: tl.constexpr,
+    CAREFUL: tl.constexpr,
+) -> None:
+    """Score the marked pairs of each query that has at `most` so many. A lane takes a word, one mark at a time.
+
+    COUNTS tallies the scores ABOVE the query's bar and TIED with it. BEST appends keys to `found`, (width, most).
+    """
+    query_tiles = (width + QUERIES - 1) // QUERIES
+    asked = (tl.program_id(0) % query_tiles).to(tl.int64) * QUERIES + tl.arange(0, QUERIES)[:, None]
+    slots = tl.program_id(0) // query_tiles * LANES + tl.arange(0, LANES)[None, :]
+    owners = tl.minimum(asked, width - 1)
+    own_tally = tally + owners * TALLIES
+    going = (asked < width) & (tl.load(own_tally + DOUBTFUL) <= most)
+    word = tl.load(marks + owners * words + slots, mask=going & (slots < words), other=0)
+    queries = operands, offsets, factor, tl.min(tl.load(groups + owners)).to(tl.int32), width
+    while tl.max((word != 0).to(tl.int32)) > 0:
+        real, lowest = word != 0, word & -word
+        bit = (as_bits(lowest.to(tl.float32)) >> 23 & 0xFF) - 127
+        rows = first + tl.where(real, slots * WORD + bit, 0)
+        scores = score_tile(FORM, CAREFUL, (cells, height, quads), queries, rows, owners)
+        tallies = tl.broadcast_to(own_tally, (QUERIES, LANES))
+        if reduction == COUNTS:
+            bar = tl.load(bars + owners)
+            tl.atomic_add(tallies + tl.where(scores > bar, ABOVE, TIED), 1, mask=real & (scores >= bar), sem="relaxed")
+        else:
+            key = allowed_keys(scores, rows, owners, real, limits, excluded)
+            place = tl.atomic_add(tallies + FOUND, 1, mask=key != NONE, sem="relaxed")
+            tl.store(found + owners * most + place, key, mask=key != NONE)
+        word ^= lowest
+
+
+VARIANTS = [(sift, ANY_FORM, MANY), (sift, ANY_FORM, FEW)]
+VARIANTS += [(settle, form, PAIRS) for form in (WEIGHTED, FRACTION, DISTANCE)]
