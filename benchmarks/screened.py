@@ -1,0 +1,74 @@
+"""Screened scans beside the direct kernel, with identical answers checked. `exact` has the evaluation beside PyKEEN."""
+
+import time
+
+import numpy as np
+
+from benchmarks import peers, trained
+from benchmarks.measure import best_of, compare, has_wn18rr, heading, skip
+from benchmarks.tables import Scan, random_model
+from gausscore import Gaussian
+from gausscore_server.kernels.devices import has_gpu
+from gausscore_server.kernels.screened import screened
+
+
+def with_screen(scan):
+    """The scan's table as a server holds it, once enough queries have come for its screen to be built."""
+    table = screened(scan.table, scan.prepare())
+    scan.first(16, table).top_10()
+    while table.screen is None:
+        time.sleep(0.05)
+    return table
+
+
+def beside_direct(name, scan, cases):
+    table = with_screen(scan)
+    for count, call, target in cases:
+        repeats = 3 if count > 16 else 15
+        (direct, theirs), (ours, answers) = (
+            best_of(getattr(scan.first(count, each), call), repeats) for each in (scan.table, table)
+        )
+        assert np.array_equal(answers, theirs)
+        work = f"{scan.device}: {call.replace('_', ' ')}, {count:,} × {table.shape[0]:,} × {table.shape[1]}, {name}"
+        compare(work, ours, "direct", direct, target)
+
+
+def beside_peers(scan):
+    ours = scan.first(1024, with_screen(scan))
+    for call, peer in ((ours.ranks, peers.compiled_ranks), (ours.top_10, peers.compiled_top_10)):
+        work, seconds = f"cuda: {call.__name__.replace('_', ' ')}, 1,024 × 1,000,000 × 128", best_of(call)[0]
+        compare(work, seconds, "torch.compile", best_of(peer(scan))[0], 8)
+        if call == ours.ranks:
+            compare(work, seconds, "PyKEEN", best_of(peers.pykeen_ranks(scan, batch=4), repeats=1)[0], 200)
+
+
+def scan_of(similarity, model, device="cpu"):
+    entities, relations, triples = model
+    return Scan(similarity, entities, relations, 1024, device, triples)
+
+
+def hostile():
+    """Variances over eight decades, in no pattern, leave the intervals too wide to settle anything."""
+    entities, relations = random_model(300_000, 64)
+    variance = 10 ** np.random.default_rng(0).uniform(-4, 4, entities.mean.shape).astype(np.float32)
+    return Gaussian(entities.mean, variance), relations, None
+
+
+if __name__ == "__main__":
+    heading("Screened")
+    usual = [(256, "top_10", 2), (1, "top_10", 2), (256, "ranks", None)]
+    for similarity in ("kl", "expected_likelihood"):
+        beside_direct(
+            f"trained, {similarity}", scan_of(similarity, trained.synthetic(similarity, 1_000_000, 64)), usual
+        )
+    if has_wn18rr("the enlarged WN18RR model"):
+        beside_direct("WN18RR's model enlarged, kl", scan_of("kl", trained.enlarged_wn18rr(25)), usual)
+    beside_direct(
+        "made to defeat the screen", scan_of("expected_likelihood", hostile()), [(*case[:2], 0.91) for case in usual]
+    )
+    if has_gpu():
+        large = scan_of("kl", trained.synthetic("kl", 1_000_000, 128), "cuda")
+        beside_direct("trained, kl", large, [(1, "top_10", 2), (1024, "top_10", None), (1024, "ranks", None)])
+        beside_peers(large)
+    else:
+        skip("the GPU's targets", "there is no GPU")
