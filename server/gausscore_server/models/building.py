@@ -100,7 +100,7 @@ class Builder:
         self.counts = self.shapes["entities"][0], self.shapes.get("relations", (0,))[0] // settings.rows_a_relation
 
     @cached_property
-    def _surveys(self) -> dict[str, Survey]:
+    def surveys(self) -> dict[str, Survey]:
         return {table: Survey.blank(*shape) for table, shape in self.shapes.items()}
 
     @property
@@ -116,7 +116,7 @@ class Builder:
         if column.name not in ("mean", "variance"):
             values = to_variance(values, column.name, column.stored_dtype, column.field, rows.start)
         served = check_rows(self.settings, self.shapes, column, values, rows.start)
-        self._surveys[column.table].record(column.part, rows.start, served)
+        self.surveys[column.table].record(column.part, rows.start, served)
         if self.tables:
             self.tables[column.table].write(column.part, rows, served)
         return values.astype(column.stored_dtype, copy=False)
@@ -127,7 +127,7 @@ class Builder:
         relations = _vocabulary("relation", self.counts[1], relation_labels)
         if not isinstance(known, Known):
             known = Known(resolve_triples(known, entities, relations, "known")[0])
-        catalogue = Catalogue(self.settings, entities, relations, known, self._surveys)
+        catalogue = Catalogue(self.settings, entities, relations, known, self.surveys)
         catalogue.check_scores_are_finite()
         return catalogue
 

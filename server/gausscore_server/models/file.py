@@ -4,7 +4,7 @@ import contextlib
 import errno
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from gausscore_server.kernels.interface import MEAN, VARIANCE
 from gausscore_server.models.building import NO_TRIPLES, Builder, Column
 from gausscore_server.models.labels import Labels
 from gausscore_server.models.model import Catalogue, Model, Settings
+from gausscore_server.models.survey import Survey
 from gausscore_server.models.tensor_file import StoredTensor, TensorWriter, read_header
 from gausscore_server.ops.gaussians import Array
 
@@ -34,6 +35,14 @@ class Sliceable(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
     def __getitem__(self, rows: slice, /) -> Array: ...
+
+
+@runtime_checkable
+class ReadsFiles(Protocol):
+    """A table whose rows lie in other processes, and so had better not pass through this one."""
+
+    def read(self, path: Path, settings: Settings, column: Column, survey: Survey) -> None:
+        """Do for a whole column of a model file what `Builder.add` does for a block."""
 
 
 class ModelWriter(TensorWriter):
@@ -79,11 +88,10 @@ def columns_of(tensors: Mapping[str, Sliceable]) -> list[Column]:
     ]
 
 
-def _feed(builder: Builder, tensors: Mapping[str, Sliceable]) -> Iterator[tuple[Column, Array]]:
-    for column in builder.columns:
-        tensor = tensors[TENSORS[column.table, column.part]]
-        for rows in builder.blocks(column):
-            yield column, builder.add(column, rows, tensor[rows.start : rows.stop])
+def _feed(builder: Builder, column: Column, tensors: Mapping[str, Sliceable]) -> Iterator[Array]:
+    tensor = tensors[TENSORS[column.table, column.part]]
+    for rows in builder.blocks(column):
+        yield builder.add(column, rows, tensor[rows.start : rows.stop])
 
 
 def save_model(
@@ -101,8 +109,9 @@ def save_model(
         for field, texts in (("entity_labels", entity_labels), ("relation_labels", relation_labels))
     ]
     with disk_errors(f"write {path}"), contextlib.closing(ModelWriter(path)) as writer:
-        for column, rows in _feed(builder, tensors):
-            writer.add(column, rows)
+        for column in builder.columns:
+            for rows in _feed(builder, column, tensors):
+                writer.add(column, rows)
         catalogue = builder.finish(labels[0], labels[1], known)
         writer.finish(catalogue)
         writer.publish()
@@ -116,8 +125,12 @@ def load_model(path: Path, allocate: Callable[[Builder], object]) -> Model:
             metadata, tensors = read_header(file)
             builder = Builder(_read_settings(metadata), columns_of(tensors))
             allocate(builder)
-            for _ in _feed(builder, tensors):
-                pass
+            for column in builder.columns:
+                if isinstance(table := builder.tables.get(column.table), ReadsFiles):
+                    table.read(path, builder.settings, column, builder.surveys[column.table])
+                else:
+                    for _ in _feed(builder, column, tensors):
+                        pass
             known = tensors["known"][:] if "known" in tensors else NO_TRIPLES
             catalogue = builder.finish(_read_labels(tensors, "entity"), _read_labels(tensors, "relation"), known)
         if catalogue.version != metadata.get("version"):
