@@ -1,0 +1,97 @@
+"""Values as bytes between two ranks: a JSON outline, then the arrays that it points to. Nothing is pickled.
+
+| length of all | length of the outline | outline | array | array | …
+"""
+
+import json
+import math
+import struct
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gausscore_server.kernels.interface import Lists, Queries
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+FRAME_BYTES = 4096
+"""The shortest message. It holds one query of up to about 300 dimensions, or its best 400 answers."""
+_LENGTHS = struct.Struct("<QQ")
+_ALIGNMENT = 16
+_RECORDS: dict[str, Any] = {"Queries": Queries, "Lists": Lists}
+_REMEMBERED = 16
+
+
+def length(frame: Bytes) -> int:
+    """The length of the message that starts with this frame."""
+    return int(_LENGTHS.unpack_from(frame.data)[0])
+
+
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+class Codec:
+    """One end of a conversation, whose messages the other end must read in order.
+
+    Both ends remember the latest queries and lists, so these travel once for a scan, not with each of its slices.
+    """
+
+    def __init__(self) -> None:
+        self._recent: list[Any] = []
+
+    def write(self, value: Any) -> Bytes:
+        """Tuples are read back as lists."""
+        arrays: list[tuple[int, NDArray[Any]]] = []
+        size = 0
+
+        def outline(value: Any) -> Any:
+            nonlocal size
+            if isinstance(value, np.ndarray):
+                arrays.append((size, value))
+                size += _aligned(value.nbytes)
+                return {"array": [value.dtype.str, value.shape, arrays[-1][0]]}
+            if isinstance(value, Queries | Lists):
+                age = next((age for age, known in enumerate(self._recent) if known is value), None)
+                self._remember(value, age)
+                return {type(value).__name__: outline([*value])} if age is None else {"again": age}
+            if isinstance(value, range):
+                return {"range": [value.start, value.stop]}
+            if isinstance(value, tuple | list):
+                return [outline(each) for each in value]
+            return value.item() if isinstance(value, np.generic) else value
+
+        text = json.dumps(outline(value), separators=(",", ":")).encode()
+        start = _aligned(_LENGTHS.size + len(text))
+        message = np.zeros(max(FRAME_BYTES, start + size), np.uint8)
+        message.data[: _LENGTHS.size + len(text)] = _LENGTHS.pack(len(message), len(text)) + text
+        for offset, array in arrays:
+            _view(message[start:], array.dtype.str, array.shape, offset)[...] = array
+        return message
+
+    def read(self, message: Bytes) -> Any:
+        """The arrays are views of the message."""
+        end = _LENGTHS.size + _LENGTHS.unpack_from(message.data)[1]
+
+        def restore(outline: dict[str, Any]) -> Any:
+            ((kind, content),) = outline.items()
+            if kind == "array":
+                return _view(message[_aligned(end) :], *content)
+            if kind == "range":
+                return range(*content)
+            if kind == "again":
+                return self._remember(self._recent[content], content)
+            return self._remember(_RECORDS[kind](*content), None)
+
+        return json.loads(message[_LENGTHS.size : end].tobytes(), object_hook=restore)
+
+    def _remember(self, value: Any, age: int | None) -> Any:
+        if age is not None:
+            del self._recent[age]
+        self._recent = [value, *self._recent[: _REMEMBERED - 1]]
+        return value
+
+
+def _view(data: Bytes, dtype: str, shape: tuple[int, ...], offset: int) -> NDArray[Any]:
+    return data[offset : offset + math.prod(shape) * np.dtype(dtype).itemsize].view(dtype).reshape(shape)
