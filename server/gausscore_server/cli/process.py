@@ -10,17 +10,20 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 import threadpoolctl
 import uvloop
 from prometheus_client import start_http_server
 
-from gausscore_server.cli import logs
+from gausscore_server.cli import logs, ranks
 from gausscore_server.engine.telemetry import Telemetry
 from gausscore_server.kernels.cpu import cores
 from gausscore_server.rpc import tracing
 from gausscore_server.rpc.server import Config, serving
+from gausscore_server.shards.place import Place
 
 log = logging.getLogger(__name__)
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -29,18 +32,24 @@ _SLOW_START_SECONDS = 5.0
 _PAST_GRACE_SECONDS = 2.0
 
 
-def run(config: Config, metrics_port: int, otlp_endpoint: str) -> None:
+def run(config: Config, metrics_port: int, otlp_endpoint: str, rank_timeout_seconds: float) -> None:
     """Serve until a signal comes, then drain and end the process."""
     sys.setswitchinterval(_SWITCH_SECONDS)
+    telemetry = Telemetry()
+    if place := Place.find():
+        ranks.share_cores(place)
+        if place.rank:
+            ranks.follow(place, rank_timeout_seconds, config.device, config.grace_seconds + _PAST_GRACE_SECONDS)
+        config = replace(config, open_backend=partial(ranks.lead, place, rank_timeout_seconds, telemetry.registry))
     if "OMP_NUM_THREADS" not in os.environ:  # BLAS and torch would count the host's cores, not the container's
         os.environ["OMP_NUM_THREADS"] = str(cores.count())
         threadpoolctl.threadpool_limits(cores.count())
     flush = tracing.start(otlp_endpoint) if otlp_endpoint else None
-    uvloop.run(_serve(config, metrics_port, flush))
+    uvloop.run(_serve(config, telemetry, metrics_port, flush))
 
 
-async def _serve(config: Config, metrics_port: int, flush: Callable[[], object] | None) -> None:
-    loop, stop, telemetry = asyncio.get_running_loop(), asyncio.Event(), Telemetry()
+async def _serve(config: Config, telemetry: Telemetry, metrics_port: int, flush: Callable[[], object] | None) -> None:
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
     loop.set_exception_handler(logs.report_loop_error)
     loop.set_default_executor(ThreadPoolExecutor(min(32, cores.count() + 4), "gausscore-worker"))
     for number in _SIGNALS:

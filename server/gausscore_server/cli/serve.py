@@ -15,6 +15,7 @@ from gausscore_server.cli import logs
 from gausscore_server.engine.limits import Limits
 from gausscore_server.rpc.access import Access
 from gausscore_server.rpc.addresses import free_address
+from gausscore_server.shards.place import Place
 
 
 class Level(str, enum.Enum):
@@ -71,6 +72,9 @@ def serve(
             max=2e6,
         ),
     ] = 0,
+    rank_timeout_seconds: Annotated[
+        float, _option("Server", "rank-timeout-seconds", "Under torchrun: when a silent rank is lost.", min=1, max=1e6)
+    ] = 5,
     log_level: Annotated[
         Level, _option("Server", "log-level", "debug logs every call.", case_sensitive=False)
     ] = Level.info,
@@ -124,8 +128,9 @@ def serve(
     tokens = _tokens(query_token, query_token_file), _tokens(admin_token, admin_token_file)
     access = Access(*tokens, allow_anonymous, tls_certificate, tls_key, tls_client_ca)
     access.check_host(host := host.strip("[]"))
+    place = Place.find()
     for setting, number in {"--port": port, "--metrics-port": metrics_port, "--health-port": health_port}.items():
-        if number >= 0:
+        if number >= 0 and not (place and place.rank):  # of torchrun's ranks, only the first listens
             free_address(host, number, setting)
 
     from gausscore_server.cli import process  # only now, as importing the server may compile kernels
@@ -142,7 +147,7 @@ def serve(
         grace_seconds=grace_seconds,
         max_connection_seconds=max_connection_seconds,
     )
-    process.run(config, metrics_port, otlp_endpoint)
+    process.run(config, metrics_port, otlp_endpoint, rank_timeout_seconds)
 
 
 def _tokens(token: str, file: Path | None) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """The calls that describe, read back and delete models."""
 
+import asyncio
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,6 +16,7 @@ from gausscore_server.kernels.interface import MEAN, VARIANCE, Floats, Table
 from gausscore_server.models.building import blocks
 from gausscore_server.models.model import Settings, relation_rows
 from gausscore_server.rpc.exchange import Exchange
+from gausscore_server.shards.table import ShardedTable
 
 
 def describe(engine: Engine, resident: Resident) -> pb.ModelInfo:
@@ -75,7 +77,8 @@ async def get_embeddings(exchange: Exchange, request: pb.GetEmbeddingsRequest) -
         for part, values in model.gather(name, rows.ravel())._asdict().items():
             exchange.packer.put(getattr(response.gaussians, part), values.reshape(*rows.shape, model.dimension))
 
-    await exchange.aside(write, size)
+    waits = isinstance(model.tables[name], ShardedTable)  # for other ranks, however few the rows
+    await (asyncio.to_thread(write) if waits else exchange.aside(write, size))
     return response
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from gausscore_server.engine.engine import Engine
 from gausscore_server.engine.limits import Limits
 from gausscore_server.engine.telemetry import Telemetry
 from gausscore_server.kernels.devices import open_backend
+from gausscore_server.kernels.interface import Backend
 from gausscore_server.rpc.access import Access
 from gausscore_server.rpc.addresses import free_address
 from gausscore_server.rpc.health import Health
@@ -42,6 +43,7 @@ class Config:
     health_port: int = -1
     """A second port, with the health service alone and never with TLS, for probes; none, at -1."""
     device: str = "auto"
+    open_backend: Callable[[str], Backend] = open_backend
     folder: Path | None = None
     files: Mapping[str, Path] = field(default_factory=dict)
     """Model files to serve by name, which are neither watched nor changed."""
@@ -92,7 +94,8 @@ async def serving(config: Config, telemetry: Telemetry) -> AsyncIterator[str]:
             await start(probes)
         log.debug("listening", extra=addresses)
 
-        engine = Engine(await asyncio.to_thread(open_backend, config.device), config.limits, config.folder, telemetry)
+        backend = await asyncio.to_thread(config.open_backend, config.device)
+        engine = Engine(backend, config.limits, config.folder, telemetry)
         await stack.enter_async_context(engine.running())
         log.info("the kernels are checked", extra={"device": engine.backend.name})
         for name, path in config.files.items():

@@ -3,9 +3,6 @@
 import os
 from dataclasses import dataclass
 
-from gausscore.errors import InvalidArgument
-from gausscore_server.kernels.devices import has_gpu
-
 
 @dataclass(frozen=True)
 class Place:
@@ -26,14 +23,3 @@ class Place:
     @property
     def on_one_machine(self) -> bool:
         return self.local_size == self.size
-
-    def device(self, wanted: str) -> str:
-        """This rank's device, when every rank is asked for `wanted`."""
-        if wanted == "cuda" or (wanted == "auto" and has_gpu()):
-            return f"cuda:{self.local_rank}"
-        if wanted.startswith("cuda:") and self.local_size > 1:
-            raise InvalidArgument(
-                f"device is {wanted!r}, but each of this machine's {self.local_size} ranks needs a GPU of its own;"
-                " use cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES"
-            )
-        return wanted
