@@ -51,12 +51,12 @@ class ShardedTable:
     def read(self, path: Path, settings: Settings, column: Column, survey: Survey) -> None:
         """Have each rank read, check and survey its own pages of a model file's column."""
         source = (str(path.absolute()), astuple(settings), (column.table, column.part), self.shape)
-        pages = max(1, _READ_VALUES // (PAGE_ROWS * self.shape[1])) * self._shares[0].size
-        for run in parts(self.shape[0], pages * PAGE_ROWS):
-            surveyed = self._ask(LOADS, Shard.read, range(run.start, run.stop), lambda _, own: (own, *source))
-            for share, (digests, extents) in surveyed.items():
-                own = run.start // PAGE_ROWS + share.rank + share.size * np.arange(len(digests))
-                survey.digests[own, column.part], survey.extents[own, column.part] = digests, extents
+        step = max(1, _READ_VALUES // (PAGE_ROWS * self.shape[1])) * PAGE_ROWS * self._shares[0].size
+        for first in range(0, self.shape[0], step):
+            rows = range(first, min(first + step, self.shape[0]))
+            for share, (digests, extents) in self._ask(LOADS, Shard.read, rows, lambda _, own: (own, *source)).items():
+                pages = first // PAGE_ROWS + share.rank + share.size * np.arange(len(digests))
+                survey.digests[pages, column.part], survey.extents[pages, column.part] = digests, extents
 
     def copy(self, count: int) -> "ShardedTable":
         return self._allocate(count, self.shape[1], self)
