@@ -1,0 +1,100 @@
+"""Two and three ranks answer as one process does, bit for bit. That one is tested against the oracle."""
+
+import numpy as np
+import pytest
+
+from benchmarks import wn18rr as data
+from gausscore import Gaussian
+from tests import oracle
+from tests.callers import calling
+from tests.graphs import Graph
+
+GRAPHS = {
+    "fewer entities than ranks": {"entities": 1},
+    "a rank without rows": {"entities": 1025, "known": 300, "similarity": "expected_likelihood", "scale": -2.0},
+    "ties across ranks": {"entities": 9000, "twins": 8993, "dimension": 300, "known": 3000, "labelled": True},
+    "relations on several ranks": {"entities": 3500, "relations": 1100, "inverse_relations": True, "known": 3000},
+}
+
+
+def answers(model, counts):
+    """The outcome of each kind of call, as arrays."""
+    random = np.random.default_rng(0)
+    triples = random.integers(counts, size=(70, 3))
+    heads, relations, tails = triples.T
+    some, each = random.integers(counts[0], size=900), list(random.integers(counts[0], size=(70, 30)))
+    yield model.score(heads, relations, tails)
+    yield model.score(heads[:, None], relations[0], some)
+    yield from model.score_candidates(tails=tails, relations=relations, candidates=each)
+    for best in (
+        model.top_k(heads=heads[:1], relations=relations[:1], k=5),
+        model.top_k(heads=heads, relations=relations, k=1500),
+        model.top_k(heads=heads, relations=relations, k=3, exclude=[np.arange(min(40, counts[0]))] * 70),
+        model.top_k(tails=tails, relations=relations, candidates=some, exclude=each),
+        model.top_k(heads=heads, tails=tails),
+        model.hard_negatives(triples, side="head"),
+    ):
+        yield from (*best.ids, *best.scores)
+    for options in ({}, {"candidates": some, "filtered": False}, {"side": "tail", "tail_negatives": np.array(each)}):
+        ranks = model.evaluate(triples, **options).both
+        yield from (ranks.optimistic_ranks, ranks.pessimistic_ranks)
+    contents = model.read()
+    for rows in (model.embeddings(entities=some), contents.entities, contents.relations):
+        yield from (rows.mean, rows.variance)
+
+
+def assert_alike(model, reference):
+    info = reference.info()
+    assert model.info().version == info.version
+    counts = info.entities, info.relations, info.entities
+    for found, expected in zip(answers(model, counts), answers(reference, counts), strict=True):
+        np.testing.assert_array_equal(found, expected, strict=True)
+
+
+@pytest.mark.parametrize("options", GRAPHS.values(), ids=GRAPHS)
+def test_every_call_gives_what_one_process_gives(sharded, client, options):
+    graph = Graph.random(**options)
+    assert_alike(graph.put(sharded, "spread"), graph.put(client, "spread"))
+
+
+def test_updates_change_and_add_rows_on_every_rank(sharded, client):
+    graph, random = Graph.random(entities=1000), np.random.default_rng(1)
+    models = [graph.put(each, "grown") for each in (sharded, client)]
+    for ids in (np.arange(990, 3500), np.array([3499, 0, 2048, 1023, 1024])):
+        rows, known = oracle.gaussians(random, len(ids), 5), [[ids[0], 0, ids[-1]]]
+        models = [model.update(entities=(ids, rows), known=known, add=True) for model in models]
+        assert_alike(*models)
+
+
+def test_items_and_a_callers_own_tensors_are_scored_too(sharded, client):
+    items = oracle.gaussians(np.random.default_rng(0), 4000, 6)
+    query = Gaussian(items.mean[3000:3001], items.variance[3000:3001])
+    best = sharded.put_model("items", entities=items, similarity="wasserstein").top_k(items=query, k=4)
+    scores = sharded.pair_similarity(query, items, kind="wasserstein")
+    assert best.ids[0].tolist() == np.argsort(-scores)[:4].tolist()
+    assert np.array_equal(scores, client.pair_similarity(query, items, kind="wasserstein"))
+
+
+def test_calls_during_swaps_get_all_their_rows_from_one_version(sharded, client):
+    graphs, query = (
+        [Graph.random(seed, entities=5000) for seed in range(2)],
+        {"heads": [1500], "relations": [0], "k": 50},
+    )
+    expected = {best.version: best for best in (graph.put(client, "swapped").top_k(**query) for graph in graphs)}
+    graphs[0].put(sharded, "swapped")
+    with calling(*[lambda: sharded.model("swapped").top_k(**query)] * 3) as results:
+        for graph in graphs * 4:
+            graph.put(sharded, "swapped")
+    assert {best.version for best in results} == expected.keys()
+    assert all(np.array_equal(best.scores, expected[best.version].scores) for best in results)
+
+
+def test_wn18rr_has_the_same_ranks_and_lists(sharded, client, wn18rr):
+    test, known = data.triples("test")[::8], np.concatenate([data.triples("train"), data.triples("valid")])
+    models = [data.put(each, known=known) for each in (sharded, client)]
+    found, expected = (model.evaluate(test).both for model in models)
+    assert np.array_equal(found.optimistic_ranks, expected.optimistic_ranks)
+    assert np.array_equal(found.pessimistic_ranks, expected.pessimistic_ranks)
+    found, expected = (model.top_k(heads=test[:, 0], relations=test[:, 1], k=10) for model in models)
+    assert np.array_equal(found.ids, expected.ids)
+    assert np.array_equal(found.scores, expected.scores)
