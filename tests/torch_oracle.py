@@ -1,4 +1,4 @@
-"""Random Gaussians, and their similarities and losses by torch's own functions in float64."""
+"""Right gradients: similarities and losses by torch's own functions in float64, which autograd can follow."""
 
 import numpy as np
 import torch
@@ -6,20 +6,12 @@ from torch.distributions import Normal, kl_divergence
 from torch.nn import functional
 
 from gausscore import Gaussian
-
-TRIPLE_KINDS = ["kl", "expected_likelihood"]
-PAIR_KINDS = ["kl", "reverse_kl", "expected_likelihood", "wasserstein"]
+from tests.oracle import gaussians
 
 
 def draw(shapes, dimension, dtype=np.float32):
     random = np.random.default_rng(0)
-    return [
-        Gaussian(
-            random.normal(size=(*shape, dimension)).astype(dtype),
-            random.uniform(0.2, 2, (*shape, dimension)).astype(dtype),
-        )
-        for shape in shapes
-    ]
+    return [gaussians(random, *shape, dimension, dtype=dtype) for shape in shapes]
 
 
 def leaves(gaussian, dtype=torch.float64):

@@ -7,7 +7,8 @@ from torch.autograd import gradcheck
 
 import gausscore.torch as remote
 from gausscore import Gaussian, InvalidArgument
-from tests.torch_oracle import PAIR_KINDS, TRIPLE_KINDS, draw, leaves, row_losses, similarity
+from tests.oracle import PAIR_KINDS, TRIPLE_KINDS
+from tests.torch_oracle import draw, leaves, row_losses, similarity
 
 
 def check(function, shapes, form="variance"):

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import mutually_broadcastable_shapes
 
 from gausscore import Gaussian, InvalidArgument
-from tests.torch_oracle import PAIR_KINDS, TRIPLE_KINDS, draw, gradients_of, scores_of
+from tests.oracle import PAIR_KINDS, TRIPLE_KINDS, triple_tolerance
+from tests.torch_oracle import draw, gradients_of, scores_of
 
 KINDS = [(3, kind) for kind in TRIPLE_KINDS] + [(2, kind) for kind in PAIR_KINDS]
 ONE = Gaussian([[0.0, 0.0]], [[1.0, 1.0]])
@@ -128,6 +129,15 @@ def test_scores_hold_and_gradients_stay_finite_at_extreme_variances(client, coun
     assert all(np.isfinite(part).all() for each in differentiate(client, full, weights, kind=kind) for part in each)
 
 
+@given(st.sampled_from(list(LAYOUTS.values())), st.sampled_from(TRIPLE_KINDS), st.integers(1, 4096), st.integers(0, 12))
+def test_float32_scores_keep_their_error_bound_however_the_variances_mix(client, shapes, kind, dimension, decades):
+    random, operands = np.random.default_rng(dimension), draw(shapes, dimension)
+    for each in operands:
+        each.spread[...] = 10 ** random.uniform(-decades, decades, each.spread.shape)
+    error = np.abs(client.similarity(*operands, kind=kind) - scores_of(operands, kind))
+    assert (error <= triple_tolerance(kind, *operands)).all()
+
+
 def test_large_and_nearly_equal_means_do_not_cancel(device_client):
     operands = [Gaussian(np.full(8, mean, np.float32), np.float32(1e-6)) for mean in (1000.001, 0, 1000.002)]
     np.testing.assert_allclose(device_client.similarity(*operands), scores_of(operands, "kl"), rtol=1e-5)
@@ -169,9 +179,9 @@ def test_one_spread_a_row_is_spherical_and_has_one_gradient_a_row(client):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_inputs_and_results_larger_than_a_message_stream(client, dtype):
-    operands = draw([(8, 1), (1, 150_000)], 2, dtype)
-    weights = np.random.default_rng(1).uniform(size=(8, 150_000))
+def test_scores_and_weights_larger_than_a_message_stream(client, dtype):
+    operands = draw([(40, 1), (1, 14_000)], 2, dtype)
+    weights = np.random.default_rng(1).uniform(size=(40, 14_000))
     np.testing.assert_allclose(client.pair_similarity(*operands), scores_of(operands, "kl"), rtol=1e-5, atol=1e-5)
     assert_gradients(differentiate(client, operands, weights), gradients_of(operands, "kl", weights), 1e-3)
 

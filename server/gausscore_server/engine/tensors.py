@@ -1,10 +1,13 @@
 """Calls on a caller's own tensors: which form of the mathematics each takes, and how it waits for the device."""
 
 import asyncio
-import importlib
+import ctypes
 import math
+import os
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -106,7 +109,18 @@ async def _run_rows(ticket: Ticket, steps: Steps[T], matrix: Matrix, cost: int) 
 async def _load_torch(backend: Backend) -> tuple[Plain, Differentiator]:
     """Import torch on a worker thread, and only once a call needs it."""
     if backend.name not in _torch:
-        _torch[backend.name] = await asyncio.to_thread(
-            lambda: importlib.import_module("gausscore_server.ops.autograd").on(backend.name)
-        )
+        _torch[backend.name] = await asyncio.to_thread(_import_torch, backend.name)
     return _torch[backend.name]
+
+
+def _import_torch(device: str) -> tuple[Plain, Differentiator]:
+    # An import holds the GIL while the system loads torch's large library, which would stop every other call.
+    # A foreign call releases it. If this one fails, the import loads the library as usual.
+    if (spec := find_spec("torch")) and spec.origin:
+        for name, scope in (("global_deps", os.RTLD_GLOBAL), ("cpu", os.RTLD_LOCAL)):  # as torch itself loads them
+            ctypes.CDLL(None).dlopen(
+                bytes(Path(spec.origin).parent / "lib" / f"libtorch_{name}.so"), os.RTLD_NOW | scope
+            )
+    from gausscore_server.ops import autograd
+
+    return autograd.on(device)

@@ -19,6 +19,7 @@ Shape: TypeAlias = tuple[int, ...]
 Block: TypeAlias = tuple[slice, ...]
 
 _CHECKED_AT_ONCE = 1 << 21
+_SHARERS = 32  # a block takes shared candidates for this many rows, so that reading them pays
 _WIDEST = LARGEST / 10  # so that a sum of three variances stays within the kernels' range
 
 
@@ -161,8 +162,13 @@ class Comparison:
 
     def blocks(self, cells: int) -> Iterator[tuple[Block, list[Gaussians]]]:
         """Blocks of the scores with at most so many cells, and the Gaussians that each takes."""
-        for block in blocks(self.grid, cells):
-            yield block, [Gaussians(*(cut(part, block) for part in each.gaussians)) for each in self.operands]
+        *leading, width = self.grid
+        height = math.prod(leading)
+        is_shared = any(each.rows[-1] > 1 and math.prod(each.rows[:-1]) < height for each in self.operands)
+        run = max(1, min(width, cells // min(height, _SHARERS) if is_shared else cells))
+        for rows in blocks(tuple(leading), cells // run):
+            for block in ((*rows, columns) for columns in parts(width, run)):
+                yield block, [Gaussians(*(cut(part, block) for part in each.gaussians)) for each in self.operands]
 
     def check_defined(self) -> Steps[None]:
         """Refuse a variance of zero that the formula would divide by or take the logarithm of."""
