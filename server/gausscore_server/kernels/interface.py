@@ -3,7 +3,7 @@
 Arguments and results are contiguous NumPy arrays on the host. Ids are int64 and already checked.
 """
 
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from numba import boolean, int64
@@ -113,7 +113,7 @@ class Sieve(Protocol):
 
 
 class Table(Protocol):
-    """Gaussians in float32 on one device. A (query, row) pair has the same score, bit for bit, in every method."""
+    """Gaussians in float32. A (query, row) pair has the same score, bit for bit, in every method."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -132,9 +132,6 @@ class Table(Protocol):
 
     def copy(self, count: int) -> "Table":
         """A new table that starts with this one's rows, and has `count` in all."""
-
-    def sieve(self, features: int) -> Sieve:
-        """An unwritten sieve for this table's rows. Raises MemoryError if that would leave the device short."""
 
     def gather(self, ids: Ints) -> tuple[Floats, Floats]:
         """The means and variances of these rows, each (n, d)."""
@@ -156,6 +153,14 @@ class Table(Protocol):
         """
 
 
+@runtime_checkable
+class DeviceTable(Table, Protocol):
+    """A table as one device holds it, neither screened nor sharded."""
+
+    def sieve(self, features: int) -> Sieve:
+        """An unwritten sieve for this table's rows. Raises MemoryError if that would leave the device short."""
+
+
 class Backend(Protocol):
     """A device with its compiled kernels. Running out of the device's memory raises MemoryError."""
 
@@ -166,7 +171,7 @@ class Backend(Protocol):
     def allocate(self, count: int, dimension: int) -> Table:
         """A table whose rows are yet to be written."""
 
-    def wrap(self, mean: Floats, variance: Floats) -> Table:
+    def wrap(self, mean: Floats, variance: Floats) -> DeviceTable:
         """A table of these (n, d) arrays, which it may go on reading in place."""
 
     def memory(self) -> tuple[int, int]:

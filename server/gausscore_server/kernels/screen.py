@@ -10,7 +10,17 @@ import numpy as np
 
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.codes import Codebook
-from gausscore_server.kernels.interface import SIEVE_ROWS, Floats, Ints, Lists, Queries, Sieve, Sifter, Table
+from gausscore_server.kernels.interface import (
+    SIEVE_ROWS,
+    DeviceTable,
+    Floats,
+    Ints,
+    Lists,
+    Queries,
+    Sieve,
+    Sifter,
+    Table,
+)
 
 _SAMPLE_ROWS = 4096
 _MOVED_AT_ONCE = 1 << 18  # values; on a GPU, each move waits for the scans ahead of it
@@ -57,7 +67,7 @@ class Screen:
         return sifter
 
 
-def build_screen(table: Table, typical: Queries, wanted: Callable[[], object] = lambda: True) -> Screen | None:
+def build_screen(table: DeviceTable, typical: Queries, wanted: Callable[[], object] = lambda: True) -> Screen | None:
     """Encode every row, for queries like `typical`, for as long as the screen is `wanted`."""
     count, dimension = table.shape
     sample = np.random.default_rng(0).choice(count, min(count, _SAMPLE_ROWS), replace=False)

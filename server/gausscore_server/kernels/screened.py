@@ -8,7 +8,7 @@ from typing import Any
 
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.codes import ROW_TERMS
-from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries, Rows, Table
+from gausscore_server.kernels.interface import DeviceTable, Floats, Ints, Lists, Queries, Rows, Table
 from gausscore_server.kernels.race import Race
 from gausscore_server.kernels.screen import Screen, build_screen
 
@@ -23,7 +23,7 @@ _QUERIES_FIRST, _LARGE_BYTES, _LARGE_RANKINGS_FIRST = 8, 400 << 20, 2048
 def screened(table: Table, typical: Queries) -> Table:
     """A finished table, with a screen to come if it is large enough, tuned for queries like these."""
     count, dimension = table.shape
-    if isinstance(table, ScreenedTable) or count < _LEAST_ROWS or dimension < _LEAST_DIMENSION:
+    if not isinstance(table, DeviceTable) or count < _LEAST_ROWS or dimension < _LEAST_DIMENSION:
         return table
     return ScreenedTable(table, typical)
 
@@ -31,10 +31,10 @@ def screened(table: Table, typical: Queries) -> Table:
 class ScreenedTable:
     """Scans go directly while a background thread builds the screen. A `copy` is a plain table again."""
 
-    def __init__(self, table: Table, typical: Queries) -> None:
+    def __init__(self, table: DeviceTable, typical: Queries) -> None:
         self.direct, self._typical = table, typical
         self.shape, self.slice_queries = table.shape, table.slice_queries
-        self.write, self.copy, self.gather, self.sieve = table.write, table.copy, table.gather, table.sieve
+        self.write, self.copy, self.gather = table.write, table.copy, table.gather
         self.score_pairs, self.score_all = table.score_pairs, table.score_all
         self.screen: Screen | None = None
         self._demand = 0.0
@@ -70,7 +70,7 @@ class ScreenedTable:
         self._demand += demand
 
 
-def _build(reference: "weakref.ref[ScreenedTable]", table: Table, typical: Queries) -> None:
+def _build(reference: "weakref.ref[ScreenedTable]", table: DeviceTable, typical: Queries) -> None:
     """Holding its owner weakly, so that it stops if the model is replaced meanwhile."""
     try:
         screen = build_screen(table, typical, wanted=reference)

@@ -90,7 +90,7 @@ def _stage(backend: Backend, operand: Operand) -> Steps[tuple[Table, Extent]]:
     count, dimension = math.prod(operand.rows), operand.gaussians.mean.shape[-1]
     in_place = backend.name == "cpu" and all(part.flags.c_contiguous for part in operand.gaussians)
     if in_place:
-        table = backend.wrap(*(part.reshape(count, dimension) for part in operand.gaussians))
+        table: Table = backend.wrap(*(part.reshape(count, dimension) for part in operand.gaussians))
     else:
         table = backend.allocate(count, dimension)
     extent, rows = empty_extent(dimension), range(0)
