@@ -57,6 +57,13 @@ def test_every_call_gives_what_one_process_gives(sharded, client, options):
     assert_alike(graph.put(sharded, "spread"), graph.put(client, "spread"))
 
 
+def test_each_ranks_screen_changes_no_answer(sharded, client):
+    graph = Graph.random(entities=30_000, twins=10_000, dimension=32, known=3000)
+    models = [graph.put(each, "screened") for each in (sharded, client)]
+    for _ in range(2):  # the first round's scans make the ranks build their screens
+        assert_alike(*models)
+
+
 def test_updates_change_and_add_rows_on_every_rank(sharded, client):
     graph, random = Graph.random(entities=1000), np.random.default_rng(1)
     models = [graph.put(each, "grown") for each in (sharded, client)]
@@ -66,13 +73,13 @@ def test_updates_change_and_add_rows_on_every_rank(sharded, client):
         assert_alike(*models)
 
 
-def test_items_and_a_callers_own_tensors_are_scored_too(sharded, client):
-    items = oracle.gaussians(np.random.default_rng(0), 4000, 6)
-    query = Gaussian(items.mean[3000:3001], items.variance[3000:3001])
-    best = sharded.put_model("items", entities=items, similarity="wasserstein").top_k(items=query, k=4)
-    scores = sharded.pair_similarity(query, items, kind="wasserstein")
-    assert best.ids[0].tolist() == np.argsort(-scores)[:4].tolist()
-    assert np.array_equal(scores, client.pair_similarity(query, items, kind="wasserstein"))
+def test_a_callers_own_tensors_never_leave_rank_0(two, client):
+    items = oracle.gaussians(np.random.default_rng(0), 20_000, 16)
+    operands = Gaussian(items.mean[:50, None], 1.0), Gaussian(items.mean, items.variance[:, :1])
+    with two.client() as ours:
+        before = two.metric("gausscore_shard_collectives_total", channel="scans")
+        assert np.array_equal(*(each.pair_similarity(*operands, kind="kl") for each in (ours, client)))
+        assert two.metric("gausscore_shard_collectives_total", channel="scans") == before
 
 
 def test_calls_during_swaps_get_all_their_rows_from_one_version(sharded, client):

@@ -18,6 +18,7 @@ from gausscore_server.engine.telemetry import Samples, Telemetry
 from gausscore_server.engine.warming import check_kernels
 from gausscore_server.kernels.interface import Backend
 from gausscore_server.models.tensor_file import remove_abandoned
+from gausscore_server.shards.backend import ShardedBackend
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.25
@@ -28,6 +29,8 @@ class Engine:
         if folder and not folder.is_dir():
             raise InvalidArgument(f"the models folder {folder} is not a folder")
         self.backend, self.limits, self.telemetry = backend, limits, telemetry
+        self.device = backend.local if isinstance(backend, ShardedBackend) else backend
+        """This process's own back end, for a caller's tensors, which are not worth sending to other ranks."""
         self.registry = Registry()
         self.store = Store(self.registry, Room(backend, limits), Folder(folder) if folder else None, telemetry)
         self.admission = Admission(limits, Scheduler())

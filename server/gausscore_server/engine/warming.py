@@ -4,7 +4,7 @@ import numpy as np
 
 from gausscore.errors import Internal
 from gausscore_server.kernels import keys
-from gausscore_server.kernels.interface import MEAN, VARIANCE, Backend, Floats, Ints, Lists, Queries, Table
+from gausscore_server.kernels.interface import MEAN, VARIANCE, Backend, DeviceTable, Floats, Ints, Lists, Queries
 from gausscore_server.kernels.screen import build_screen
 from gausscore_server.kernels.screened import screened
 from gausscore_server.models.model import Model
@@ -12,6 +12,7 @@ from gausscore_server.models.questions import Question
 from gausscore_server.models.survey import Survey
 from gausscore_server.ops.gaussians import Gaussians
 from gausscore_server.ops.similarities import SIMILARITIES, Scoring
+from gausscore_server.shards.table import ShardedTable
 
 _TYPICAL = 256  # queries that a screen is tuned for
 _QUERIES, _BATCH, _ROWS, _DIMENSION = 3, 19, 37, 67  # none is a multiple of a tile, and the last takes two spans
@@ -46,7 +47,7 @@ def check_kernels(backend: Backend) -> None:
             raise Internal(f"the {name} kernels give wrong results on {backend.name}, so the server will not use it")
 
 
-def _screen_agrees(table: Table, query: Queries, threshold: Floats, counts: Ints, best: Ints) -> bool:
+def _screen_agrees(table: DeviceTable, query: Queries, threshold: Floats, counts: Ints, best: Ints) -> bool:
     """Whether a screen finds one query's direct answers, in a batch and alone."""
     screen, rows, batch = build_screen(table, query), range(_ROWS), np.zeros(_BATCH, np.int64)
     return (
@@ -67,7 +68,9 @@ def warm(model: Model) -> Model:
     else:
         question = Question.ask(model, items=entities)
     typical, first = question.prepare(), np.zeros(1, np.int64)
-    model = Model(catalogue, {**model.tables, "entities": screened(question.table, typical)})
+    table = question.table
+    table = table.screened(typical) if isinstance(table, ShardedTable) else screened(table, typical)
+    model = Model(catalogue, {**model.tables, "entities": table})
     if not (
         np.isfinite(question.table.score_pairs(typical.take(first), first, first)) and model.version and model.nbytes
     ):

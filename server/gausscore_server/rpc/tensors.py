@@ -63,7 +63,7 @@ async def train_step(exchange: Exchange, request: pb.TrainStepRequest) -> pb.Tra
     fields = ["head", "tail", *filter(request.HasField, optional)]
     operands = await exchange.aside(lambda: _read_operands(request, fields, exchange.buffer))
     batch = Batch.of(scoring, operands, objective, ks, ties)
-    step = await tensors.train_step(exchange.ticket, exchange.engine.backend, batch, request.frozen)
+    step = await tensors.train_step(exchange.ticket, exchange.engine.device, batch, request.frozen)
     response = pb.TrainStepResponse(loss=step.loss, metrics=write_metrics(step.metrics))
     _write_gradients(step.gradients, response, exchange.packer)
     return response
@@ -80,7 +80,7 @@ HANDLERS: dict[str, Handler] = {
 
 
 async def _compare(exchange: Exchange, request: Any, fields: Sequence[str], response: Response) -> Response:
-    scoring, ticket, backend = _read_scoring(request), exchange.ticket, exchange.engine.backend
+    scoring, ticket, backend = _read_scoring(request), exchange.ticket, exchange.engine.device
     operands = await exchange.aside(lambda: _read_operands(request, fields, exchange.buffer))
     comparison = Comparison.of(scoring, list(operands.values()))
     if request.HasField("backward"):

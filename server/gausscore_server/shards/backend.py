@@ -5,7 +5,7 @@ import queue
 import threading
 import weakref
 
-from gausscore_server.kernels.interface import Floats, Table
+from gausscore_server.kernels.interface import DeviceTable, Floats
 from gausscore_server.shards.crew import Crew
 from gausscore_server.shards.shard import HEARTBEAT, LOADS, Shard
 from gausscore_server.shards.table import ShardedTable
@@ -17,7 +17,7 @@ class ShardedBackend:
     """`memory`, `check` and a table's finaliser wait for no rank: the heartbeat does that for them."""
 
     def __init__(self, crew: Crew) -> None:
-        self.name = crew.shard.backend.name
+        self.local, self.name = crew.shard.backend, crew.shard.backend.name
         self._crew, self._ranks = crew, range(crew.shard.place.size)
         self._numbers = itertools.count()
         self._dropped: queue.SimpleQueue[int] = queue.SimpleQueue()  # the one queue that a finaliser may use
@@ -32,9 +32,8 @@ class ShardedBackend:
         self._crew.ask(LOADS, Shard.allocate, dict.fromkeys(self._ranks, arguments))
         return table
 
-    def wrap(self, mean: Floats, variance: Floats) -> Table:
-        """A request's own arrays stay where they came in."""
-        return self._crew.shard.backend.wrap(mean, variance)
+    def wrap(self, mean: Floats, variance: Floats) -> DeviceTable:
+        return self.local.wrap(mean, variance)
 
     def memory(self) -> tuple[int, int]:
         return self._memory

@@ -8,6 +8,7 @@ import numpy as np
 
 from gausscore.errors import Error, Internal, InvalidArgument, for_status
 from gausscore_server.kernels.interface import Backend, Floats, Ints, Lists, Queries, Rows, Table
+from gausscore_server.kernels.screened import screened
 from gausscore_server.models.building import check_rows, check_shapes
 from gausscore_server.models.file import TENSORS, columns_of, disk_errors
 from gausscore_server.models.model import Settings
@@ -66,6 +67,9 @@ class Shard:
                 survey.record(part, start, values)
                 table.write(part, page, values)
         return survey.digests[:, part], survey.extents[:, part]
+
+    def screen(self, number: int, typical: Queries) -> None:
+        self.tables[number] = screened(self.tables[number], typical)
 
     def gather(self, number: int, ids: Ints) -> tuple[Floats, Floats]:
         return self.tables[number].gather(ids)

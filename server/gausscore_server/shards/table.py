@@ -61,6 +61,11 @@ class ShardedTable:
     def copy(self, count: int) -> "ShardedTable":
         return self._allocate(count, self.shape[1], self)
 
+    def screened(self, typical: Queries) -> "ShardedTable":
+        """Have each rank screen its own rows."""
+        self._ask(LOADS, Shard.screen, range(self.shape[0]), lambda *_: (typical,))
+        return self
+
     def gather(self, ids: Ints) -> tuple[Floats, Floats]:
         mean, variance = (np.empty((len(ids), self.shape[1]), np.float32) for _ in range(2))
         for run in parts(len(ids), _MOVED_VALUES // self.shape[1]):
