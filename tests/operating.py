@@ -4,19 +4,23 @@ import json
 import resource
 import time
 from importlib import import_module
+from pathlib import Path
 from pkgutil import iter_modules
 
 import grpc
 import numpy as np
 import psutil
+import typer
 from google.protobuf import message_factory
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from gausscore import Gaussian, v1
 from gausscore.v1.messages import streaming
+from gausscore_server.cli.app import app
 from gausscore_server.models.file import save_model
 from gausscore_server.models.model import Settings
 
+ROOT = Path(__file__).parents[1]
 METHODS = {
     method.name: method
     for module in iter_modules(v1.__path__)
@@ -24,6 +28,10 @@ METHODS = {
     for service in import_module(f"gausscore.v1.{module.name}").DESCRIPTOR.services_by_name.values()
     for method in service.methods
 }
+
+
+def serve_options():
+    return typer.main.get_command(app).commands["serve"].params
 
 
 def table(count, dimension=4, seed=0):

@@ -43,13 +43,17 @@ class Server:
     def client(self, **options):
         return gausscore.Client(self.target, **options)
 
-    def scrape(self):
-        """Every sample that Prometheus would see."""
+    def exposition(self):
+        """The text that Prometheus would see."""
         connection = http.client.HTTPConnection("127.0.0.1", self.metrics_port)
         connection.request("GET", "/metrics")
-        families = text_string_to_metric_families(connection.getresponse().read().decode())
+        text = connection.getresponse().read().decode()
         connection.close()
-        return [sample for family in families for sample in family.samples]
+        return text
+
+    def scrape(self):
+        """Every sample of it."""
+        return [sample for family in text_string_to_metric_families(self.exposition()) for sample in family.samples]
 
     def metric(self, name, **labels):
         """The sum of the samples of one name that have these labels."""
