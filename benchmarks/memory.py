@@ -15,22 +15,22 @@ ENTITIES, RELATIONS, DIMENSION, TRIPLES = 5_000_000, 10, 64, 8
 TARGET = 512e6
 
 
-def table(random, count):
+def table(random, count, dimension=DIMENSION):
     """Distinct rows that overlap in one vector, and so take no memory here."""
-    vectors = random.normal(size=count + DIMENSION - 1), random.uniform(0.1, 2, count + DIMENSION - 1)
-    return Gaussian(*(sliding_window_view(vector.astype(np.float32), DIMENSION) for vector in vectors))
+    vectors = random.normal(size=count + dimension - 1), random.uniform(0.1, 2, count + dimension - 1)
+    return Gaussian(*(sliding_window_view(vector.astype(np.float32), dimension) for vector in vectors))
 
 
-def peak(server):
-    """The most memory that the server's process has had resident, in bytes."""
-    status = Path(f"/proc/{server.process.pid}/status").read_text()
+def peak(pid):
+    """The most memory that a process has had resident, in bytes."""
+    status = Path(f"/proc/{pid}/status").read_text()
     return int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) * 1024
 
 
 def measure(source, server, model, test):
     model.evaluate(test)
     size = model.info().bytes
-    beyond = peak(server) - size
+    beyond = peak(server.process.pid) - size
     row(source, f"{size / 1e6:,.0f} MB", f"{beyond / 1e6:,.0f} MB", verdict(f"{TARGET / 1e6:g} MB", beyond < TARGET))
 
 

@@ -136,4 +136,4 @@ def test_a_lone_query_takes_one_exchange_to_gather_and_one_to_scan(three, ours):
 
     before = traffic()
     model.top_k(heads=[1500], relations=[0], k=10)
-    assert (traffic() - before).tolist() == [4, 0, 2 * 2 * 4096, 2 * 2 * 4096]
+    assert (traffic() - before).tolist() == [4, 0, 2 * 2 * 8192, 2 * 2 * 8192]

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 
+import psutil
 import pytest
 
 from gausscore_server.models.file import save_model
@@ -43,29 +44,42 @@ def hosts():
 
 
 def node(number):
-    return ["--nnodes", "2", "--node-rank", str(number), "--master-addr", ADDRESSES[0], "--master-port", "29500"]
+    where = ["--master-addr", ADDRESSES[0], "--master-port", "29500"]
+    return ["--nnodes", "2", "--node-rank", str(number), "--max-restarts", "1", *where]
 
 
-def test_ranks_on_two_hosts_answer_as_one_process_until_the_cable_is_cut(hosts, client, tmp_path):
-    graph, within = Graph.random(entities=5000, labelled=True), [["ip", "netns", "exec", name] for name in hosts]
-    expected = graph.put(client, "hosts").top_k(heads=[1500], relations=[1], k=30)
+def save(graph, path):
     tensors = {
         f"{noun}_{part}": getattr(table, part)
         for noun, table in (("entity", graph.entities), ("relation", graph.relations))
         for part in ("mean", "variance")
     }
-    save_model(tmp_path / "graph.safetensors", Settings("kl"), tensors, graph.entity_labels, graph.relation_labels)
-    serve = [*COMMAND, "serve", "--device", "cpu", "--rank-timeout-seconds", "4"]
-    second = [*within[1], *TORCHRUN, *node(1), "--no-python", *serve]
+    save_model(path, Settings(graph.similarity), tensors, graph.entity_labels, graph.relation_labels)
+
+
+def test_two_hosts_answer_as_one_process_restart_together_and_notice_a_cut_cable(hosts, client, tmp_path):
+    graph, within = Graph.random(entities=5000, labelled=True), [["ip", "netns", "exec", name] for name in hosts]
+    expected = graph.put(client, "hosts").top_k(heads=[1500], relations=[1], k=30).ids[0].tolist()
+    save(graph, tmp_path / "graph.safetensors")
+    options = [tmp_path, "--device", "cpu", "--port", "50051", "--rank-timeout-seconds", "4"]
+
+    def predict():
+        query = ["graph", "--server", "127.0.0.1:50051", "--head", "é 1500", "--relation", "r1", "-k", "30", "--json"]
+        printed = subprocess.check_output([*within[0], *COMMAND, "predict", *query])
+        return [answer["id"] for answer in json.loads(printed)["answers"]]
+
+    second = [*within[1], *TORCHRUN, *node(1), "--no-python", *COMMAND, "serve", *options]
     with subprocess.Popen(second, env=os.environ | CABLE, stderr=subprocess.DEVNULL) as follower:
         try:
-            with Ranks(1, tmp_path, *serve[-2:], torchrun=node(0), env=CABLE, within=within[0]) as leader:
-                query = ["--server", leader.target, "--head", "é 1500", "--relation", "r1", "-k", "30", "--json"]
-                printed = json.loads(subprocess.check_output([*within[0], *COMMAND, "predict", "graph", *query]))
-                assert [answer["id"] for answer in printed["answers"]] == expected.ids[0].tolist()
+            with Ranks(1, *options, torchrun=node(0), env=CABLE, within=within[0]) as leader:
+                assert predict() == expected
+
+                psutil.Process(follower.pid).children()[0].kill()
+                eventually(lambda: len(leader.logged("ready")) == 2, 120)
+                assert predict() == expected
 
                 ip(f"-n {hosts[1]} link set cable down")  # nothing is closed, and no call is there to notice
-                eventually(lambda: leader.logged("a rank is lost, so this one exits"))
+                eventually(lambda: len(leader.logged("a rank is lost, so this one exits")) == 2)
                 assert leader.process.wait(30) == 1
         finally:
             ip(f"-n {hosts[1]} link set cable up")

@@ -21,7 +21,7 @@ def test_values_come_back_as_they_were_sent():
 
 @given(st.lists(st.integers(0, 24), min_size=60))
 def test_lists_that_come_again_are_not_sent_again_and_never_mistaken(order):
-    lists, writer, reader = [Lists(np.array([0, 999]), np.full(999, i)) for i in range(25)], Codec(), Codec()
+    lists, writer, reader = [Lists(np.array([0, 2000]), np.full(2000, i)) for i in range(25)], Codec(), Codec()
     for i in order:
         first, again = reader.read(writer.write(lists[i])), writer.write(lists[i])
         assert first.ids[0] == i

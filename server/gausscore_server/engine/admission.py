@@ -17,8 +17,8 @@ Item = TypeVar("Item")
 class Admission:
     """What the calls in progress hold. Only the event loop touches it."""
 
-    def __init__(self, limits: Limits, scheduler: Scheduler) -> None:
-        self.limits, self.scheduler = limits, scheduler
+    def __init__(self, limits: Limits, scheduler: Scheduler, stretch: int = 1) -> None:
+        self.limits, self.scheduler, self.slice_seconds = limits, scheduler, SLICE_SECONDS * stretch
         self.calls = self.bytes = self.online_jobs = self.long_jobs = 0
         self.online_seconds = 0.0
 
@@ -88,7 +88,7 @@ class Ticket:
         self, compute: Callable[[list[Item]], Steps[list[T]]], item: Item, key: Hashable, slices: float
     ) -> T:
         """Run an online call, together with those of the same `key` that wait with it."""
-        admission, seconds = self._admission, slices * SLICE_SECONDS
+        admission, seconds = self._admission, slices * self._admission.slice_seconds
         if admission.online_jobs and admission.online_seconds > self.limits.max_queue_seconds:
             raise admission.full("queued seconds of work", "max_queue_seconds")
         admission.online_jobs += 1

@@ -19,6 +19,7 @@ from gausscore_server.engine.warming import check_kernels
 from gausscore_server.kernels.interface import Backend
 from gausscore_server.models.tensor_file import remove_abandoned
 from gausscore_server.shards.backend import ShardedBackend
+from gausscore_server.shards.table import STRETCH
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.25
@@ -33,7 +34,7 @@ class Engine:
         """This process's own back end, for a caller's tensors, which are not worth sending to other ranks."""
         self.registry = Registry()
         self.store = Store(self.registry, Room(backend, limits), Folder(folder) if folder else None, telemetry)
-        self.admission = Admission(limits, Scheduler())
+        self.admission = Admission(limits, Scheduler(), 1 if self.device is backend else STRETCH)
         self._folder = folder
         self._add_gauges()
 

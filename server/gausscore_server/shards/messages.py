@@ -15,8 +15,8 @@ from gausscore_server.kernels.interface import Lists, Queries
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
-FRAME_BYTES = 4096
-"""The shortest message. It holds one query of up to about 300 dimensions, or its best 400 answers."""
+FRAME_BYTES = 8192
+"""The shortest message. It holds one query of 600 dimensions, 1,000 answers, or the counts of 500 queries."""
 _LENGTHS = struct.Struct("<QQ")
 _ALIGNMENT = 16
 _RECORDS: dict[str, Any] = {"Queries": Queries, "Lists": Lists}

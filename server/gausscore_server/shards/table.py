@@ -18,6 +18,8 @@ from gausscore_server.shards.layout import Share
 from gausscore_server.shards.shard import LOADS, SCANS, Shard
 
 T = TypeVar("T")
+STRETCH = 4
+"""How many of a device's slices make one of a sharded table, since an exchange takes about half of one."""
 _MOVED_VALUES = 1 << 20  # of each part, in one exchange: scans wait while rows are gathered
 _READ_VALUES = 1 << 23  # by each rank, in one exchange: other loads wait meanwhile
 
@@ -35,7 +37,7 @@ class ShardedTable:
 
     @property
     def slice_terms(self) -> int:
-        return self._crew.shard.tables[self.number].slice_terms * len(self._shares)
+        return self._crew.shard.tables[self.number].slice_terms * len(self._shares) * STRETCH
 
     @property
     def slice_queries(self) -> int:
