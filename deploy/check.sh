@@ -56,9 +56,10 @@ image() {
     local inside=(unshare --mount sh -ec "$mounts" "$root" env -i "${settings[@]}" "$(command -v chroot)" --userspec "$user" "$root")
     "${inside[@]}" gausscore serve 2>log &
     server=$!
-    query python "$(await_server)"
+    target=$(await_server)
+    query python "$target"
     "${inside[@]}" sh -c "$(describe '{{index .Docker.Config.Healthcheck.Test 3}}')"
-    "${inside[@]}" sh -ec 'id; ! touch /tmp/file; ls /models /cache/numba; python -c "import torch; print(torch.__version__)"'
+    "${inside[@]}" sh -ec 'id; touch /tmp/file && exit 1; ls /models /cache/numba; python -c "import torch; print(torch.__version__)"'
     kill "$server" && wait "$server" && server=""
     cat log
 }
@@ -87,7 +88,8 @@ import gausscore
 print(f"the import took {time.process_time() - start:.2f} s of CPU time")
 assert not importlib.util.find_spec("torch")
 PYTHON
-    query environment/bin/python "$(await_server)"
+    target=$(await_server)
+    query environment/bin/python "$target"
     (environment/bin/gausscore serve 2>&1 || true) | grep -F '[server]'
 }
 

@@ -21,6 +21,7 @@ from gausscore_server.models.file import save_model
 from gausscore_server.models.model import Settings
 
 ROOT = Path(__file__).parents[1]
+TWO_CORES = {"LOKY_MAX_CPU_COUNT": "2"}  # for a server whose memory is capped: each thread has a stack
 METHODS = {
     method.name: method
     for module in iter_modules(v1.__path__)

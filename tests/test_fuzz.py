@@ -18,7 +18,7 @@ from gausscore_server.engine.limits import Limits
 from gausscore_server.engine.room import Room
 from gausscore_server.kernels.devices import open_backend
 from gausscore_server.models.file import load_model
-from tests.operating import METHODS, call, cap_memory, contents, request_class, write_model
+from tests.operating import METHODS, TWO_CORES, call, cap_memory, contents, request_class, write_model
 from tests.servers import Server
 
 ROUNDS = int(os.environ.get("GAUSSCORE_FUZZ_ROUNDS", 100))
@@ -172,8 +172,9 @@ def damaged(draw, name):
 
 @pytest.fixture(scope="module")
 def fuzzed():
-    with Server("--max-request-bytes", 1 << 24, "--max-result-bytes", 1 << 24, "--max-model-bytes", 1 << 24) as server:
-        cap_memory(server, 1 << 30)
+    limits = [f"--max-{each}-bytes={1 << 24}" for each in ("request", "result", "model")]
+    with Server(*limits, env=TWO_CORES) as server:
+        cap_memory(server, 2 << 30)
         yield server
 
 

@@ -193,7 +193,7 @@ def test_blas_and_torch_get_as_many_threads_as_the_quota_allows():
 import os, threadpoolctl, uvloop
 from gausscore_server.cli import process
 uvloop.run = lambda serving: serving.close()
-process.run(None, -1, "")
+process.run(None, -1, "", 5)
 print(os.environ["OMP_NUM_THREADS"], *(pool["num_threads"] for pool in threadpoolctl.threadpool_info()))
 """
     environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}

@@ -10,7 +10,7 @@ import pytest
 import gausscore
 from gausscore import Gaussian
 from tests import faults
-from tests.operating import call, cap_memory, contents, eventually, request_class, table
+from tests.operating import TWO_CORES, call, cap_memory, contents, eventually, request_class, table
 from tests.servers import Server
 
 MB = 1_000_000
@@ -35,7 +35,7 @@ def switches(tmp_path_factory):
 @pytest.fixture(scope="module")
 def capped(switches):
     arguments = [f"--{name}={value}" for name, value in LIMITS.items()]
-    with Server(*arguments, command=faults.COMMAND, env={"FAULTS": str(switches)}) as server:
+    with Server(*arguments, command=faults.COMMAND, env={"FAULTS": str(switches), **TWO_CORES}) as server:
         cap_memory(server, 500 * MB)
         yield server
 
