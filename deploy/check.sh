@@ -67,7 +67,7 @@ image() {
 server() {
     python3 -m venv environment
     environment/bin/pip wheel --quiet --no-deps "$source"
-    for requirement in "$(echo gausscore-*.whl)[server]" "gausscore[server] @ git+file://$source"; do
+    for requirement in "$(echo gausscore-*.whl)[server]" "gausscore[server] @ git+file://localhost$source"; do
         environment/bin/pip install --quiet "$@" "$requirement"
         env -u PYTHONPATH environment/bin/gausscore demo
         environment/bin/pip uninstall --quiet --yes gausscore
