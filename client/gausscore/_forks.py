@@ -30,6 +30,8 @@ PING = "/grpc.health.v1.Health/Check"
 _PATIENCE = 5.0  # seconds that a fork waits for a thread to leave gRPC
 _SETTLE_SECONDS = 0.005  # for gRPC's own threads to finish what the parked ones began
 _POLLER_STACK = 1 << 20
+_GRPC_PARKS = os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "").lower() in ("1", "true", "yes")
+"""Whether the user has asked grpcio itself to pause the threads of streams, and to cancel a child's copies."""
 
 # Or gRPC prints a notice whenever a process with an asyncio poller forks, and whenever a server says goodbye.
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
@@ -62,7 +64,8 @@ class _Gate:
 
     def follow(self, stream: Any, channel: grpc.Channel) -> None:
         """Note a streaming call, begun within the gate."""
-        self._streams[stream] = channel
+        if not _GRPC_PARKS:
+            self._streams[stream] = channel
 
     def before_fork(self) -> None:
         self.lock.acquire()
