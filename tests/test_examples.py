@@ -38,7 +38,7 @@ def test_the_pytorch_loop_learns_and_saves_the_tables_that_it_tested(server, cli
     assert report.both.mrr == pytest.approx(test, abs=1e-3)
 
 
-@pytest.mark.filterwarnings("ignore:.*(always shuffled|cannot be hashed)")
+@pytest.mark.filterwarnings("ignore:.*(always shuffled|pin_memory|cannot be hashed)")
 def test_the_pipeline_validates_for_early_stopping_and_reports_pykeens_metrics(tmp_path, monkeypatch):
     monkeypatch.setattr("pykeen.stoppers.early_stopping.PYKEEN_CHECKPOINTS", tmp_path)
     result, data = pykeen_pipeline.main(["--epochs", "2", "--frequency", "1"]), UMLS()

@@ -11,7 +11,7 @@ from pykeen.training import SLCWATrainingLoop
 import gausscore
 from gausscore.pykeen import Evaluator
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(always shuffled|cannot be hashed)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(always shuffled|pin_memory|cannot be hashed)")
 
 
 def trained(similarity="kl", exact=True, inverse=False):

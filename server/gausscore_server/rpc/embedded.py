@@ -5,6 +5,7 @@ import concurrent.futures
 import contextlib
 import os
 import shutil
+import sys
 import tempfile
 import threading
 from collections.abc import AsyncIterator, Iterator, Mapping
@@ -63,7 +64,7 @@ def embedded(
         )
         thread = threading.Thread(target=lambda: uvloop.run(serve(config)), name="gausscore-server", daemon=True)
         thread.start()
-        cleanup.callback(thread.join)
+        cleanup.callback(lambda: thread.join(0 if sys.is_finalizing() else None))  # by then it may never end
         cleanup.callback(stop.set_result, None)
         try:
             with Client(ready.result()) as client:
