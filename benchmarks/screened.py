@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 
-from benchmarks import peers, trained
+from benchmarks import peers, trained, wn18rr
 from benchmarks.measure import best_of, compare, has_wn18rr, heading, skip
 from benchmarks.tables import Scan, random_model
 from gausscore import Gaussian
@@ -59,10 +59,15 @@ if __name__ == "__main__":
     usual = [(256, "top_10", 2), (1, "top_10", 2), (256, "ranks", None)]
     for similarity in ("kl", "expected_likelihood"):
         beside_direct(
-            f"trained, {similarity}", scan_of(similarity, trained.synthetic(similarity, 1_000_000, 64)), usual
+            f"made-up graph, {similarity}", scan_of(similarity, trained.synthetic(similarity, 1_000_000, 64)), usual
         )
-    if has_wn18rr("the enlarged WN18RR model"):
-        beside_direct("WN18RR's model enlarged, kl", scan_of("kl", trained.enlarged_wn18rr(25)), usual)
+    if has_wn18rr("the models of WN18RR"):
+        for name, similarity, model in (
+            ("PyKEEN", "kl", [wn18rr.gaussians(noun) for noun in ("entity", "relation")]),
+            ("the example", "kl", trained.by_the_example("kl", 8)),
+            ("the example", "expected_likelihood", trained.by_the_example("expected_likelihood", 3)),
+        ):
+            beside_direct(f"WN18RR by {name}, {similarity}", scan_of(similarity, trained.enlarged(*model)), usual)
     beside_direct(
         "made to defeat the screen", scan_of("expected_likelihood", hostile()), [(*case[:2], 0.91) for case in usual]
     )

@@ -1,5 +1,7 @@
 """Trained models for the screen, whose gain depends on the data: a random table would flatter it."""
 
+import contextlib
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,8 @@ from safetensors.numpy import load_file
 import gausscore.torch
 import gausscore_server
 from benchmarks import wn18rr
-from examples.train_kg2e import Table, save, smooth_noise
+from benchmarks.measure import WN18RR
+from examples.train_kg2e import Table, main, save, smooth_noise
 from gausscore import Gaussian
 
 CACHE = Path(__file__).parent / ".trained"
@@ -42,22 +45,34 @@ def train(similarity, count, dimension, triples):
     return {"entity": entities(), "relation": relations()}
 
 
-def synthetic(similarity, count, dimension):
-    """A model trained on a made-up graph, once, and some of its training triples."""
-    triples, path = graph(count, 2 * count), CACHE / f"{similarity}-{count}-{dimension}.safetensors"
+def _cached(name, make):
+    """The entities and relations that `make` saves, once, to the path that it is given."""
+    path = CACHE / f"{name}.safetensors"
     if not path.exists():
         CACHE.mkdir(exist_ok=True)
-        save(train(similarity, count, dimension, torch.from_numpy(triples)), path)
+        with contextlib.redirect_stdout(sys.stderr):
+            make(path)
     tables = load_file(path)
-    return *(Gaussian(tables[f"{noun}_mean"], tables[f"{noun}_variance"]) for noun in ("entity", "relation")), triples[
-        :1024
-    ]
+    return [Gaussian(tables[f"{noun}_mean"], tables[f"{noun}_variance"]) for noun in ("entity", "relation")]
 
 
-def enlarged_wn18rr(copies):
-    """The WN18RR model with each entity repeated, the copies' means moved by a third of their usual size."""
-    entities = wn18rr.gaussians("entity")
+def synthetic(similarity, count, dimension):
+    """A model trained on a made-up graph, and some of its training triples."""
+    triples, name = graph(count, 2 * count), f"{similarity}-{count}-{dimension}"
+    return *_cached(
+        name, lambda path: save(train(similarity, count, dimension, torch.from_numpy(triples)), path)
+    ), triples[:1024]
+
+
+def by_the_example(similarity, epochs):
+    """The entities and relations that examples/train_kg2e.py trains on WN18RR."""
+    options = [str(WN18RR), "--similarity", similarity, "--epochs", str(epochs), "--save"]
+    return _cached(f"wn18rr-{similarity}", lambda path: main([*options, str(path)]))
+
+
+def enlarged(entities, relations, copies=25):
+    """A WN18RR model with each entity repeated, the copies' means moved by a third of their usual size."""
     mean, variance = (np.tile(part, (copies, 1)) for part in (entities.mean, entities.variance))
     added = mean[len(entities.mean) :]
     added += np.random.default_rng(0).standard_normal(added.shape, np.float32) * entities.mean.std() / 3
-    return Gaussian(mean, variance), wn18rr.gaussians("relation"), wn18rr.triples("test")
+    return Gaussian(mean, variance), relations, wn18rr.triples("test")
