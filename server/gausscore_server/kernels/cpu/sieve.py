@@ -19,13 +19,13 @@ class CpuSieve:
 
     def __init__(self, table: Table, features: int) -> None:
         self.table, tiles = table, -(-table.shape[0] // LANES)
-        self.tiles = np.zeros((tiles, -(-features // 2), sifts.LINE), np.int8)
+        self.codes = np.zeros((tiles, -(-features // 2), sifts.LINE), np.int8)
         self.terms = np.zeros((tiles, ROW_TERMS, LANES), np.float32)
 
     def write(self, first: int, codes: NDArray[np.int8], terms: Floats) -> None:
         tiles = -(-len(codes) // LANES)
-        at, pairs = slice(first // LANES, first // LANES + tiles), self.tiles.shape[1]
-        self.tiles[at].view(np.int16)[...] = (
+        at, pairs = slice(first // LANES, first // LANES + tiles), self.codes.shape[1]
+        self.codes[at].view(np.int16)[...] = (
             _padded(codes, tiles * LANES, 2 * pairs).view(np.int16).reshape(tiles, LANES, pairs).swapaxes(1, 2)
         )
         self.terms[at] = _padded(terms, len(terms), tiles * LANES).reshape(len(terms), tiles, LANES).swapaxes(0, 1)
@@ -37,7 +37,7 @@ class CpuSieve:
 class CpuSifter:
     def __init__(self, sieve: CpuSieve, queries: Queries, probes: Probes) -> None:
         self._sieve, self._queries, self._terms = sieve, queries, probes.terms
-        self._weights = _padded(probes.weights, len(probes.weights), 2 * sieve.tiles.shape[1]).view(np.int32)
+        self._weights = _padded(probes.weights, len(probes.weights), 2 * sieve.codes.shape[1]).view(np.int32)
 
     def count(self, rows: range, thresholds: Floats) -> Sifted:
         above, owners, ids, gave_up = self._sift(rows, thresholds, thresholds)
@@ -59,11 +59,11 @@ class CpuSifter:
     def _sift(self, rows: range, lows: Floats, highs: Floats) -> tuple[Ints, Ints, Ints, Ints]:
         """Each query's count surely above; the owners and ids of the pairs in doubt, sorted; and who gave up."""
         sieve, count = self._sieve, len(lows)
-        tile_bytes = sieve.tiles[0].nbytes * (count + 3)
+        tile_bytes = sieve.codes[0].nbytes * (count + 3)
         threads = max(1, min(cores.count(), len(rows) // LANES * tile_bytes // _THREAD_BYTES))
         tallies, counter, sizes = np.zeros((threads, 3, count), np.int64), np.zeros(1, np.int64), [0] * threads
         left = np.empty((threads, count * (sifts.GRACE + (len(rows) + 2 * LANES) // sifts.SHARE)), np.int64)
-        arguments = (sieve.tiles, sieve.terms, self._weights, self._terms, lows, highs, rows.start, rows.stop, counter)
+        arguments = (sieve.codes, sieve.terms, self._weights, self._terms, lows, highs, rows.start, rows.stop, counter)
 
         def work(thread: int) -> None:
             sizes[thread] = sifts.sift(*arguments, max(1, _RUN_BYTES // tile_bytes), tallies[thread], left[thread])

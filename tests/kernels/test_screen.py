@@ -1,0 +1,314 @@
+"""The screen against the direct kernel, whose answers it must repeat bit for bit on any model."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from gausscore_server.kernels import codes, keys, ranges
+from gausscore_server.kernels.codes import Codebook
+from gausscore_server.kernels.devices import open_backend
+from gausscore_server.kernels.interface import MEAN, VARIANCE, Lists
+from gausscore_server.kernels.screen import build_screen
+from gausscore_server.ops.gaussians import Gaussians
+from gausscore_server.ops.similarities import SIMILARITIES, Scoring
+
+KINDS = [(name, "item") for name in SIMILARITIES] + [("kl", "tail"), ("expected_likelihood", "head")]
+every_kind = pytest.mark.parametrize("kind", KINDS, ids="-".join)
+one_kind_a_form = pytest.mark.parametrize("kind", KINDS[3:], ids="-".join)
+opened = cache(open_backend)
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def backend(request):
+    if request.param == "cuda":
+        pytest.importorskip("triton")
+    return opened(request.param)
+
+
+def clones(random, rows, typical, asked):
+    for part in rows:
+        part[::3] = part[0]
+
+
+def near_ties(random, rows, typical, asked):
+    for part in rows:
+        part[::2] = part[0] * (1 + random.integers(-2, 3, part[::2].shape) * 2.0**-23)
+
+
+def one_row(random, rows, typical, asked):
+    """Nothing to quantise and no remainder, so only the allowance for rounding is left."""
+    for part in rows:
+        part[:] = part[0]
+
+
+def one_variance(random, rows, typical, asked):
+    rows.variance[:] = rows.variance[0]
+
+
+def two_variances(random, rows, typical, asked):
+    """The same in all dimensions, where Cauchy-Schwarz is an equality."""
+    for each in (rows, typical, asked):
+        each.variance[:] = random.choice([1, 10 ** random.uniform(0, 4)], (len(each.mean), 1))
+
+
+def outliers(random, rows, typical, asked):
+    for part in rows:
+        part[random.random(part.shape) < 0.01] *= 10 ** random.uniform(-9, 9)
+
+
+def wide_variances(random, rows, typical, asked):
+    decades = random.uniform(1, 12)
+    for each in (rows, typical, asked):
+        each.variance[:] *= 10 ** random.uniform(-decades, decades, each.mean.shape)
+
+
+def zero_variances(random, rows, typical, asked):
+    for each in [(rows,), (asked,), (typical,), (typical, asked)][random.integers(4)]:
+        each.variance[random.random(each.mean.shape) < random.choice([0.1, 1])] = 0
+
+
+def unlike_sides(random, rows, typical, asked):
+    rows.variance[:] *= 10 ** random.uniform(-30, 30)
+
+
+def unlike_queries(random, rows, typical, asked):
+    for part in asked:
+        part *= 10 ** random.uniform(-4, 4, (len(part), 1))
+
+
+def large_means(random, rows, typical, asked):
+    shift = 10 ** random.uniform(2, 7)
+    for each in (rows, typical, asked):
+        each.mean[:] = each.mean * 1e-3 + shift
+
+
+def other_units(random, rows, typical, asked):
+    unit = 10 ** random.uniform(-21, 15)
+    for each in (rows, typical, asked):
+        each.mean[:], each.variance[:] = each.mean * unit, each.variance * unit**2
+
+
+TROUBLES = [
+    *(clones, near_ties, one_row, one_variance, two_variances, outliers, wide_variances),
+    *(zero_variances, unlike_sides, unlike_queries, large_means, other_units),
+]
+
+
+class Case:
+    """Random rows, with typical queries and asked ones, after `troubles` have been at them."""
+
+    def __init__(self, kind, rows, queries, dimension, troubles=(), scale=1.0, seed=0):
+        self.random = random = np.random.default_rng(seed)
+        drawn = [
+            Gaussians(random.normal(size=(count, dimension)), random.uniform(0.5, 1.5, (count, dimension)))
+            for count in (rows, 8, queries)
+        ]
+        relation = Gaussians(random.normal(size=(1, dimension)), random.uniform(0.1, 1, (1, dimension)))
+        for trouble in troubles:
+            trouble(random, *drawn)
+        with np.errstate(over="ignore"):
+            self.rows, *sides, relation = (Gaussians(*np.float32(each)) for each in (*drawn, relation))
+        extent, scoring = ranges.empty_extent(dimension), Scoring(kind[0], scale=scale)
+        for part in (MEAN, VARIANCE):
+            ranges.widen(extent[part], self.rows[part])
+        (self.typical, _), (self.queries, self.bounded) = (
+            scoring.prepare_pair(each, extent)
+            if kind[1] == "item"
+            else scoring.prepare_triple(kind[1], each, Gaussians(*np.repeat(relation, len(each.mean), 1)), extent)
+            for each in sides
+        )
+
+    def intervals(self, sample):
+        """Each pair's bounds, from a codebook that has seen only the first `sample` rows."""
+        codebook = Codebook.fit(self.typical, *(part[:sample] for part in self.rows))
+        (row_codes, row_terms), probes = codebook.encode(*self.rows), codebook.probe(self.queries)
+        dots = (probes.weights.astype(np.int32) @ row_codes.T.astype(np.int32)).astype(np.float32)
+        with np.errstate(all="ignore"):
+            return codes.interval(fma, dots, row_terms, *probes.terms.T.reshape(2, 5, -1, 1))
+
+    def assert_same_answers(self, backend, rows, k):
+        """At thresholds and floors that are rows' own scores, and with some of the best rows excluded."""
+        table, queries, random = backend.wrap(*self.rows), self.queries, self.random
+        screen, scores = build_screen(table, self.typical), table.score_all(queries, rows)
+        ordered = np.sort(keys.pack(scores.view(np.int32).astype(np.int64), np.array(rows)))[:, ::-1]
+        count = len(scores)
+        places = (len(rows) ** random.random(count)).astype(int) - 1  # mostly near the top, as targets are
+        thresholds = keys.unpack(ordered[np.arange(count), places])[0]
+        expected = np.stack([(scores > thresholds[:, None]).sum(1), (scores == thresholds[:, None]).sum(1)], axis=1)
+        np.testing.assert_array_equal(screen.count(queries, rows, thresholds), expected)
+
+        banned = (random.random(ordered.shape) < 0.3) & (np.arange(len(rows)) < 20)
+        ids = [np.sort(keys.unpack(row[out])[1]) for row, out in zip(ordered, banned, strict=True)]
+        excluded = Lists(np.cumsum([0, *map(len, ids)]), np.concatenate(ids))
+        some = ordered[np.arange(count), places]
+        for floors in (some, np.where(random.random(count) < 0.7, keys.NONE, some)):
+            found = np.sort(screen.best(queries, rows, k, floors, excluded))[:, ::-1][:, :k]
+            for got, row, out, floor in zip(found, ordered, banned, floors, strict=True):
+                assert got[got != keys.NONE].tolist() == row[~out & (row > floor)][:k].tolist()
+
+
+def fma(a, b, c):
+    return (np.float64(a) * b + c).astype(np.float32)
+
+
+def cases(rows, queries, dimensions):
+    return st.builds(
+        Case,
+        st.sampled_from(KINDS),
+        rows,
+        queries,
+        st.sampled_from(dimensions),
+        st.lists(st.sampled_from(TROUBLES), max_size=3),
+        st.sampled_from([1.0, 1.0, -1.0, 0.3, -1e-20, 1e-20, 1e20]),
+        st.integers(0, 2**32),
+    )
+
+
+def assert_intervals_hold(case, sample):
+    scores = opened("cpu").wrap(*case.rows).score_all(case.queries, range(len(case.rows.mean)))
+    lower, upper = case.intervals(sample)
+    assert np.isfinite(scores).all()
+    assert not (lower > scores).any()
+    assert not (upper < scores).any()
+    with np.errstate(all="ignore"):
+        return upper - lower, scores
+
+
+@settings(max_examples=600)
+@given(cases(st.just(96), st.just(8), [1, 2, 3, 17, 64, 131]), st.sampled_from([1, 8, 96]))
+def test_the_interval_holds_the_direct_score(case, sample):
+    assume(case.bounded)
+    assert_intervals_hold(case, sample)
+
+
+@every_kind
+@pytest.mark.parametrize("troubles", [(), (one_row,), (two_variances,)], ids=["plain", "one_row", "two_variances"])
+def test_the_interval_holds_in_thousands_of_dimensions(kind, troubles):
+    widths, _ = assert_intervals_hold(Case(kind, 8, 4, 4096, troubles), 8)
+    assert np.isfinite(widths).all()
+
+
+@every_kind
+def test_the_largest_integer_product_does_not_overflow(kind):
+    """Two rows put every code at ±127, and equal dimensions put every weight of a feature at its limit."""
+
+    def alike(random, *sides):
+        for each in sides:
+            each.mean[:], each.variance[:] = each.mean[:, :1], each.variance[:, :1]
+
+    widths, _ = assert_intervals_hold(Case(kind, 2, 8, 4096, [alike]), 2)
+    assert np.isfinite(widths).all()
+
+
+@every_kind
+@pytest.mark.parametrize("shift", [0, 10_000])
+def test_intervals_are_narrow_beside_the_spread_of_the_scores_wherever_the_means_lie(kind, shift):
+    def moved(random, *sides):
+        for each in sides:
+            each.mean[:] += shift
+
+    widths, scores = assert_intervals_hold(Case(kind, 500, 8, 50, [moved]), 500)
+    assert np.median(widths) < np.median(scores.std(1)) / 2
+
+
+def test_an_interval_whose_centre_overflows_settles_nothing():
+    ones = np.ones(5, np.float32)
+    with np.errstate(all="ignore"):
+        assert np.isnan(codes.interval(fma, np.float32(1), ones, 2e38 * ones, ones)).all()
+
+
+@settings(max_examples=150)
+@given(cases(st.integers(1, 2500), st.sampled_from([1, 2, 5, 12]), [1, 3, 16, 17, 67]), st.data())
+def test_ranks_and_top_k_are_the_direct_kernels_on_the_cpu(case, data):
+    assume(case.bounded)
+    count = len(case.rows.mean)
+    first = data.draw(st.integers(0, min(count - 1, 70)))
+    stop = count - data.draw(st.integers(0, min(count - 1 - first, 70)))
+    case.assert_same_answers(opened("cpu"), range(first, stop), data.draw(st.sampled_from([1, 2, 5, 3000])))
+
+
+def test_rows_too_long_for_the_cache_and_scans_on_many_threads_agree_too(monkeypatch):
+    monkeypatch.setattr("gausscore_server.kernels.cpu.cores.count", lambda: 3)
+    Case(KINDS[5], 3000, 40, 100, [outliers]).assert_same_answers(opened("cpu"), range(5, 2990), 2)
+
+
+@one_kind_a_form
+@pytest.mark.parametrize(
+    ("troubles", "scale"),
+    [((clones,), 1.0), ((outliers, unlike_queries), -0.3)],
+    ids=["clones", "outliers"],
+)
+def test_ranks_and_top_k_are_the_direct_kernels_on_the_gpu(kind, troubles, scale):
+    pytest.importorskip("triton")
+    case = Case(kind, 900, 9, 3, troubles, scale)
+    assert case.bounded
+    case.assert_same_answers(opened("cuda"), range(13, 890), 1)
+
+
+@pytest.mark.parametrize("queries", [1, 70])
+def test_the_gpus_own_tiles_give_the_same_counts_over_several_steps_of_features(queries, monkeypatch):
+    device = pytest.importorskip("gausscore_server.kernels.cuda.device")
+    fitted = device.Interpreter.fit
+    monkeypatch.setattr(
+        device.Interpreter, "fit", lambda self, tile, *job: tile if tile.queries > 1 else fitted(self, tile, *job)
+    )
+    case, rows = Case(KINDS[5], 300, queries, 11), range(7, 298)
+    scores = opened("cpu").wrap(*case.rows).score_all(case.queries, rows)
+    thresholds = np.sort(scores)[:, 100:102].mean(1)
+    counts, gave_up = sifter(opened("cuda"), case).count(rows, thresholds)
+    assert not len(gave_up)
+    assert counts.tolist() == [[len(rows) - 101, 0]] * queries
+
+
+def sifter(backend, case):
+    return build_screen(backend.wrap(*case.rows), case.typical)._sifter(case.queries)
+
+
+@every_kind
+def test_an_ordinary_model_has_nearly_all_its_rows_settled_unscored(kind, monkeypatch):
+    case, rows = Case(kind, 8000, 16, 32), range(8000)
+    table, scored = opened("cpu").wrap(*case.rows), []
+    screen, thresholds = build_screen(table, case.typical), np.sort(table.score_all(case.queries, rows))[:, -50].copy()
+    for name, size in (("score_pairs", lambda _, ids: len(ids)), ("count", None), ("best", None)):
+        monkeypatch.setattr(table, name, recording(getattr(table, name), scored, size))
+    assert screen.count(case.queries, rows, thresholds).tolist() == [[49, 1]] * 16
+    assert 16 <= sum(scored) < 0.01 * 16 * len(rows)
+    screen.best(case.queries, rows, 2, np.full(16, keys.NONE), Lists.empty(16))
+    assert sum(scored) < 0.12 * 16 * len(rows)  # a tenth of the rows give the first floors
+
+
+def recording(method, scored, size):
+    def record(queries, *arguments):
+        scored.append(size(*arguments) if size else len(queries.offset) * len(arguments[0]))
+        return method(queries, *arguments)
+
+    return record
+
+
+def test_just_the_queries_that_leave_many_rows_in_doubt_give_up(backend):
+    case, rows = Case(KINDS[4], 900, 4, 4, [clones]), range(900)
+    scores = backend.wrap(*case.rows).score_all(case.queries, rows)
+    top = scores.max(1)
+    assert (top > scores[:, 0]).all()
+    counts, gave_up = sifter(backend, case).count(rows, np.where([True, False, True, False], top, scores[:, 0]))
+    assert gave_up.tolist() == [1, 3]
+    assert counts[[0, 2]].tolist() == [[0, 1]] * 2
+    floors = keys.pack(top.view(np.int32).astype(np.int64), 900)
+    floors[2] = keys.NONE
+    found, gave_up = sifter(backend, case).best(rows, 3, floors, Lists.empty(4))
+    assert gave_up.tolist() == [2]
+    assert (found[2] == keys.NONE).all()
+    assert keys.unpack(found.max(1))[1][[0, 1, 3]].tolist() == scores.argmax(1)[[0, 1, 3]].tolist()
+
+
+@one_kind_a_form
+@pytest.mark.parametrize("dimension", [16, 17, 19, 22])
+def test_a_sieve_takes_less_memory_than_its_table(backend, kind, dimension):
+    case = Case(kind, 8, 1, dimension)
+    features = len(Codebook.fit(case.typical, *case.rows).step)
+    count = 1 << 19 if backend.name != "cpu" else 8192  # an interpreter's tile of spare rows is large
+    sieve = backend.allocate(count, dimension).sieve(features)
+    assert sieve.codes.nbytes + sieve.terms.nbytes < count * dimension * 8
