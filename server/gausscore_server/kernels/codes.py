@@ -5,6 +5,7 @@ quantisations, and every rounding here and in the direct kernel, whose very scor
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from gausscore_server.kernels.expansion import Expansion, norm
 from gausscore_server.kernels.interface import Floats, Probes, Queries
 
 ROW_TERMS = 5
+_CODED = 3  # features a dimension; more would cost a sieve more than they save
 _CODE = 127
 _WEIGHT = 16000  # leaves a probe two halves of 7 bits, for hardware that multiplies bytes alone
 _EPSILON = 2.0**-24
@@ -34,49 +36,65 @@ def interval(fma: Any, dot: Any, row: Any, middle: Any, margin: Any) -> Any:
 
 @dataclass(frozen=True)
 class Codebook:
-    """Feature i of a row is about `centre[i] + step[i] · code[i]`."""
+    """Feature i of a row is `centre[i] + step[i] · (code[i] + miss[i])`, with no code past the first `length`.
+
+    What the misses add to a `usual` query's sum joins the row's own terms. What they add beyond that is
+    bounded by Cauchy-Schwarz, which `balance` keeps tight by giving both sides the same profile.
+    """
 
     expansion: Expansion
+    length: int
     centre: Floats
     step: Floats
+    usual: Floats  # a query's coefficients, times `step`
+    balance: Floats
 
     @staticmethod
     @np.errstate(all="ignore")
     def fit(typical: Queries, mean: Floats, variance: Floats) -> "Codebook":
         """From a sample of the rows. A row outside their range is clipped, and its interval widens to match."""
         expansion = Expansion.around(typical, mean, variance)
-        features = np.nan_to_num(expansion.rows(mean, variance).factors).clip(-1e37, 1e37)
-        low, high = features.min(0), features.max(0)
-        return Codebook(expansion, (low + high) / 2, np.maximum((high - low) / (2 * _CODE), np.float32(1e-30)))
+        features = np.nan_to_num(expansion.rows(mean, variance).factors).clip(-1e30, 1e30)
+        length = min(features.shape[1], _CODED * mean.shape[1])
+        low, high, coded = features.min(0), features.max(0), np.arange(features.shape[1]) < length
+        centre, step = np.where(coded, (low + high) / 2, features.mean(0)), ((high - low) / (2 * _CODE)).clip(1e-30)
+        miss = np.where(coded, 0, (features / step).std(0)).clip(12**-0.5, _CODE)  # at least a rounding's
+        weights = expansion.queries(typical).factors * step
+        harm = miss * (weights.std(0) + np.abs(weights).mean(0) / 8)  # with room for queries that are not typical
+        balance = (np.sqrt(harm + harm.mean() / 64) / miss).clip(1e-15, 1e15)
+        return Codebook(expansion, length, centre, step, weights.mean(0).astype(np.float32), balance.astype(np.float32))
 
     @np.errstate(all="ignore")
     def encode(self, mean: Floats, variance: Floats) -> tuple[NDArray[np.int8], Floats]:
-        """Rows' codes, (n, features), and their terms, (ROW_TERMS, n)."""
+        """Rows' codes, (n, length), and their terms, (ROW_TERMS, n)."""
         rows = self.expansion.rows(mean, variance)
-        exact = rows.factors
-        exact -= self.centre
-        exact /= self.step
-        codes = np.rint(exact).clip(-_CODE, _CODE)
-        exact -= codes
-        terms = np.stack([rows.own, rows.log_remainder, rows.fraction_remainder, rows.size, norm(exact)])
+        misses = rows.factors
+        misses -= self.centre
+        misses /= self.step
+        codes = np.rint(misses[:, : self.length]).clip(-_CODE, _CODE)
+        misses[:, : self.length] -= codes
+        own = rows.own + _dots(misses, self.usual)
+        misses *= self.balance
+        terms = np.stack([own, rows.log_remainder, rows.fraction_remainder, rows.size, norm(misses)])
         return codes.astype(np.int8), terms
 
     @np.errstate(all="ignore")
     def probe(self, queries: Queries) -> Probes:
         expanded, dimension = self.expansion.queries(queries), queries.mean.shape[1]
         exact = expanded.factors * self.step
-        scale = np.abs(exact).max(1, initial=1e-200) / min(_WEIGHT, (2**31 - 1) // (_CODE * len(self.step)))
-        weights = np.rint(exact / scale[:, None])
-        missed = _CODE * np.abs(exact - weights * scale[:, None]).sum(1)
+        weights, scale, missed = _quantise(exact[:, : self.length])
         rounding = (384 + dimension / 32) * _EPSILON  # of all float32 arithmetic, relative to the terms' magnitudes
         size = expanded.size + _dots(np.abs(expanded.factors), np.abs(self.centre) + _CODE * self.step)
+        unusual = norm((exact - self.usual) / self.balance) + self._usual_size * (
+            2 * rounding + 8 * dimension * _EPSILON
+        )
         log, fraction = expanded.log_remainder / 2, expanded.fraction_remainder / 2
 
         # For the sum: what stands alone, then what `interval` multiplies by each of a row's terms.
         terms = np.empty((2, 5, len(scale)))
         middle, margin = terms
         middle[0], margin[0] = expanded.own + _dots(expanded.factors, self.centre), missed + rounding * size
-        middle[1], margin[1] = scale, norm(exact)  # the integer product, and what the codes miss
+        middle[1], margin[1] = scale, unusual  # the integer product, and what the codes miss
         middle[2], margin[2] = 1, rounding  # the row's own terms, and their magnitudes
         middle[3], margin[3] = log, np.abs(log)  # each remainder lies between zero and its bound
         middle[4], margin[4] = fraction, fraction
@@ -87,7 +105,19 @@ class Codebook:
         middle[0] += queries.offset
         margin[0] += rounding * np.abs(queries.offset)
         margin += _TINY
-        return Probes(weights.astype(np.int16), terms.reshape(10, -1).T.astype(np.float32, order="C"))
+        return Probes(weights, terms.reshape(10, -1).T.astype(np.float32, order="C"))
+
+    @cached_property
+    def _usual_size(self) -> float:
+        """Times a row's norm of misses, a bound on the magnitudes of what they have added to its own terms."""
+        return float(norm(self.usual[None].astype(np.float64) / self.balance)[0])
+
+
+def _quantise(exact: Any) -> tuple[NDArray[np.int16], Any, Any]:
+    """Queries' integer weights, their scales, and the most that their rounding changes a product with any code."""
+    scale = np.abs(exact).max(1, initial=1e-200) / min(_WEIGHT, (2**31 - 1) // (_CODE * exact.shape[1]))
+    weights = np.rint(exact / scale[:, None])
+    return weights.astype(np.int16), scale, _CODE * np.abs(exact - weights * scale[:, None]).sum(1)
 
 
 def _dots(rows: Any, vector: Floats) -> Any:

@@ -23,7 +23,7 @@ _FLOOR = 1e-18  # more than underflow can take from a norm or a sum of squares
 class Expanded(NamedTuple):
     """One side of the product, for n rows or n queries."""
 
-    factors: Any  # (n, features · d)
+    factors: Any  # (n, features · d), those that matter most first
     own: Any  # (n,): the terms of this side alone
     size: Any  # (n,): the sum of their magnitudes
     log_remainder: Any  # (n,): times the other side's, a bound on Σ R
@@ -53,11 +53,6 @@ class Expansion:
         # With |p| below 1e12, an r whose square underflows leaves no remainder to speak of.
         return Expansion(typical.form, centre, width, a0, np.maximum(b0, a0 * 1e-12).clip(1e-30, 1e30))
 
-    @property
-    def _first_order(self) -> bool:
-        """Whether 1/(a + b) needs its term in z. It does not where queries have a = 0, as under a pair's KL."""
-        return bool(self.a0.any())
-
     def rows(self, mean: Floats, variance: Floats) -> Expanded:
         """In float32, where each feature is within 16 roundings of its value."""
         mu, zero = mean - self.centre, np.zeros(len(mean), np.float32)
@@ -71,7 +66,7 @@ class Expansion:
         if self.form == WEIGHTED:
             return Expanded(np.hstack([mu, square + variance, r]), own, size, norm(remainder), zero)
         features = [mu * ratio, square * ratio, r]
-        features += [feature * r for feature in features] if self._first_order else []
+        features += [feature * r for feature in features]
         return Expanded(
             np.hstack(features), -own, size, norm(remainder), norm(remainder * ratio * (1 + square / self.width))
         )
@@ -98,12 +93,8 @@ class Expansion:
                 zero,
             )
         own, pull = (m * m + w) / shifted, -2 * m / shifted
-        coefficients = [pull, 1 / shifted, own * (p - 1) - p]
-        if self._first_order:
-            coefficients += [pull * p, p / shifted, -own * p]
-            fraction = norm(remainder * (own + self.width / shifted))
-        else:
-            fraction = np.where(p.any(1), np.inf, 0)
+        coefficients = [pull, 1 / shifted, own * (p - 1) - p, pull * p, p / shifted, -own * p]
+        fraction = norm(remainder * (own + self.width / shifted))
         return Expanded(
             np.hstack(coefficients), (own + logs).sum(1), (own + log_size).sum(1), -norm(remainder) / 2, fraction
         )

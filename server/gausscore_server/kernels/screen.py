@@ -72,7 +72,7 @@ def build_screen(table: DeviceTable, typical: Queries, wanted: Callable[[], obje
     count, dimension = table.shape
     sample = np.random.default_rng(0).choice(count, min(count, _SAMPLE_ROWS), replace=False)
     codebook = Codebook.fit(typical, *table.gather(sample))
-    sieve, run = table.sieve(len(codebook.step)), max(1, _MOVED_AT_ONCE // (dimension * SIEVE_ROWS)) * SIEVE_ROWS
+    sieve, run = table.sieve(codebook.length), max(1, _MOVED_AT_ONCE // (dimension * SIEVE_ROWS)) * SIEVE_ROWS
     for first in range(0, count, run):
         if not wanted():
             return None
