@@ -43,32 +43,31 @@ class Codec:
 
     def write(self, value: Any) -> Bytes:
         """Tuples are read back as lists."""
-        arrays: list[tuple[int, NDArray[Any]]] = []
-        size = 0
-
-        def outline(value: Any) -> Any:
-            nonlocal size
-            if isinstance(value, np.ndarray):
-                arrays.append((size, value))
-                size += _aligned(value.nbytes)
-                return {"array": [value.dtype.str, value.shape, arrays[-1][0]]}
-            if isinstance(value, Queries | Lists):
-                age = next((age for age, known in enumerate(self._recent) if known is value), None)
-                self._remember(value, age)
-                return {type(value).__name__: outline([*value])} if age is None else {"again": age}
-            if isinstance(value, range):
-                return {"range": [value.start, value.stop]}
-            if isinstance(value, tuple | list):
-                return [outline(each) for each in value]
-            return value.item() if isinstance(value, np.generic) else value
-
-        text = json.dumps(outline(value), separators=(",", ":")).encode()
-        start = _aligned(_LENGTHS.size + len(text))
-        message = np.zeros(max(FRAME_BYTES, start + size), np.uint8)
-        message.data[: _LENGTHS.size + len(text)] = _LENGTHS.pack(len(message), len(text)) + text
-        for offset, array in arrays:
-            _view(message[start:], array.dtype.str, array.shape, offset)[...] = array
+        arrays: list[NDArray[Any]] = []
+        starts = [0]
+        text = json.dumps(self._outline(value, arrays, starts), separators=(",", ":")).encode()
+        head = _LENGTHS.size + len(text)
+        message = np.zeros(max(FRAME_BYTES, _aligned(head) + starts[-1]), np.uint8)
+        message.data[:head] = _LENGTHS.pack(len(message), len(text)) + text
+        for array, start in zip(arrays, starts, strict=False):
+            _view(message[_aligned(head) :], array.dtype.str, array.shape, start)[...] = array
         return message
+
+    def _outline(self, value: Any, arrays: list[NDArray[Any]], starts: list[int]) -> Any:
+        """A value for JSON. Its arrays are added to `arrays`, and to `starts` where the next one will go."""
+        if isinstance(value, np.ndarray):
+            arrays.append(value)
+            starts.append(starts[-1] + _aligned(value.nbytes))
+            return {"array": [value.dtype.str, value.shape, starts[-2]]}
+        if isinstance(value, Queries | Lists):
+            age = next((age for age, known in enumerate(self._recent) if known is value), None)
+            self._remember(value, age)
+            return {type(value).__name__: self._outline([*value], arrays, starts)} if age is None else {"again": age}
+        if isinstance(value, range):
+            return {"range": [value.start, value.stop]}
+        if isinstance(value, tuple | list):
+            return [self._outline(each, arrays, starts) for each in value]
+        return value.item() if isinstance(value, np.generic) else value
 
     def read(self, message: Bytes) -> Any:
         """The arrays are views of the message."""
