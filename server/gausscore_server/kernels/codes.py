@@ -9,15 +9,18 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from numba import float32, float64, int16
 from numpy.typing import NDArray
 
 from gausscore_server.kernels.expansion import Expansion, norm
 from gausscore_server.kernels.interface import Floats, Probes, Queries
+from gausscore_server.kernels.jit import kernel, reads, writes
 
 ROW_TERMS = 5
 _CODED = 3  # features a dimension; more would cost a sieve more than they save
 _CODE = 127
 _WEIGHT = 16000  # leaves a probe two halves of 7 bits, for hardware that multiplies bytes alone
+_PROBED_AT_ONCE = 1 << 15  # coefficients; they stay in the cache
 _EPSILON = 2.0**-24
 _TINY = 2.0**-118  # more than underflow takes from a float32, even one that is multiplied by an int32
 
@@ -73,27 +76,34 @@ class Codebook:
         misses /= self.step
         codes = np.rint(misses[:, : self.length]).clip(-_CODE, _CODE)
         misses[:, : self.length] -= codes
-        own = rows.own + _dots(misses, self.usual)
+        own = rows.own + np.einsum("ij,j->i", misses, self.usual)
         misses *= self.balance
         terms = np.stack([own, rows.log_remainder, rows.fraction_remainder, rows.size, norm(misses)])
         return codes.astype(np.int8), terms
 
-    @np.errstate(all="ignore")
     def probe(self, queries: Queries) -> Probes:
-        expanded, dimension = self.expansion.queries(queries), queries.mean.shape[1]
-        exact = expanded.factors * self.step
-        weights, scale, missed = _quantise(exact[:, : self.length])
+        count = len(queries.offset)
+        run = max(1, _PROBED_AT_ONCE // len(self.step))
+        probes = Probes(np.empty((count, self.length), np.int16), np.empty((count, 10), np.float32))
+        for start in range(0, count, run):
+            some = slice(start, start + run)
+            self._fill(queries.take(some), probes.weights[some], probes.terms[some])
+        return probes
+
+    @np.errstate(all="ignore")
+    def _fill(self, queries: Queries, weights: NDArray[np.int16], out: Floats) -> None:
+        expanded, dimension, sums = self.expansion.queries(queries), queries.mean.shape[1], np.empty((5, len(out)))
+        _weigh(expanded.factors, self.centre, self.step, self.usual, self.balance, weights, sums)
+        scale, missed, central, size, unusual = sums
         rounding = (384 + dimension / 32) * _EPSILON  # of all float32 arithmetic, relative to the terms' magnitudes
-        size = expanded.size + _dots(np.abs(expanded.factors), np.abs(self.centre) + _CODE * self.step)
-        unusual = norm((exact - self.usual) / self.balance) + self._usual_size * (
-            2 * rounding + 8 * dimension * _EPSILON
-        )
+        size += expanded.size
+        unusual += self._usual_size * (2 * rounding + 8 * dimension * _EPSILON)
         log, fraction = expanded.log_remainder / 2, expanded.fraction_remainder / 2
 
         # For the sum: what stands alone, then what `interval` multiplies by each of a row's terms.
         terms = np.empty((2, 5, len(scale)))
         middle, margin = terms
-        middle[0], margin[0] = expanded.own + _dots(expanded.factors, self.centre), missed + rounding * size
+        middle[0], margin[0] = expanded.own + central, missed + rounding * size
         middle[1], margin[1] = scale, unusual  # the integer product, and what the codes miss
         middle[2], margin[2] = 1, rounding  # the row's own terms, and their magnitudes
         middle[3], margin[3] = log, np.abs(log)  # each remainder lies between zero and its bound
@@ -105,7 +115,7 @@ class Codebook:
         middle[0] += queries.offset
         margin[0] += rounding * np.abs(queries.offset)
         margin += _TINY
-        return Probes(weights, terms.reshape(10, -1).T.astype(np.float32, order="C"))
+        out[:] = terms.reshape(10, -1).T
 
     @cached_property
     def _usual_size(self) -> float:
@@ -113,13 +123,23 @@ class Codebook:
         return float(norm(self.usual[None].astype(np.float64) / self.balance)[0])
 
 
-def _quantise(exact: Any) -> tuple[NDArray[np.int16], Any, Any]:
-    """Queries' integer weights, their scales, and the most that their rounding changes a product with any code."""
-    scale = np.abs(exact).max(1, initial=1e-200) / min(_WEIGHT, (2**31 - 1) // (_CODE * exact.shape[1]))
-    weights = np.rint(exact / scale[:, None])
-    return weights.astype(np.int16), scale, _CODE * np.abs(exact - weights * scale[:, None]).sum(1)
-
-
-def _dots(rows: Any, vector: Floats) -> Any:
-    """`rows @ vector`, without waking the threads of a BLAS."""
-    return np.einsum("ij,j->i", rows, vector)
+@kernel(reads(float64, 2), *[reads(float32)] * 4, writes(int16, 2), writes(float64, 2))
+def _weigh(factors: Any, centre: Floats, step: Floats, usual: Floats, balance: Floats, weights: Any, sums: Any) -> None:
+    """Round queries' coefficients to integer `weights`, and take the sums over features that their terms need."""
+    length = weights.shape[1]
+    limit = min(_WEIGHT, (2**31 - 1) // (_CODE * length))
+    for q, row in enumerate(factors):
+        largest, missed, central, size, unusual = 1e-200, 0.0, 0.0, 0.0, 0.0
+        for i, coefficient in enumerate(row):
+            exact = coefficient * step[i]
+            largest = max(largest, abs(exact) if i < length else 0.0)
+            central += coefficient * centre[i]
+            size += abs(coefficient * centre[i]) + _CODE * abs(exact)
+            unusual += ((exact - usual[i]) / balance[i]) ** 2
+        scale = largest / limit
+        for i in range(length):
+            exact = row[i] * step[i]
+            weight = np.rint(exact / scale)
+            weights[q, i] = weight if abs(weight) <= limit else 0  # else it is NaN, and so is `missed`
+            missed += _CODE * abs(exact - weight * scale)
+        sums[0, q], sums[1, q], sums[2, q], sums[3, q], sums[4, q] = scale, missed, central, size, np.sqrt(unusual)
