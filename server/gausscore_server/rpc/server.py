@@ -96,8 +96,8 @@ async def serving(config: Config, telemetry: Telemetry) -> AsyncIterator[str]:
 
         backend = await asyncio.to_thread(config.open_backend, config.device)
         engine = Engine(backend, config.limits, config.folder, telemetry)
+        log.info("opened the device", extra={"device": engine.backend.name})
         await stack.enter_async_context(engine.running())
-        log.info("the kernels are checked", extra={"device": engine.backend.name})
         for name, path in config.files.items():
             await engine.store.load(name, path, "memory")
         router.engine = engine
