@@ -9,6 +9,7 @@ import contextlib
 import logging
 import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -38,10 +39,11 @@ class Upload:
     def __init__(self, builder: Builder, writer: ModelWriter | None) -> None:
         self.builder, self.writer = builder, writer
         self._adding: asyncio.Future[None] | None = None
+        self._thread = ThreadPoolExecutor(1, "gausscore-upload")  # malloc keeps freed blocks for each thread used
 
     async def add(self, column: Column, rows: range, values: Array) -> None:
         await self.drain()
-        self._adding = asyncio.get_running_loop().run_in_executor(None, self._add, column, rows, values)
+        self._adding = asyncio.get_running_loop().run_in_executor(self._thread, self._add, column, rows, values)
 
     async def drain(self) -> None:
         try:
