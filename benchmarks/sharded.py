@@ -65,12 +65,13 @@ def main():
         "Peak memory of each process",
         "Target",
     )
+    Server().stop()  # compiling the kernels would count towards a peak
     with Server() as alone:
-        row("One empty process", megabytes(empty := peak(alone.process.pid)), "")
-    limit = 1.3 * SHARE + empty
+        row("One empty process", megabytes(peak(alone.process.pid)), "")
     with tempfile.TemporaryDirectory() as folder:
         with Ranks(RANKS, folder, env=SETTINGS) as server, server.client(timeout=None) as client:
             row("Empty ranks", megabytes(*peaks(server)), "")
+            limit = 1.3 * SHARE + min(peaks(server))
             model = client.put_model("large", **tables, similarity="kl")
             measure_memory("After an upload", server, model, triples, limit)
         with Ranks(RANKS, folder, env=SETTINGS) as server, server.client(timeout=None) as client:
