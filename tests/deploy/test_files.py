@@ -58,3 +58,19 @@ def test_kustomize_builds_pods_that_are_probed_selected_and_given_time_to_drain(
     assert f"GAUSSCORE_HEALTH_PORT={port}" in (ROOT / "Dockerfile").read_text()
     (grace,) = (option.default for option in serve_options() if option.name == "grace_seconds")
     assert pod["terminationGracePeriodSeconds"] > grace + container["lifecycle"]["preStop"]["sleep"]["seconds"]
+
+
+def test_the_sharded_overlay_has_a_pod_for_each_node_and_opens_only_the_services_ports(program):
+    output = subprocess.check_output([program("kustomize"), "build", DEPLOY / "kubernetes/overlays/sharded"])
+    built = {each["kind"]: each for each in yaml.safe_load_all(output)}
+    leader, followers, policy = (built[kind]["spec"] for kind in ("Deployment", "StatefulSet", "NetworkPolicy"))
+    assert "HorizontalPodAutoscaler" not in built
+    assert leader["replicas"] == followers["ordinals"]["start"] == 1
+    assert 1 + followers["replicas"] == int(built["ConfigMap"]["data"]["PET_NNODES"])
+
+    fenced, (ranks, anyone) = policy["podSelector"], policy["ingress"]
+    assert ranks == {"from": [{"podSelector": fenced}]}
+    for workload in (leader, followers):
+        assert fenced["matchLabels"].items() <= workload["template"]["metadata"]["labels"].items()
+    ports = leader["template"]["spec"]["containers"][0]["ports"]
+    assert [each["port"] for each in anyone["ports"]] == [each["name"] for each in ports]
