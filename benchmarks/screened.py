@@ -57,10 +57,7 @@ def hostile():
 if __name__ == "__main__":
     heading("Screened")
     usual = [(256, "top_10", 2), (1, "top_10", 2), (256, "ranks", None)]
-    for similarity in ("kl", "expected_likelihood"):
-        beside_direct(
-            f"made-up graph, {similarity}", scan_of(similarity, trained.synthetic(similarity, 1_000_000, 64)), usual
-        )
+    beside_direct("made-up graph, kl", scan_of("kl", trained.synthetic("kl", 1_000_000, 64)), usual)
     if has_wn18rr("the models of WN18RR"):
         for name, similarity, model in (
             ("PyKEEN", "kl", [wn18rr.gaussians(noun) for noun in ("entity", "relation")]),
