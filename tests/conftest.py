@@ -35,9 +35,11 @@ def client(server):
 @pytest.fixture(scope="session", params=["cpu", "cuda"])
 def device_client(request):
     """A client of a server on each back end."""
-    if request.param == "cpu":
-        yield request.getfixturevalue("client")
-        return
+    return request.getfixturevalue("client" if request.param == "cpu" else "cuda_client")
+
+
+@pytest.fixture(scope="session")
+def cuda_client():
     if not importlib.util.find_spec("triton"):
         pytest.skip("Triton is not installed")
     with Server("--device", "cuda") as running, running.client(timeout=None) as connected:

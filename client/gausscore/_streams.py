@@ -16,6 +16,7 @@ import grpc
 from gausscore._calls import STREAM, STREAM_FIELDS, Call, Inbox, translate
 from gausscore._transports import AsyncTransport, BlockingTransport
 from gausscore.errors import Cancelled, DeadlineExceeded, Error, Unavailable
+from gausscore.v1.codec import CHUNK_BYTES
 
 T = TypeVar("T")
 
@@ -31,8 +32,20 @@ class _Line:
         self._inbox = Inbox()
 
     def deliver(self, message: Any) -> None:
-        if (response := self._inbox.add(message)) and (future := self.waiting.pop(response[0].id, None)):
-            future.done() or future.set_result(response)
+        if received := self._inbox.add(message):
+            for response in (received[0], *received[0].more):
+                if (future := self.waiting.pop(response.id, None)) and not future.done():
+                    future.set_result((response, received[1]))
+
+    def bundle(self, request: Any) -> Any:
+        """A request from the outbox, with those behind it as `more`; None, as in the outbox, ends the stream."""
+        size = 0 if request is None or self.outbox.empty() else request.ByteSize()
+        while 0 < size < CHUNK_BYTES and not self.outbox.empty():
+            if (following := self.outbox.get_nowait()) is None:
+                return None
+            request.more.append(following)
+            size += following.ByteSize()
+        return request
 
     def fail(self, failure: Error) -> None:
         self.failure = self.failure or failure
@@ -115,7 +128,7 @@ class BlockingStream(_Stream):
 
     def _open(self) -> _Line:
         line = _Line(queue.SimpleQueue())
-        line.rpc = self._start(iter(line.outbox.get, None))
+        line.rpc = self._start(iter(lambda: line.bundle(line.outbox.get()), None))
         threading.Thread(target=self._listen, args=(line,), name="gausscore-stream", daemon=True).start()
         return line
 
@@ -162,7 +175,7 @@ class AsyncStream(_Stream):
         line = _Line(asyncio.Queue())
 
         async def requests() -> AsyncIterator[Any]:
-            while (request := await line.outbox.get()) is not None:
+            while (request := line.bundle(await line.outbox.get())) is not None:
                 yield request
 
         line.rpc = self._start(requests())

@@ -25,6 +25,7 @@ _NAMES = {code: name.removeprefix("DATA_TYPE_").lower() for name, code in pb.Dat
 _NAMES[pb.DATA_TYPE_STRING] = "object"
 _CODES: dict[np.dtype[Any], Any] = {np.dtype(name): code for code, name in _NAMES.items() if name != "bfloat16"}
 _CODES[BFLOAT16] = pb.DATA_TYPE_BFLOAT16
+_LISTS = {"floats": "float64", "ints": "int64", "strings": "object"}  # with their types where none is set
 _STRINGS_AT_ONCE = 1 << 15  # work on text holds the GIL, so it is done in pieces
 _FEW_STRINGS = 4096
 
@@ -107,17 +108,24 @@ class Assembly:
 
 def layout(tensor: pb.Tensor, field: str) -> tuple[np.dtype[Any], tuple[int, ...]]:
     """The type and shape that a tensor declares."""
-    shape, listed = tuple(tensor.shape), len(tensor.floats) + len(tensor.ints) + len(tensor.strings)
+    return _read(tensor, field)[:2]
+
+
+def _read(tensor: pb.Tensor, field: str) -> tuple[np.dtype[Any], tuple[int, ...], str, Any]:
+    """A tensor's type and shape, and the name and content of the field with its values."""
+    given = {descriptor.name: value for descriptor, value in tensor.ListFields()}  # far quicker than asking for each
+    code, shape = given.pop("dtype", 0), tuple(given.pop("shape", ())[:])
+    if len(given) > 1:
+        raise InvalidArgument(f"{field} may set only one of data, floats, ints, strings and range", field)
+    source, values = given.popitem() if given else ("data", b"")
     if shape and (len(shape) > MAX_AXES or min(shape) < 0 or math.prod(filter(None, shape)) >= 2**56):
         raise InvalidArgument(f"{field}.shape is {shape[:MAX_AXES]}; it needs up to {MAX_AXES} sane lengths", field)
-    name = _NAMES.get(tensor.dtype)
-    if not tensor.dtype and listed:
-        name = "object" if tensor.strings else "int64" if tensor.ints else "float64"
+    name = _NAMES.get(code) if code else _LISTS.get(source)
     if name is None:
         raise InvalidArgument(
             f"{field} is missing, or its dtype is unset; it needs values, and with bytes a dtype", field
         )
-    return np.dtype(name), (listed,) if listed and not shape else shape
+    return np.dtype(name), (len(values),) if not shape and source in _LISTS else shape, source, values
 
 
 def check_length(length: int, dtype: np.dtype[Any], shape: tuple[int, ...], field: str) -> None:
@@ -134,23 +142,18 @@ def check_range(tensor: pb.Tensor, payload_size: int, field: str) -> None:
 
 def unpack(tensor: pb.Tensor, buffer: Buffer, field: str) -> Array:
     """A tensor's values, uncopied where possible, and so perhaps read-only. Text gives an object array."""
-    dtype, shape = layout(tensor, field)
-    data: Any = tensor.data
-    lists = [values for values in (tensor.floats, tensor.ints, tensor.strings) if values]
-    if len(lists) + bool(data) + (ranged := tensor.HasField("range")) > 1:
-        raise InvalidArgument(f"{field} may set only one of data, floats, ints, strings and range", field)
-    if lists:
-        return _from_list(tensor, lists[0], dtype, shape, field)
-    if ranged:
+    dtype, shape, source, values = _read(tensor, field)
+    if source in _LISTS:
+        return _from_list(source, values, dtype, shape, field)
+    if source == "range":
         check_range(tensor, 0 if buffer is None else len(buffer), field)
-        data = b"" if buffer is None else buffer[tensor.range.offset : tensor.range.offset + tensor.range.length]
-    return from_bytes(data, dtype, shape, field)
+        values = b"" if buffer is None else buffer[values.offset : values.offset + values.length]
+    return from_bytes(values, dtype, shape, field)
 
 
 def from_bytes(data: Any, dtype: np.dtype[Any], shape: tuple[int, ...], field: str) -> Array:
     if dtype.kind == "O":
-        texts = parse_strings(data, field)
-        return _from_list(texts, texts.strings, dtype, shape, field)
+        return _from_list("strings", parse_strings(data, field).strings, dtype, shape, field)
     check_length(len(data), dtype, shape, field)
     return np.frombuffer(data, dtype).reshape(shape)
 
@@ -162,11 +165,13 @@ def parse_strings(data: Any, field: str) -> pb.Tensor:
         raise InvalidArgument(f"{field} does not hold a Tensor with UTF-8 strings", field) from None
 
 
-def _from_list(tensor: pb.Tensor, values: Any, dtype: np.dtype[Any], shape: tuple[int, ...], field: str) -> Array:
+def _from_list(source: str, values: Any, dtype: np.dtype[Any], shape: tuple[int, ...], field: str) -> Array:
     if len(values) != math.prod(shape):
         raise InvalidArgument(f"{field} has {len(values)} values, but shape {shape} takes {math.prod(shape)}", field)
-    if values and ((dtype.kind == "O") != bool(tensor.strings) or (tensor.floats and dtype.kind in "iu")):
+    if values and ((dtype.kind == "O") != (source == "strings") or (source == "floats" and dtype.kind in "iu")):
         raise InvalidArgument(f"{field} has a list of values that does not suit its dtype", field)
+    if source == "strings" and len(values) <= _STRINGS_AT_ONCE:
+        return np.array(values[:], dtype).reshape(shape)
     array = np.empty(len(values), dtype)
     try:
         with np.errstate(over="ignore"):  # an infinity gets its own error, with its position

@@ -335,6 +335,7 @@ class StreamRequest(google.protobuf.message.Message):
     SCORE_CANDIDATES_FIELD_NUMBER: builtins.int
     TOP_K_FIELD_NUMBER: builtins.int
     TIMEOUT_SECONDS_FIELD_NUMBER: builtins.int
+    MORE_FIELD_NUMBER: builtins.int
     PAYLOAD_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Any number; its response repeats it, as responses may come in another order."""
@@ -353,6 +354,10 @@ class StreamRequest(google.protobuf.message.Message):
         """As for TopK."""
 
     @property
+    def more(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StreamRequest]:
+        """Further calls, each without a payload or `more` of its own. gRPC's cost is mostly for each message."""
+
+    @property
     def payload(self) -> gausscore.v1.tensor_pb2.Payload:
         """The bytes of large tensors."""
 
@@ -364,10 +369,11 @@ class StreamRequest(google.protobuf.message.Message):
         score_candidates: global___ScoreCandidatesRequest | None = ...,
         top_k: global___TopKRequest | None = ...,
         timeout_seconds: builtins.float = ...,
+        more: collections.abc.Iterable[global___StreamRequest] | None = ...,
         payload: gausscore.v1.tensor_pb2.Payload | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["call", b"call", "payload", b"payload", "score", b"score", "score_candidates", b"score_candidates", "top_k", b"top_k"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["call", b"call", "id", b"id", "payload", b"payload", "score", b"score", "score_candidates", b"score_candidates", "timeout_seconds", b"timeout_seconds", "top_k", b"top_k"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["call", b"call", "id", b"id", "more", b"more", "payload", b"payload", "score", b"score", "score_candidates", b"score_candidates", "timeout_seconds", b"timeout_seconds", "top_k", b"top_k"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["call", b"call"]) -> typing.Literal["score", "score_candidates", "top_k"] | None: ...
 
 global___StreamRequest = StreamRequest
@@ -383,6 +389,7 @@ class StreamResponse(google.protobuf.message.Message):
     SCORE_CANDIDATES_FIELD_NUMBER: builtins.int
     TOP_K_FIELD_NUMBER: builtins.int
     FAILURE_FIELD_NUMBER: builtins.int
+    MORE_FIELD_NUMBER: builtins.int
     PAYLOAD_FIELD_NUMBER: builtins.int
     id: builtins.int
     """The request's id."""
@@ -403,6 +410,10 @@ class StreamResponse(google.protobuf.message.Message):
         """This call failed; the stream goes on."""
 
     @property
+    def more(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___StreamResponse]:
+        """Further outcomes, without payloads. Only a stream whose requests have used `more` gets any."""
+
+    @property
     def payload(self) -> gausscore.v1.tensor_pb2.Payload:
         """The bytes of large tensors."""
 
@@ -414,10 +425,11 @@ class StreamResponse(google.protobuf.message.Message):
         score_candidates: global___ScoreCandidatesResponse | None = ...,
         top_k: global___TopKResponse | None = ...,
         failure: global___Failure | None = ...,
+        more: collections.abc.Iterable[global___StreamResponse] | None = ...,
         payload: gausscore.v1.tensor_pb2.Payload | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["failure", b"failure", "outcome", b"outcome", "payload", b"payload", "score", b"score", "score_candidates", b"score_candidates", "top_k", b"top_k"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["failure", b"failure", "id", b"id", "outcome", b"outcome", "payload", b"payload", "score", b"score", "score_candidates", b"score_candidates", "top_k", b"top_k"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["failure", b"failure", "id", b"id", "more", b"more", "outcome", b"outcome", "payload", b"payload", "score", b"score", "score_candidates", b"score_candidates", "top_k", b"top_k"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["outcome", b"outcome"]) -> typing.Literal["score", "score_candidates", "top_k", "failure"] | None: ...
 
 global___StreamResponse = StreamResponse

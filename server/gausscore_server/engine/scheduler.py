@@ -1,6 +1,6 @@
 """The compute thread: it batches online calls, and takes turns between them and the slices of long work.
 
-Batches form only while the device is busy, so a lone call waits for nothing. Each round gives one slice
+Batches form while the device is busy, so a lone call waits for nothing. Each round gives one slice
 to every online batch and one to one long job: online calls wait a slice at most, and long jobs still finish.
 """
 
@@ -20,6 +20,7 @@ SLICE_SECONDS = 0.002
 _BATCH_CALLS = 256
 _BATCH_SLICES = 1.0
 _BATCH_SHARERS = 32  # however large a table is, this many like calls may share one pass over it
+_CROWD, _FULL = 3, 24  # calls in a batch: from which more are waited for, and up to which
 _STUCK_SECONDS = 120
 
 
@@ -53,6 +54,7 @@ class Scheduler:
         self._long: deque[_Batch] = deque()
         self._stopping = False
         self._busy_since: float | None = None
+        self._patience = 0.0
         self._thread = threading.Thread(target=self._work, name="gausscore-compute", daemon=True)
         self._thread.start()
 
@@ -80,7 +82,20 @@ class Scheduler:
         while self._round():
             pass
 
+    def _gather_crowd(self) -> None:
+        """After a crowded batch, let the next one fill for as long as calls keep coming.
+
+        gRPC hands over its backlog one call at a time. Taken as they come, batches stay small,
+        and spend the cores and the GIL that the event loop needs to catch up.
+        """
+        patience, self._patience, before = self._patience, 0.0, -1
+        while patience and before < (waiting := sum(map(len, list(self._waiting.values())))) < _FULL:
+            before = waiting
+            time.sleep(patience)
+
     def _round(self) -> bool:
+        if not (self._online or self._long):
+            self._gather_crowd()
         with self._wake:
             self._wake.wait_for(lambda: self._waiting or self._online or self._long or self._stopping)
             for key in self._waiting.keys() - self._online.keys():
@@ -119,6 +134,8 @@ class Scheduler:
         if results is None:
             return False
         if not isinstance(results, Exception):
+            if len(batch.jobs) >= _CROWD:
+                self._patience = min(batch.seconds, SLICE_SECONDS)
             self._loop.call_soon_threadsafe(_deliver, batch, results)
         elif len(batch.jobs) == 1:
             self._loop.call_soon_threadsafe(_deliver, batch, [results])

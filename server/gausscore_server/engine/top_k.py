@@ -1,6 +1,7 @@
 """The best answers to a model's queries: small calls share one pass over the table, large ones run in slices."""
 
 import asyncio
+import itertools
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -16,8 +17,12 @@ from gausscore_server.ops.steps import Steps, pause
 _ONLINE_QUERIES = 64
 _ONLINE_SLICES = 64  # more would use up the online queue, and hold up the lone queries behind it
 _SMALL = 1 << 16  # ids in the lists of an online call, or in the results of a slice
+_FEW = 256
 _EXCLUDED_AT_ONCE = 1 << 19
 _ANSWER_BYTES = 20  # a key, an id and a score
+
+Found = tuple[Floats, Ints, Ints]
+"""The answers' scores and ids, best first, one query's after another; and how many each query has."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,8 +36,7 @@ class Search:
     exclude_known: bool
 
 
-async def top_k(ticket: Ticket, search: Search, label_bytes: int) -> tuple[Floats, Ints, Ints]:
-    """The answers' scores and ids, best first, one query's after another; and how many each query has."""
+async def top_k(ticket: Ticket, search: Search, label_bytes: int) -> Found:
     question, candidates, count = search.question, search.candidates, len(search.question)
     if isinstance(candidates, Lists):
         pairs, slices = len(candidates.ids), scan.pair_slices(question.table, count, len(candidates.ids))
@@ -51,14 +55,14 @@ async def top_k(ticket: Ticket, search: Search, label_bytes: int) -> tuple[Float
     is_brief = count == 1 or (count <= _ONLINE_QUERIES and slices <= _ONLINE_SLICES)
     if is_brief and max(listed, answers) <= _SMALL:
         key = (_search_batch, question.kind, candidates is None, search.exclude_known, (search.k // 64).bit_length())
-        found = _unpack(await ticket.batch(_search_batch, search, key, slices), question.stride)
+        found = await ticket.batch(_search_batch, search, key, slices)
     else:
         found = await asyncio.to_thread(_unpack, await ticket.run(_search(search)), question.stride)
     ticket.meters.pairs.inc(pairs)
     return found
 
 
-def _unpack(best: Lists, stride: int) -> tuple[Floats, Ints, Ints]:
+def _unpack(best: Lists, stride: int) -> Found:
     scores, rows = keys.unpack(best.ids)
     return scores, rows // stride, best.lengths()
 
@@ -69,7 +73,7 @@ def _each(given: Lists | Ints | None, count: int) -> Lists:
     return given if isinstance(given, Lists) else lists.repeated(given, count)
 
 
-def _search_batch(batch: list[Search]) -> Steps[list[Lists]]:
+def _search_batch(batch: list[Search]) -> Steps[list[Found]]:
     def join(name: str) -> Lists | None:
         if all(getattr(each, name) is None for each in batch):
             return None
@@ -78,20 +82,22 @@ def _search_batch(batch: list[Search]) -> Steps[list[Lists]]:
     question, k = Question.join([each.question for each in batch]), max(each.k for each in batch)
     best = yield from _search(Search(question, k, join("candidates"), join("exclude"), batch[0].exclude_known))
     if len(batch) == 1:
-        return [best]
-    results, stop = [], 0
-    for each in batch:
-        own = best.take(slice(stop, stop := stop + len(each.question)))
-        results.append(own if each.k == k else lists.first(own, each.k))
-    return results
+        return [_unpack(best, question.stride)]
+    counts = [len(each.question) for each in batch]
+    best = lists.first(best, np.repeat([each.k for each in batch], counts))
+    (scores, ids, lengths), offsets = _unpack(best, question.stride), best.offsets.tolist()
+    return [
+        (scores[offsets[first] : offsets[stop]], ids[offsets[first] : offsets[stop]], lengths[first:stop])
+        for first, stop in itertools.pairwise(itertools.accumulate(counts, initial=0))
+    ]
 
 
 def _search(search: Search) -> Steps[Lists]:
     """The keys of the best rows."""
     question, candidates, exclude = search.question, search.candidates, search.exclude
     table, shared = question.table, lists.distinct(candidates) if isinstance(candidates, np.ndarray) else None
-    if isinstance(exclude, np.ndarray) and not isinstance(candidates, Lists):
-        # One list for all queries is cheaper to take out of the rows than to repeat for each.
+    if isinstance(exclude, np.ndarray) and len(exclude) > _FEW and not isinstance(candidates, Lists):
+        # One long list for all queries is cheaper to take out of the rows than to repeat for each.
         allowed = np.arange(question.answers.count) if shared is None else shared
         shared, exclude = allowed[~lists.contains(lists.distinct(exclude), allowed)], None
     found = []

@@ -35,7 +35,7 @@ class Vocabulary:
     def resolve(self, keys: Array, field: str) -> Ints:
         """The ids of keys, in their shape. An unknown key is an error."""
         ids = self.find(keys, field)
-        if ids.view(np.uint64).max(initial=0) >= self.count:
+        if not (0 <= ids.item() < self.count if ids.size == 1 else ids.view(np.uint64).max(initial=0) < self.count):
             index = np.unravel_index((ids.view(np.uint64) >= self.count).argmax(), ids.shape)
             raise self.unknown(keys[index], field, tuple(map(int, index)))
         return ids

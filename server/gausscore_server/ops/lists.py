@@ -28,10 +28,10 @@ def concatenate(parts: Sequence[Lists]) -> Lists:
     )
 
 
-def first(lists: Lists, k: int) -> Lists:
-    """Each list cut to at most k."""
-    places = np.arange(len(lists.ids)) - lists.offsets[lists.owners()]
-    return from_lengths(np.minimum(lists.lengths(), k), lists.ids[places < k])
+def first(lists: Lists, k: int | Ints) -> Lists:
+    """Each list cut to at most k, or to its own k."""
+    kept = np.minimum(lists.lengths(), k)
+    return from_lengths(kept, lists.ids[np.arange(len(lists.ids)) < (lists.offsets[:-1] + kept)[lists.owners()]])
 
 
 def distinct(values: Ints) -> Ints:

@@ -6,6 +6,7 @@ from typing import Any
 from gausscore.errors import Error, InvalidArgument, Unavailable
 from gausscore.v1 import messages
 from gausscore.v1 import query_service_pb2 as pb
+from gausscore.v1.codec import Packer
 from gausscore_server.engine.engine import Engine
 from gausscore_server.engine.telemetry import MethodMeters
 from gausscore_server.rpc import queries
@@ -19,6 +20,7 @@ CALLS: dict[str, tuple[str, Handler]] = {
     "top_k": ("TopK", queries.find_top_k),
 }
 _STOPPING = "the server is stopping"
+_SMALL_BYTES, _MOST_MORE = 8192, 128  # of the responses that share a message
 _IN_FLIGHT = 256  # calls of one stream; past that it is not read, and gRPC's flow control holds the caller back
 
 
@@ -39,6 +41,8 @@ class _Session:
         self._calls: set[asyncio.Task[None]] = set()
         self._room = asyncio.Semaphore(_IN_FLIGHT)
         self._writing = asyncio.Lock()
+        self._takes_more = False
+        self._outgoing: pb.StreamResponse | None = None
         self._broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> None:
@@ -61,16 +65,25 @@ class _Session:
         while await self._room.acquire() and isinstance(data := await self._wire.context.read(), bytes):
             if self._draining.is_set():
                 raise Unavailable(_STOPPING)
-            request = self._wire.parse(data)
-            field = request.WhichOneof("call")
-            if field is None:
-                raise InvalidArgument("a message on the stream names no call")
-            received = asyncio.get_running_loop().create_future() if request.payload.size else None
-            call = asyncio.create_task(self._answer(request, field, len(data), received))
-            self._calls.add(call)
-            call.add_done_callback(self._end)
-            if received:
-                await received  # the next messages are this call's chunks
+            message = self._wire.parse(data)
+            self._takes_more |= bool(message.more)
+            await self._begin(message, len(data))
+            for request in message.more:
+                if request.more or request.payload.size:
+                    raise InvalidArgument("a call in `more` can have neither a payload nor `more`", "more")
+                await self._room.acquire()
+                await self._begin(request, request.ByteSize())
+
+    async def _begin(self, request: pb.StreamRequest, size: int) -> None:
+        field = request.WhichOneof("call")
+        if field is None:
+            raise InvalidArgument("a message on the stream names no call")
+        received = asyncio.get_running_loop().create_future() if request.payload.size else None
+        call = asyncio.create_task(self._answer(request, field, size, received))
+        self._calls.add(call)
+        call.add_done_callback(self._end)
+        if received:
+            await received  # the next messages are this call's chunks
 
     def _end(self, call: asyncio.Task[None]) -> None:
         self._calls.discard(call)
@@ -93,10 +106,23 @@ class _Session:
             with TimeLimit(request.timeout_seconds, "the call was not answered", "its timeout"):
                 response = await handler(exchange, getattr(request, field))
             in_step = False
-            async with self._writing:
-                return await wire.send(pb.StreamResponse(id=request.id, **{field: response}), exchange.packer)
+            return await self._send(pb.StreamResponse(id=request.id, **{field: response}), exchange.packer)
         error: Error = record.error  # type: ignore[assignment]
         if not in_step:
             raise error
-        async with self._writing:
-            await wire.send(pb.StreamResponse(id=request.id, failure=messages.write_failure(error)))
+        await self._send(pb.StreamResponse(id=request.id, failure=messages.write_failure(error)), Packer())
+
+    async def _send(self, response: pb.StreamResponse, packer: Packer) -> None:
+        """Send a response, in one message with other small ones that are ready, if the caller takes that."""
+        is_full = self._outgoing is not None and len(self._outgoing.more) >= _MOST_MORE
+        if not self._takes_more or is_full or packer.size or response.ByteSize() > _SMALL_BYTES:
+            async with self._writing:
+                await self._wire.send(response, packer)
+        elif self._outgoing is not None:
+            self._outgoing.more.append(response)
+        else:
+            self._outgoing = response
+            await asyncio.sleep(0)  # the rest of its batch is next on the event loop
+            async with self._writing:
+                self._outgoing = None
+                await self._wire.send(response)
