@@ -4,9 +4,9 @@ import os
 import subprocess
 import sys
 
+from benchmarks import MALLOC
+
 SUITES = ["exact", "screened", "stateless", "online", "training", "wide", "memory", "sharded"]
-# Without these, PyKEEN spends most of its time on page faults.
-MALLOC = {"MALLOC_MMAP_THRESHOLD_": "33554432", "MALLOC_TRIM_THRESHOLD_": "2000000000"}
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(SUITES):

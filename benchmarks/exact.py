@@ -1,14 +1,15 @@
 """The direct kernels beside PyKEEN, the fused peers and the memory's bandwidth."""
 
 import importlib.util
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
-from pykeen.evaluation import RankBasedEvaluator
 
 from benchmarks import peers, wn18rr
 from benchmarks.measure import best_of, compare, duration, has_wn18rr, heading, row, skip, verdict
 from benchmarks.tables import Scan, random_model
+from gausscore_server.kernels.cpu import cores
 from gausscore_server.kernels.devices import has_gpu
 from tests.servers import Server
 
@@ -16,13 +17,7 @@ from tests.servers import Server
 def evaluation():
     test, known = wn18rr.triples("test"), [wn18rr.triples("train"), wn18rr.triples("valid")]
     model, filters = wn18rr.pykeen_model(), [torch.as_tensor(each) for each in known]
-    peer, theirs = best_of(
-        lambda: RankBasedEvaluator().evaluate(
-            model, torch.as_tensor(test), batch_size=4, additional_filter_triples=filters, use_tqdm=False
-        ),
-        repeats=1,
-        warm=False,
-    )
+    peer, mrr, name_of_peer = peers.pykeen_evaluation(model, torch.as_tensor(test), filters)
     with Server() as server, server.client() as client:
         handle = wn18rr.put(client, entity_labels=wn18rr.labels("entities"), relation_labels=wn18rr.labels("relations"))
         # A set of candidates, here all entities, keeps the screen out of it.
@@ -34,8 +29,8 @@ def evaluation():
             ("with the screen, by label", None, lambda: handle.evaluate(named[0], known=named[1:])),
         ):
             ours, report = best_of(work)
-            assert abs(report.both.mrr - theirs.get_metric("mrr")) < 2e-4
-            compare(f"Filtered evaluation of WN18RR through gRPC, {name}", ours, "PyKEEN", peer, target)
+            assert abs(report.both.mrr - mrr) < 2e-4
+            compare(f"Filtered evaluation of WN18RR through gRPC, {name}", ours, name_of_peer, peer, target)
 
 
 def ranks(similarity, device, queries, rows, dimension, target):
@@ -59,7 +54,12 @@ def ranks(similarity, device, queries, rows, dimension, target):
 def bandwidth(device, rows, dimension, share):
     scan = Scan("kl", *random_model(rows, dimension), 1, device)
     size, values = 8 * rows * dimension, torch.ones(2 * rows * dimension, device=device)
-    read = size / min(best_of(lambda way=way: way().item(), 9)[0] for way in (values.sum, values.max))
+    with ThreadPoolExecutor() as pool:
+        ways = [lambda: values.sum().item(), lambda: values.max().item()]
+        if device == "cpu":
+            parts = np.array_split(values.numpy().view(np.int32), cores.count())
+            ways.append(lambda: list(pool.map(np.max, parts)))
+        read = size / min(best_of(way, 9)[0] for way in ways)
     ours = best_of(scan.top_10, 15)[0]
     row(
         f"{device}: top 10, 1 × {rows:,} × {dimension}",

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -12,6 +13,8 @@ import grpc
 import mosec
 import uvloop
 
+from benchmarks import MALLOC
+
 
 @contextlib.contextmanager
 def hosted(name):
@@ -19,7 +22,11 @@ def hosted(name):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = ["--address", "127.0.0.1", "--port", str(port), "--timeout", "30000", "--log-level", "error"]
-    process = subprocess.Popen([sys.executable, "-m", "benchmarks.hosts", *options, name], stdout=subprocess.DEVNULL)
+    process = subprocess.Popen(
+        [sys.executable, "-m", "benchmarks.hosts", *options, name],
+        stdout=subprocess.DEVNULL,
+        env=os.environ | MALLOC if name == "mosec" else None,
+    )
     try:
         for _ in range(600):
             with contextlib.suppress(ConnectionError), socket.create_connection(("127.0.0.1", port)):

@@ -5,6 +5,11 @@ import sys
 import time
 from pathlib import Path
 
+from benchmarks import MALLOC
+
+for name in MALLOC:  # this process keeps them for its peers; the servers that it starts run as users run them
+    os.environ.pop(name, None)
+
 WN18RR = Path(os.environ.get("GAUSSCORE_WN18RR", Path(__file__).parents[2] / "shared" / "data" / "wn18rr"))
 
 

@@ -1,11 +1,13 @@
 """The peers, each given the same numbers as gausscore."""
 
-import contextlib
-import sys
+import os
 
 import torch
+from pykeen.evaluation import RankBasedEvaluator
 from pykeen.models import KG2E
 from pykeen.triples import KGInfo
+
+from benchmarks.measure import best_of
 
 
 def kg2e(entities, relations):
@@ -19,6 +21,18 @@ def kg2e(entities, relations):
         for representation, values in zip(representations, (gaussians.mean, gaussians.variance), strict=True):
             representation._embeddings.weight.data = torch.as_tensor(values).clone()
     return model.eval()
+
+
+def pykeen_evaluation(model, triples, known):
+    """The seconds that PyKEEN's evaluator takes, and its MRR, at the batch size that is best on a pilot run."""
+
+    def evaluate(some, batch):
+        options = {"batch_size": batch, "additional_filter_triples": known, "use_tqdm": False}
+        return best_of(lambda: RankBasedEvaluator().evaluate(model, some, **options), repeats=1, warm=False)
+
+    batch = min((1, 2, 4, 8), key=lambda batch: min(evaluate(triples[:48], batch)[0] for _ in range(2)))
+    seconds, results = evaluate(triples, batch)
+    return seconds, results.get_metric("mrr"), f"PyKEEN at batch size {batch}"
 
 
 def _operands(scan):
@@ -58,11 +72,9 @@ def compiled_top_10(scan):
 
 
 def keops_ranks(scan):
-    with contextlib.redirect_stdout(sys.stderr):
-        import pykeops
-        from pykeops.torch import LazyTensor
+    os.environ["KEOPS_VERBOSE"] = os.environ["PYKEOPS_VERBOSE"] = "0"
+    from pykeops.torch import LazyTensor
 
-        pykeops.set_verbose(False)
     m, a, w, t, b, tails = _operands(scan)
 
     def work():

@@ -1,11 +1,9 @@
 """A 4 GB model on four ranks: each rank's peak memory, and what passes between them for a batch."""
 
-import os
 import tempfile
 
 import numpy as np
 
-from benchmarks.__main__ import MALLOC
 from benchmarks.measure import heading, row, verdict
 from benchmarks.memory import peak, table
 from tests.servers import Server
@@ -53,8 +51,6 @@ def measure_traffic(server, model, triples):
 
 
 def main():
-    for name in MALLOC:  # those are for PyKEEN's sake, and make a server keep what it has freed
-        os.environ.pop(name, None)
     random = np.random.default_rng(0)
     tables = {"entities": table(random, ENTITIES, DIMENSION), "relations": table(random, RELATIONS, DIMENSION)}
     triples = random.integers([ENTITIES, RELATIONS, ENTITIES], size=(256, 3))

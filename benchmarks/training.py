@@ -4,9 +4,8 @@ import time
 
 import numpy as np
 import torch
-from pykeen.evaluation import RankBasedEvaluator
 
-from benchmarks import wn18rr
+from benchmarks import peers, wn18rr
 from benchmarks.measure import best_of, compare, duration, has_wn18rr, heading, row, verdict
 from benchmarks.sink import sink
 from gausscore import Gaussian, Validator
@@ -30,14 +29,14 @@ def drop_in(client):
     model, (train, valid) = wn18rr.pykeen_model(), (torch.from_numpy(wn18rr.triples(s)) for s in ("train", "valid"))
 
     def validate(evaluator):
-        options = {"batch_size": 4, "use_tqdm": False, "additional_filter_triples": train}
+        options = {"use_tqdm": False, "additional_filter_triples": train}
         return evaluator.evaluate(model, valid, **options).get_metric("mrr")
 
-    peer, expected = best_of(lambda: validate(RankBasedEvaluator()), repeats=1, warm=False)
+    peer, expected, name = peers.pykeen_evaluation(model, valid, train)
     for place, server in (("a remote", client), ("an embedded", None)):
         ours, mrr = best_of(lambda server=server: validate(Evaluator(server)), repeats=3)  # so all is uploaded
         assert abs(mrr - expected) < 1e-4
-        compare(f"Validating WN18RR with the drop-in evaluator, on {place} server", ours, "PyKEEN", peer, 15)
+        compare(f"Validating WN18RR with the drop-in evaluator, on {place} server", ours, name, peer, 15)
 
 
 def pause(client, count, dimension):

@@ -63,7 +63,7 @@ def dimensions(both):
         (100_000, 200, 16),
         (30_000, 1024, 16),
     ):
-        m, test = both.put(f", {relations:,} relations", entities, d, relations), triples(200, entities, relations)
+        m, test = both.put(f", relations: {relations:,}", entities, d, relations), triples(200, entities, relations)
         both.time("… `evaluate`, 200 triples", lambda c, m=m, test=test: m(c).evaluate(test), 400 * entities * d)
         both.time("… `top_k`, one query", lambda c, m=m: m(c).top_k(heads=[1], relations=[0]), entities * d, repeats=20)
 
@@ -74,7 +74,7 @@ def calls(both):
     heads, relations, tails = many.T
     for count, k in ((1, 1), (1, 10_000), (200, 1), (200, 100), (200, 10_000)):
         both.time(
-            f"`top_k`, {count} queries, k = {k:,}",
+            f"`top_k`, a batch of {count}, k = {k:,}",
             lambda c, q=count, k=k: m(c).top_k(heads=heads[:q], relations=relations[:q], k=k),
             count * n * d,
         )
@@ -152,6 +152,7 @@ def commands(folder):
             "",
         )
 
+    (folder / "in").mkdir()
     for n, known in ((1000, 1000), (1_000_000, 1_000_000)):
         entities, relations = random_model(n, 50)
         save_file(
@@ -160,7 +161,7 @@ def commands(folder):
                 for noun, each in (("entity", entities), ("relation", relations))
                 for part in ("mean", "variance")
             },
-            folder / "tables",
+            folder / "in" / "tables.safetensors",
         )
         (folder / "entities").write_text("".join(f"e{i}\n" for i in range(n)))
         (folder / "relations").write_text("".join(f"r{i}\n" for i in range(16)))
@@ -171,7 +172,7 @@ def commands(folder):
             f"`gausscore import tables`, {n:,} × 50 with labels",
             "import",
             "tables",
-            "tables",
+            "in/tables.safetensors",
             "m.safetensors",
             "--similarity",
             "kl",

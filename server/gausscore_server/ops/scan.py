@@ -81,8 +81,9 @@ def best(table: Table, queries: Queries, rows: Rows, k: int, excluded: Lists) ->
 def best_of_lists(scores: Floats, candidates: Lists, k: int) -> Lists:
     """`best`, from the scores of each query's own distinct candidates."""
     packed, owners = keys.pack(scores.view(np.int32).astype(np.int64), candidates.ids), candidates.owners()
-    ordered = packed[np.lexsort((~packed, owners))] if len(candidates.offsets) > 2 else np.sort(packed)[::-1]
-    return lists.first(Lists(candidates.offsets, ordered), k)
+    order = (~packed).argsort()
+    order = order[owners.astype(np.min_scalar_type(len(candidates.offsets)))[order].argsort(kind="stable")]  # by radix
+    return lists.first(Lists(candidates.offsets, packed[order]), k)
 
 
 def score_broadcast(
