@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from gausscore import AsyncClient, InvalidArgument, NotFound
+from gausscore import AsyncClient, Gaussian, InvalidArgument, NotFound
 from tests.graphs import Graph
 
 GRAPH = Graph.random(entities=40, known=30, labelled=True)
@@ -48,16 +48,16 @@ def test_the_asyncio_client_gives_what_the_blocking_one_does(server, client):
 
 
 def test_calls_that_share_a_message_each_get_their_own_answer_or_error(server, client):
-    table = gausscore.Gaussian(np.arange(50.0)[:, None], 1.0)
+    table = Gaussian(np.arange(50.0)[:, None], 1.0)
     client.put_model("bundled", entities=table, similarity="wasserstein")
 
     async def ask():
-        async with gausscore.AsyncClient(server.target) as awaited, awaited.model("bundled").stream() as model:
+        async with AsyncClient(server.target) as awaited, awaited.model("bundled").stream() as model:
             calls = [model.top_k(items=[item % 51], k=1 + item % 3) for item in range(600)]
             return await asyncio.gather(*calls, return_exceptions=True)
 
     for item, outcome in enumerate(asyncio.run(ask())):
         if item % 51 == 50:
-            assert isinstance(outcome, gausscore.InvalidArgument)
+            assert isinstance(outcome, InvalidArgument)
         else:
             assert (outcome.ids[0][0], len(outcome.ids[0])) == (item % 51, 1 + item % 3)
