@@ -30,7 +30,7 @@ def pykeen_evaluation(model, triples, known):
         options = {"batch_size": batch, "additional_filter_triples": known, "use_tqdm": False}
         return best_of(lambda: RankBasedEvaluator().evaluate(model, some, **options), repeats=1, warm=False)
 
-    batch = min((1, 2, 4, 8), key=lambda batch: min(evaluate(triples[:48], batch)[0] for _ in range(2)))
+    batch = min((1, 2, 4), key=lambda batch: min(evaluate(triples[:48], batch)[0] for _ in range(2)))
     seconds, results = evaluate(triples, batch)
     return seconds, results.get_metric("mrr"), f"PyKEEN at batch size {batch}"
 

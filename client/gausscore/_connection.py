@@ -27,6 +27,8 @@ _METHOD_CONFIG = [
     {"name": [{}], "retryPolicy": _RETRIES},
     {"name": [{"service": "gausscore.v1.ModelService", "method": method} for method in _CHANGES]},
 ]
+# Retries stop once some hundreds of calls have failed lately, so that they never add much to an overload.
+_THROTTLE = {"maxTokens": 1000, "tokenRatio": 0.5}
 _OPTIONS = {
     "grpc.max_receive_message_length": 1 << 28,
     "grpc.keepalive_time_ms": 20_000,
@@ -84,6 +86,7 @@ class Connection:
         """A channel from `grpc` or `grpc.aio`: to one server if `home`, else over all of the target's addresses."""
         config = {
             "methodConfig": _METHOD_CONFIG,
+            "retryThrottling": _THROTTLE,
             "loadBalancingConfig": [{"pick_first" if home else "round_robin": {}}],
         }
         options = {**_OPTIONS, "grpc.service_config": json.dumps(config)}

@@ -13,7 +13,7 @@ from google.protobuf.descriptor import MethodDescriptor
 from gausscore._calls import STREAM_FIELDS, Call, Inbox, stub, translate
 from gausscore._connection import Connection, is_retried
 from gausscore._forks import PING, gate, starting_asyncio
-from gausscore.errors import Cancelled, Internal
+from gausscore.errors import Cancelled, Error, Internal, ResourceExhausted
 from gausscore.v1.messages import streaming
 
 T = TypeVar("T")
@@ -84,6 +84,12 @@ class _Transport:
         self._answered[call.home] = time.monotonic()
         return call.read(*response)
 
+    def _failure(self, call: Call[T], error: Any) -> Error:
+        if error.code() == grpc.StatusCode.CANCELLED and call.method.name in STREAM_FIELDS and not self.closed:
+            # gRPC itself cancels calls when more of them arrive than the server can even read.
+            return ResourceExhausted("the server is busy: it turned the call away unread; try again shortly")
+        return translate(error, self.connection.target)
+
     def _release(self) -> list[Any]:
         self.closed = True
         return [channel for (owner, _), channel in self._channels.copy().items() if owner == self._owner()]
@@ -132,7 +138,7 @@ class BlockingTransport(_Transport):
             finally:
                 reply.cancel()  # after an interrupt, the server can stop working
         except grpc.RpcError as error:
-            raise translate(error, self.connection.target) from None
+            raise self._failure(call, error) from None
         return self._read(call, response)
 
     def close(self) -> None:
@@ -163,7 +169,7 @@ class AsyncTransport(_Transport):
             finally:
                 reply.cancel()
         except grpc.RpcError as error:
-            raise translate(error, self.connection.target) from None
+            raise self._failure(call, error) from None
         return self._read(call, response)
 
     async def close(self) -> None:

@@ -14,7 +14,7 @@ from gausscore_server.models.known import Answers
 from gausscore_server.models.questions import Question
 from gausscore_server.ops import lists, scan
 from gausscore_server.ops.ranks import Standings
-from gausscore_server.ops.steps import Steps, parts
+from gausscore_server.ops.steps import Steps, paced
 
 _HUB = 512  # from this many known answers on, the queries that share them scan them together
 
@@ -40,7 +40,7 @@ def rank(ranking: Ranking, advance: Callable[[int, int], None]) -> Steps[Standin
     width = 0 if ranking.negatives is None else ranking.negatives.shape[1]
     most = min(scan.pairs_a_slice(table) // width, scan.queries_a_slice(table)) if width else table.slice_queries
     for members, candidates in ranking.groups:
-        for part in parts(len(members), most):
+        for part in paced(len(members), most):
             yield
             at = members[part]
             queries, targets = ranking.question.take(at).prepare(), ranking.targets[at]
@@ -63,6 +63,7 @@ def _among_set(
     """(Q, 3): how many rivals beat each target, how many tie with it, and how many there are."""
     table, known, rows = ranking.question.table, ranking.known, ranking.question.rows(candidates)
     counts = np.column_stack([(yield from scan.count(table, queries, rows, thresholds)), np.full(len(at), len(rows))])
+    yield
     if known is None:
         counts[:, 1:] -= 1 if candidates is None else lists.contains(candidates, ranking.targets[at])[:, None]
         return counts

@@ -14,13 +14,19 @@ from typing import Any
 
 from gausscore.errors import ResourceExhausted
 from gausscore_server.engine.telemetry import MethodMeters
+from gausscore_server.kernels.pace import pace
 from gausscore_server.ops.steps import Steps
 
 SLICE_SECONDS = 0.002
 _BATCH_CALLS = 256
 _BATCH_SLICES = 1.0
 _BATCH_SHARERS = 32  # however large a table is, this many like calls may share one pass over it
-_CROWD, _FULL = 3, 24  # calls in a batch: from which more are waited for, and up to which
+_CROWD, _FULL = (
+    3,
+    12,
+)  # calls in a batch: from which more are waited for, and up to which
+_GIVE_WAY_SECONDS = 0.1  # after an online call, for which long work expects another
+_BREATH_SECONDS = 0.0002
 _STUCK_SECONDS = 120
 
 
@@ -54,7 +60,7 @@ class Scheduler:
         self._long: deque[_Batch] = deque()
         self._stopping = False
         self._busy_since: float | None = None
-        self._patience = 0.0
+        self._patience = self._last_online = 0.0
         self._thread = threading.Thread(target=self._work, name="gausscore-compute", daemon=True)
         self._thread.start()
 
@@ -105,8 +111,13 @@ class Scheduler:
                 del self._online[key]
         if self._long:
             batch = self._long.popleft()
+            pace.giving_way = time.perf_counter() - self._last_online < _GIVE_WAY_SECONDS
             if not self._step(batch):
                 self._long.append(batch)
+            if pace.giving_way:  # or a thread woken on this core waits out the system's own, longer, time slice
+                with self._wake:
+                    self._wake.wait_for(lambda: self._waiting or self._online, _BREATH_SECONDS)
+            pace.giving_way = False
         return not self._stopping
 
     def _form_batch(self, key: Hashable) -> None:
@@ -120,6 +131,7 @@ class Scheduler:
         if not queue:
             del self._waiting[key]
         if jobs:
+            self._last_online = jobs[-1].queued
             self._online[key] = _Batch(jobs)
 
     def _step(self, batch: _Batch) -> bool:

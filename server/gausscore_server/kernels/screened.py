@@ -9,6 +9,7 @@ from typing import Any
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.codes import ROW_TERMS
 from gausscore_server.kernels.interface import DeviceTable, Floats, Ints, Lists, Queries, Rows, Table
+from gausscore_server.kernels.pace import pace
 from gausscore_server.kernels.race import Race
 from gausscore_server.kernels.screen import Screen, build_screen
 
@@ -60,7 +61,7 @@ class ScreenedTable:
             large = self.shape[0] * (3 * self.shape[1] + 4 * ROW_TERMS) > _LARGE_BYTES
             self._want(pairs / self.shape[0] / (_LARGE_RANKINGS_FIRST if large and use == "count" else _QUERIES_FIRST))
             return through(self.direct)
-        kind = (use, count.bit_length(), pairs.bit_length() // 3)
+        kind = (use, count.bit_length(), pairs.bit_length() // 3, pace.giving_way)
         return self._race.run(kind, pairs, (lambda: through(screen), lambda: through(self.direct)))
 
     def _want(self, demand: float) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries, Rows, Table
 from gausscore_server.ops import lists
-from gausscore_server.ops.steps import Steps, parts, pause
+from gausscore_server.ops.steps import Steps, paced, parts, pause
 
 # Costs for each dimension, in terms of a scan.
 _READ = 4  # of reading a row
@@ -36,7 +36,7 @@ def queries_a_slice(table: Table) -> int:
 
 
 def _runs(table: Table, queries: Queries, rows: Rows) -> Iterator[slice]:
-    return parts(len(rows), table.slice_terms // ((len(queries.offset) + _READ) * table.shape[1]))
+    return paced(len(rows), table.slice_terms // ((len(queries.offset) + _READ) * table.shape[1]))
 
 
 def score_pairs(table: Table, queries: Queries, owners: Ints, ids: Ints) -> Steps[Floats]:

@@ -11,6 +11,8 @@ from functools import cache
 
 import joblib
 
+from gausscore_server.kernels.pace import pace
+
 
 @cache
 def count() -> int:
@@ -25,6 +27,7 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 def share(work: Callable[[int], object], threads: int) -> None:
     """Call `work(thread)` here and on up to `threads` − 1 more threads. Any one call must be able to do it all."""
+    threads = min(threads, count() - pace.giving_way)
     others = [_pool(os.getpid()).submit(work, thread) for thread in range(1, threads)]
     work(0)
     for other in others:
