@@ -51,6 +51,15 @@ def ranks(similarity, device, queries, rows, dimension, target):
         compare(work, ours, "PyKEEN", best_of(peers.pykeen_ranks(scan, batch=8), repeats=2)[0], 50)
 
 
+def arithmetic():
+    """A term of KL takes three of the instructions of which a matrix product's multiply-add takes one."""
+    square, scan = torch.ones(2048, 2048), Scan("kl", *random_model(15_000, 128), 256)
+    times = np.min([[best_of(way, 2)[0] for way in (scan.ranks, lambda: square @ square)] for _ in range(3)], axis=0)
+    ours, limit = np.array([256 * 15_000 * 128, 2048**3 / 3]) / times / 1e9
+    peer = f"a third of a matrix product's rate, {limit:.3g} G/s"
+    row("cpu: ranks, 256 × 15,000 × 128, kl", f"{ours:.3g} G terms/s", peer, f"{ours / limit:.0%}", "")
+
+
 def bandwidth(device, rows, dimension, share):
     scan = Scan("kl", *random_model(rows, dimension), 1, device)
     size, values = 8 * rows * dimension, torch.ones(2 * rows * dimension, device=device)
@@ -73,6 +82,7 @@ def bandwidth(device, rows, dimension, share):
 if __name__ == "__main__":
     heading("Exact kernels")
     bandwidth("cpu", 1_000_000, 64, 0.7)
+    arithmetic()
     for similarity in ("kl", "expected_likelihood"):
         ranks(similarity, "cpu", 64, 15_000, 128, 6)
     if has_wn18rr("the evaluation"):

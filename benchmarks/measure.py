@@ -10,6 +10,7 @@ from benchmarks import MALLOC
 for name in MALLOC:  # this process keeps them for its peers; the servers that it starts run as users run them
     os.environ.pop(name, None)
 
+DOCS = Path(__file__).parents[1] / "docs"
 WN18RR = Path(os.environ.get("GAUSSCORE_WN18RR", Path(__file__).parents[2] / "shared" / "data" / "wn18rr"))
 
 

@@ -2,9 +2,7 @@
 
 import asyncio
 import contextlib
-import itertools
 import time
-from pathlib import Path
 
 import grpc
 import numpy as np
@@ -15,12 +13,11 @@ from matplotlib.figure import Figure
 import gausscore
 from benchmarks import wn18rr
 from benchmarks.hosts import MosecCaller, hosted
-from benchmarks.measure import compare, duration, has_wn18rr, heading, row, verdict
+from benchmarks.measure import DOCS, compare, duration, has_wn18rr, heading, row, verdict
 from gausscore_server.cli.load import closed_loop, fixed_rate
 from tests.servers import Server
 
 SECONDS = 5
-PLOT = Path(__file__).parents[1] / "docs" / "latency.svg"
 
 
 def caller(top_10):
@@ -92,7 +89,7 @@ def plot(curves):
         axis.set_major_formatter("{x:g}")
     axes.set_title("Top 10 on WN18RR at a fixed rate: median (solid) and p99 (dotted)")
     axes.legend()
-    figure.savefig(PLOT, metadata={"Date": None})
+    figure.savefig(DOCS / "latency.svg", metadata={"Date": None})
 
 
 async def cpu_a_call(process, call, callers):
@@ -154,7 +151,7 @@ async def overload(server, model):
         assert np.array_equal((await model.top_k(heads=heads, relations=relations, labels=False)).ids, expected)
 
     async def watch():
-        for _ in itertools.count():
+        while True:
             await asyncio.sleep(1)
             memory.append(psutil.Process(server.process.pid).memory_info().rss / 1e6)
 

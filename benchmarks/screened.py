@@ -3,9 +3,10 @@
 import time
 
 import numpy as np
+from matplotlib.figure import Figure
 
 from benchmarks import peers, trained, wn18rr
-from benchmarks.measure import best_of, compare, has_wn18rr, heading, skip
+from benchmarks.measure import DOCS, best_of, compare, has_wn18rr, heading, skip
 from benchmarks.tables import Scan, random_model
 from gausscore import Gaussian
 from gausscore_server.kernels.devices import has_gpu
@@ -21,16 +22,32 @@ def with_screen(scan):
     return table
 
 
+def both_ways(scan, table, count, call, rounds):
+    """The best times, direct and screened, taken in turns so that the machine's moods fall on both."""
+    ways = [getattr(scan.first(count, each), call) for each in (scan.table, table)]
+    assert np.array_equal(*(way() for way in ways))
+    return np.min([[best_of(way, 1, warm=False)[0] for way in ways] for _ in range(rounds)], axis=0)
+
+
 def beside_direct(name, scan, cases):
     table = with_screen(scan)
     for count, call, target in cases:
-        repeats = 3 if count > 16 else 15
-        (direct, theirs), (ours, answers) = (
-            best_of(getattr(scan.first(count, each), call), repeats) for each in (scan.table, table)
-        )
-        assert np.array_equal(answers, theirs)
+        direct, ours = both_ways(scan, table, count, call, 3 if count > 16 else 30)
         work = f"{scan.device}: {call.replace('_', ' ')}, {count:,} × {table.shape[0]:,} × {table.shape[1]}, {name}"
         compare(work, ours, "direct", direct, target)
+    return table
+
+
+def plot(scan, table):
+    counts, figure = np.array([1, 2, 4, 8, 16, 32, 64, 128, 256]), Figure(figsize=(7, 4), layout="constrained")
+    seconds = np.array([both_ways(scan, table, count, "top_10", 4) for count in counts])
+    axes = figure.add_subplot(xscale="log", xlabel="queries in a batch", ylabel="G terms a second")
+    axes.plot(counts, counts[:, None] * np.prod(table.shape) / seconds / 1e9, "o-", label=["direct", "screened"])
+    axes.set_xticks(counts, counts, minor=False)
+    axes.set(ylim=0, title="Top 10 of 1,000,000 × 64 under KL, on the CPU")
+    axes.minorticks_off()
+    axes.legend()
+    figure.savefig(DOCS / "scans.svg", metadata={"Date": None})
 
 
 def beside_peers(scan):
@@ -57,7 +74,8 @@ def hostile():
 if __name__ == "__main__":
     heading("Screened")
     usual = [(256, "top_10", 2), (1, "top_10", 2), (256, "ranks", None)]
-    beside_direct("made-up graph, kl", scan_of("kl", trained.synthetic("kl", 1_000_000, 64)), usual)
+    made_up = scan_of("kl", trained.synthetic("kl", 1_000_000, 64))
+    plot(made_up, beside_direct("made-up graph, kl", made_up, usual))
     if has_wn18rr("the models of WN18RR"):
         for name, similarity, model in (
             ("PyKEEN", "kl", [wn18rr.gaussians(noun) for noun in ("entity", "relation")]),
