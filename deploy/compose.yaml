@@ -1,4 +1,4 @@
-# The server, Prometheus and Grafana. Tokens and the password come from .env; see docs/deployment.md.
+# The server, Prometheus and Grafana. Tokens and the password come from .env; see docs/operations.md.
 name: gausscore
 
 services:

@@ -35,7 +35,7 @@ def hosts():
                 ip(f"netns add {name}")
                 stack.callback(ip, f"netns delete {name}")
         except subprocess.CalledProcessError:
-            pytest.skip("this sandbox may not make network namespaces")
+            pytest.skip("this environment may not make network namespaces")
         ip(f"-n {names[0]} link add cable type veth peer name cable netns {names[1]}")
         for name, address in zip(names, ADDRESSES, strict=True):
             for setting in (f"address add {address}/24 dev cable", "link set cable up", "link set lo up"):
