@@ -10,9 +10,9 @@ import xxhash
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Numba's cache notices a change only in the file of the cached function, not in what that inlines.
-_SOURCES = xxhash.xxh32_hexdigest(
-    b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")) if path.parent.name != "cuda")
-)
+# So whatever is inlined into another file's kernel lives in this package, whose hash joins each kernel's name.
+_FILES = sorted(path for path in Path(__file__).parent.rglob("*.py") if path.parent.name != "cuda")
+_SOURCES = xxhash.xxh32_hexdigest(b"".join(path.read_bytes() for path in _FILES))
 # Kernels allocate nothing, so they can do without reference counts, which cost an atomic operation a slice.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
 

@@ -12,12 +12,12 @@ from numba import boolean, float64
 
 from gausscore.errors import InvalidArgument
 from gausscore_server.kernels.cpu.memory import claim, stack
+from gausscore_server.kernels.cpu.scalars import add, fma, larger
 from gausscore_server.kernels.interface import Ints
 from gausscore_server.kernels.jit import inline, writes
 from gausscore_server.ops.gaussians import Array
 from gausscore_server.ops.matrix import Matrix, row_kernel
 from gausscore_server.ops.ranks import Doubles
-from gausscore_server.ops.scalars import add, fma, larger
 from gausscore_server.ops.steps import Steps, pause
 
 _F = np.float32

@@ -9,12 +9,12 @@ from numba import float64, int64
 from gausscore.errors import InvalidArgument
 from gausscore.metrics import Metrics
 from gausscore_server.kernels.cpu.memory import claim
+from gausscore_server.kernels.cpu.scalars import add
 from gausscore_server.kernels.interface import Ints
 from gausscore_server.kernels.jit import inline, writes
 from gausscore_server.ops.gaussians import Array
 from gausscore_server.ops.matrix import Matrix, row_kernel
 from gausscore_server.ops.ranks import Doubles, Standings, row_values, summarise
-from gausscore_server.ops.scalars import add
 from gausscore_server.ops.steps import Steps, pause
 
 _FIRST = np.ones(1, np.uint8)  # the labels, as far as they need go, of a row whose positive is column 0
