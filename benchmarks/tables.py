@@ -50,7 +50,7 @@ class Scan:
             Gaussians(each.mean[ids], each.variance[ids])
             for each, ids in zip((self.entities, self.relations), self.triples.T, strict=False)
         ]
-        return Scoring(self.similarity).prepare_triple("tail", *given, self._extent)[0]
+        return Scoring(self.similarity).prepare_triple("tail", *given, self._extent).queries
 
     def ranks(self):
         """How many entities beat each triple's tail."""

@@ -179,3 +179,22 @@ ONES = np.ones(5)
 def test_a_bad_query_is_told_what_is_wrong_and_where(client, ask, message):
     with pytest.raises(InvalidArgument, match=message):
         ask(Graph.random(labelled=True).put(client))
+
+
+@pytest.mark.parametrize(
+    ("shape", "index", "ask"),
+    [
+        ((2, 3), (1, 2), lambda m, heads: m.score(heads, 0, 0)),
+        ((300, 40), (250, 7), lambda m, heads: m.score(heads, 0, 0)),
+        ((4,), (2,), lambda m, heads: m.top_k(heads=heads, relations=0)),
+        ((600,), (555,), lambda m, heads: m.top_k(heads=heads, relations=0)),
+        ((9000,), (8765,), lambda m, heads: m.top_k(heads=heads, relations=0, candidates=[[1]] * 9000)),
+    ],
+)
+def test_an_inline_gaussian_without_a_finite_score_is_named_in_small_and_in_sliced_calls(client, shape, index, ask):
+    means = np.zeros((*shape, 5))
+    means[index] = 1e30
+    with pytest.raises(InvalidArgument, match="no finite kl score") as raised:
+        ask(Graph.random().put(client), Gaussian(means, 1.0))
+    assert (raised.value.field, raised.value.index) == ("queries", index)
+    assert f"queries{list(index)} has" in str(raised.value)

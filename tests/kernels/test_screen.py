@@ -114,12 +114,15 @@ class Case:
         extent, scoring = ranges.empty_extent(dimension), Scoring(kind[0], scale=scale)
         for part in (MEAN, VARIANCE):
             ranges.widen(extent[part], self.rows[part])
-        (self.typical, _), (self.queries, self.bounded) = (
-            scoring.prepare_pair(each, extent)
-            if kind[1] == "item"
-            else scoring.prepare_triple(kind[1], each, Gaussians(*np.repeat(relation, len(each.mean), 1)), extent)
-            for each in sides
-        )
+
+        def prepare(given):
+            if kind[1] == "item":
+                return scoring.prepare_pair(given, extent)
+            relations = Gaussians(*np.repeat(relation, len(given.mean), 1))
+            return scoring.prepare_triple(kind[1], given, relations, extent)
+
+        typical, asked = map(prepare, sides)
+        self.typical, self.queries, self.bounded = typical.queries, asked.queries, asked.bounded.all()
 
     def intervals(self, sample):
         """Each pair's bounds, from a codebook that has seen only the first `sample` rows."""

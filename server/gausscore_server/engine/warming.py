@@ -31,7 +31,7 @@ def check_kernels(backend: Backend) -> None:
     for part in (MEAN, VARIANCE):
         survey.record(part, 0, items32[part])
     for name in SIMILARITIES:
-        queries = Scoring(name).prepare_pair(query32, survey.extent)[0]
+        queries = Scoring(name).prepare_pair(query32, survey.extent).queries
         scores = table.score_all(queries, rows)
         plain = Scoring(name).plain(np, Gaussians(query.mean[:, None], query.variance[:, None]), items)
         first = scores[:, 0].copy()

@@ -12,8 +12,8 @@ from gausscore_server.kernels.interface import Ints, Lists, Queries, Rows, Table
 from gausscore_server.models.known import query_keys
 from gausscore_server.models.model import Model
 from gausscore_server.models.vocabulary import Vocabulary
-from gausscore_server.ops.gaussians import Array, Gaussians, broadcast
-from gausscore_server.ops.similarities import difference
+from gausscore_server.ops.gaussians import Array, Gaussians, broadcast, locate
+from gausscore_server.ops.similarities import Prepared, difference
 
 Given: TypeAlias = Ints | Gaussians
 """The model's own entities or relations by id, or new entities."""
@@ -34,20 +34,19 @@ class Question:
     side: str
     shape: tuple[int, ...]
     given: tuple[Given, ...]
+    source: "tuple[Question, slice | Ints] | None" = None
+    """The question that these queries were taken from and their flat positions there, for error messages."""
 
     @staticmethod
     def ask(model: Model, **named: Array | Gaussians) -> "Question":
         """From the caller's heads, relations, tails or items: keys, or checked Gaussians."""
         names = next((names for names in _SIDES if set(names) == named.keys()), None)
-        if names is None or (names == ("items",)) == bool(model.catalogue.relations.count):
-            wanted = (
-                "two of heads, relations and tails"
-                if model.catalogue.relations.count
-                else "items, as it has no relations"
-            )
+        has_relations = bool(model.catalogue.relations.count)
+        if names is None or (names == ("items",)) == has_relations:
+            wanted = "two of heads, relations and tails" if has_relations else "items, as it has no relations"
             raise InvalidArgument(f"queries to this model need {wanted}; these have {', '.join(named) or 'nothing'}")
         given = [_resolve(model, name, named[name]) for name in names]
-        shapes = [each.mean.shape[:-1] if isinstance(each, Gaussians) else each.shape for each in given]
+        shapes = [_shape(each) for each in given]
         shape = broadcast(**dict(zip(names, shapes, strict=True)))
         if len(set(shapes)) > 1:
             given = [_stretch(each, shape) for each in given]
@@ -59,12 +58,7 @@ class Question:
         if len(questions) == 1:
             return questions[0] if len(questions[0].shape) == 1 else questions[0].take(slice(None))
         columns = zip(*(Question.join([question]).given for question in questions), strict=True)
-        given = tuple(
-            Gaussians(*map(np.concatenate, zip(*each, strict=True)))
-            if isinstance(each[0], Gaussians)
-            else np.concatenate(each)
-            for each in columns
-        )
+        given = tuple(map(_concatenate, columns))
         return Question(questions[0].model, questions[0].side, (sum(map(len, questions)),), given)
 
     def __len__(self) -> int:
@@ -78,7 +72,11 @@ class Question:
     @property
     def table(self) -> Table:
         """The table that holds the answers."""
-        return self.model.tables["relations" if self.side == "relation" else "entities"]
+        return self.model.tables[self._table_name]
+
+    @property
+    def _table_name(self) -> str:
+        return "relations" if self.side == "relation" else "entities"
 
     @property
     def answers(self) -> Vocabulary:
@@ -100,17 +98,12 @@ class Question:
         if len(self.shape) == 1:
             index: tuple[slice | Ints | None, ...] = (which,)
         elif self.shape:
-            index = np.unravel_index(
-                np.arange(*which.indices(len(self))) if isinstance(which, slice) else which, self.shape
-            )
+            places = np.arange(*which.indices(len(self))) if isinstance(which, slice) else which
+            index = np.unravel_index(places, self.shape)
         else:
             index = (None,)
-        given = tuple(
-            Gaussians(g.mean[index], g.variance[index]) if isinstance(g, Gaussians) else g[index] for g in self.given
-        )
-        return Question(
-            self.model, self.side, (len(given[0][0] if isinstance(given[0], Gaussians) else given[0]),), given
-        )
+        given = tuple(_select(each, index) for each in self.given)
+        return Question(self.model, self.side, _shape(given[0]), given, (self, which))
 
     def known_keys(self) -> Ints | None:
         """A vector of queries as keys of the known answers; None where they can have none."""
@@ -131,29 +124,37 @@ class Question:
 
     def prepare(self) -> Queries:
         """A vector of queries, ready for `table`."""
-        catalogue, first = self.model.catalogue, self._entities(0)
-        settings, extent = (
-            catalogue.settings,
-            catalogue.surveys["relations" if self.side == "relation" else "entities"].extent,
-        )
-        if self.side == "item":
-            queries, bounded = settings.prepare_pair(first, extent)
-        elif self.side == "relation":
-            with np.errstate(over="ignore"):
-                queries, bounded = settings.prepare_pair(difference(first, self._entities(1)), extent)
-        else:
-            side, rows = self.side, np.asarray(self.given[1])
-            if settings.inverse_relations:
-                side, rows = "tail", 2 * rows + (side == "head")
-            queries, bounded = settings.prepare_triple(
-                side, first, self.model.gather("relations", np.ascontiguousarray(rows)), extent
-            )
-        if not bounded:
+        queries, bounded = self._prepare()
+        if not bounded.all():
+            index, similarity = self._locate(int(bounded.argmin())), self.model.catalogue.settings.similarity
             raise InvalidArgument(
-                f"a query's Gaussian has no finite {settings.similarity} score in float32 with some rows:"
-                " a variance that is divided by or logged is zero, or the values are too extreme"
+                f"{locate('queries', index) if index else 'the query'} has no finite {similarity} score in float32 with"
+                " some rows: a variance that is divided by or logged is zero, or the values are too extreme",
+                "queries",
+                index,
             )
         return queries
+
+    def _prepare(self) -> Prepared:
+        catalogue, first = self.model.catalogue, self._entities(0)
+        settings, extent = catalogue.settings, catalogue.surveys[self._table_name].extent
+        if self.side == "item":
+            return settings.prepare_pair(first, extent)
+        if self.side == "relation":
+            with np.errstate(over="ignore"):
+                return settings.prepare_pair(difference(first, self._entities(1)), extent)
+        side, rows = self.side, np.asarray(self.given[1])
+        if settings.inverse_relations:
+            side, rows = "tail", 2 * rows + (side == "head")
+        return settings.prepare_triple(side, first, self.model.gather("relations", np.ascontiguousarray(rows)), extent)
+
+    def _locate(self, place: int) -> tuple[int, ...]:
+        """The index, among the caller's queries, of the one at a flat position."""
+        if self.source is None:
+            return tuple(map(int, np.unravel_index(place, self.shape)))
+        question, which = self.source
+        places = range(len(question))[which] if isinstance(which, slice) else which
+        return question._locate(int(places[place]))
 
     def _entities(self, place: int) -> Gaussians:
         given = self.given[place]
@@ -166,6 +167,21 @@ def _resolve(model: Model, name: str, value: Array | Gaussians) -> Given:
     if value.mean.shape[-1] != model.dimension:
         raise InvalidArgument(f"{name} has {value.mean.shape[-1]} dimensions; the model has {model.dimension}", name)
     return value
+
+
+def _shape(given: Given) -> tuple[int, ...]:
+    shape: tuple[int, ...] = given.mean.shape[:-1] if isinstance(given, Gaussians) else given.shape
+    return shape
+
+
+def _select(given: Given, index: tuple[slice | Ints | None, ...]) -> Given:
+    return Gaussians(given.mean[index], given.variance[index]) if isinstance(given, Gaussians) else given[index]
+
+
+def _concatenate(column: Sequence[Given]) -> Given:
+    if isinstance(column[0], Gaussians):
+        return Gaussians(*map(np.concatenate, zip(*column, strict=True)))
+    return np.concatenate(column)
 
 
 def _stretch(given: Given, shape: tuple[int, ...]) -> Given:

@@ -75,11 +75,11 @@ def tuned_scores(backend: Backend, comparison: Comparison, role: int | None = No
         index = np.unravel_index(places, shape)
         first, *rest = (Gaussians(mean[index], variance[index]) for mean, variance in stretched)
         if role == TAIL:
-            return scoring.prepare_triple("tail", first, rest[0], extent)[0]
+            return scoring.prepare_triple("tail", first, rest[0], extent).queries
         if role == HEAD:
-            return scoring.prepare_triple("head", rest[0], first, extent)[0]
+            return scoring.prepare_triple("head", rest[0], first, extent).queries
         with np.errstate(over="ignore"):
-            return scoring.prepare_pair(difference(first, *rest) if rest else first, extent)[0]
+            return scoring.prepare_pair(difference(first, *rest) if rest else first, extent).queries
 
     ids = np.arange(table.shape[0]).reshape(scanned.rows)
     return (yield from _finite(comparison, (yield from score_broadcast(table, prepare, shape, ids))))

@@ -10,11 +10,17 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gausscore_server.kernels.arithmetic import DISTANCE, FRACTION, WEIGHTED
 from gausscore_server.kernels.interface import Floats, Queries
 from gausscore_server.kernels.ranges import LARGEST, Extent, choose_groups
 from gausscore_server.ops.gaussians import Gaussians
+
+
+class Prepared(NamedTuple):
+    queries: Queries
+    bounded: NDArray[np.bool_]  # (Q,): whether all of a query's scores are sure to be finite; if not, they may still be
 
 
 class Terms(NamedTuple):
@@ -106,17 +112,13 @@ class Scoring:
         terms = self.formula.divergence(xp, (query.mean - item.mean) ** 2, query.variance, item.variance)
         return self.scale * self.formula.factor * (terms.sum(-1) + self._constant(terms.shape[-1]))
 
-    def prepare_pair(self, query: Gaussians, extent: Extent) -> tuple[Queries, bool]:
-        """(Q, d) float32 queries, prepared for a table of items with this extent.
-
-        The flag says that every score is sure to be finite. Without it, one may still be.
-        """
+    def prepare_pair(self, query: Gaussians, extent: Extent) -> Prepared:
+        """(Q, d) float32 queries, prepared for a table of items with this extent."""
+        mean, variance = np.array(query.mean, order="C"), np.array(query.variance, order="C")
         with np.errstate(all="ignore"):
-            return self._prepare(
-                np.array(query.mean, order="C"), self.formula.pair(np.array(query.variance, order="C")), extent
-            )
+            return self._prepare(mean, self.formula.pair(variance), extent)
 
-    def prepare_triple(self, side: str, entity: Gaussians, relation: Gaussians, extent: Extent) -> tuple[Queries, bool]:
+    def prepare_triple(self, side: str, entity: Gaussians, relation: Gaussians, extent: Extent) -> Prepared:
         """The same for (Q, d) entities and relations, against a table of their possible "head" or "tail"."""
         assert self.formula.triple is not None
         with np.errstate(all="ignore"):
@@ -127,11 +129,11 @@ class Scoring:
     def _constant(self, dimension: int) -> float:
         return dimension * self.formula.constant if self.exact else 0.0
 
-    def _prepare(self, mean: Floats, terms: Terms, extent: Extent) -> tuple[Queries, bool]:
+    def _prepare(self, mean: Floats, terms: Terms, extent: Extent) -> Prepared:
         factor = self.scale * self.formula.factor
         # NumPy sums a contiguous row pairwise, in the same order whatever the other rows are.
         own = np.zeros(len(mean), np.float32) if terms.own is None else terms.own.sum(1)
         offset = (own + np.float32(self._constant(mean.shape[1]))) * np.float32(factor)
         groups, bounds = choose_groups(terms.form, mean, terms.a, terms.w, extent)
-        bounded = float((bounds + np.abs(own)).max(initial=0)) * max(1.0, abs(factor)) < LARGEST
-        return Queries(terms.form, factor, mean, terms.a, terms.w, offset, groups), bounded
+        bounded = bounds + np.abs(own) < LARGEST / max(1.0, abs(factor))
+        return Prepared(Queries(terms.form, factor, mean, terms.a, terms.w, offset, groups), bounded)
