@@ -8,6 +8,9 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from gausscore import Gaussian
+from gausscore_server.models.building import NO_TRIPLES
+from gausscore_server.models.file import save_model
+from gausscore_server.models.model import Settings
 from tests import oracle
 
 
@@ -46,6 +49,17 @@ class Graph:
 
     def put(self, client, name="graph", **options):
         return client.put_model(name, **vars(self), **options)
+
+    def save(self, path):
+        """Write its file as an import does, and return its version."""
+        tensors = {
+            f"{noun}_{part}": getattr(table, part)
+            for noun, table in (("entity", self.entities), ("relation", self.relations))
+            for part in ("mean", "variance")
+        }
+        settings = Settings(self.similarity, self.exact, self.scale, self.inverse_relations)
+        known = NO_TRIPLES if self.known is None else self.known
+        return save_model(path, settings, tensors, self.entity_labels, self.relation_labels, known).version
 
     def triples(self, count, seed=0):
         return np.random.default_rng(seed).integers(self.counts, size=(count, 3))

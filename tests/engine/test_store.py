@@ -6,21 +6,9 @@ import numpy as np
 import pytest
 
 from gausscore import FailedPrecondition, Gaussian, InvalidArgument, NotFound
-from gausscore_server.models.file import save_model
-from gausscore_server.models.model import Settings
 from tests import oracle
 from tests.callers import calling, eventually
 from tests.graphs import Graph
-
-
-def _save(graph, path):
-    """Write a model's file as an import does, and return its version."""
-    tensors = {
-        f"{noun}_{part}": getattr(table, part)
-        for noun, table in (("entity", graph.entities), ("relation", graph.relations))
-        for part in ("mean", "variance")
-    }
-    return save_model(path, Settings("kl"), tensors).version
 
 
 def _version(client, name):
@@ -162,7 +150,7 @@ def test_no_call_fails_across_100_swaps_and_each_reply_is_of_the_version_it_name
             if swap % 40:
                 graphs[swap % 10].put(strict, "swapped")
             else:
-                version = _save(graphs[swap % 10], folder / "swapped.safetensors")
+                version = graphs[swap % 10].save(folder / "swapped.safetensors")
                 eventually(lambda version=version: model.info().version == version)
     assert {version for version, *_ in replies} == versions.keys()
     for version, graph in versions.items():
@@ -172,8 +160,8 @@ def test_no_call_fails_across_100_swaps_and_each_reply_is_of_the_version_it_name
 
 def test_a_bad_file_is_reported_and_the_old_version_goes_on(strict_server, strict, folder, tmp_path):
     old, new, path = Graph.random(0), Graph.random(1), folder / "watched.safetensors"
-    model, version = old.put(strict, "watched"), _save(new, tmp_path / "new")
-    _save(Graph.random(entities=5001, dimension=1000), tmp_path / "large")
+    model, version = old.put(strict, "watched"), new.save(tmp_path / "new")
+    Graph.random(entities=5001, dimension=1000).save(tmp_path / "large")
     whole, failed = (
         (tmp_path / "new").read_bytes(),
         strict_server.metric("gausscore_model_loads_total", outcome="failed"),
@@ -200,7 +188,7 @@ def test_a_bad_file_is_reported_and_the_old_version_goes_on(strict_server, stric
 
 def test_the_report_of_a_file_with_an_unusable_name_goes_with_the_file(strict, folder):
     path = folder / os.fsdecode(b"caf\xe9.safetensors")
-    _save(Graph.random(), path)
+    Graph.random().save(path)
     assert "cannot name a model" in eventually(lambda: _problem(strict, "caf?"))
     path.unlink()
     eventually(lambda: not _problem(strict, "caf?"))

@@ -9,8 +9,6 @@ import subprocess
 import psutil
 import pytest
 
-from gausscore_server.models.file import save_model
-from gausscore_server.models.model import Settings
 from tests.callers import eventually
 from tests.graphs import Graph
 from tests.servers import COMMAND
@@ -48,19 +46,10 @@ def node(number):
     return ["--nnodes", "2", "--node-rank", str(number), "--max-restarts", "1", *where]
 
 
-def save(graph, path):
-    tensors = {
-        f"{noun}_{part}": getattr(table, part)
-        for noun, table in (("entity", graph.entities), ("relation", graph.relations))
-        for part in ("mean", "variance")
-    }
-    save_model(path, Settings(graph.similarity), tensors, graph.entity_labels, graph.relation_labels)
-
-
 def test_two_hosts_answer_as_one_process_restart_together_and_notice_a_cut_cable(hosts, client, tmp_path):
     graph, within = Graph.random(entities=5000, labelled=True), [["ip", "netns", "exec", name] for name in hosts]
     expected = graph.put(client, "hosts").top_k(heads=[1500], relations=[1], k=30).ids[0].tolist()
-    save(graph, tmp_path / "graph.safetensors")
+    graph.save(tmp_path / "graph.safetensors")
     options = [tmp_path, "--device", "cpu", "--port", "50051", "--rank-timeout-seconds", "4"]
 
     def predict():

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from gausscore.errors import Error, FailedPrecondition, ResourceExhausted, quote
-from gausscore_server.engine.folder import Folder, signature
+from gausscore_server.engine.folder import Folder, signature, signature_of
 from gausscore_server.engine.registry import Registry, Resident, check_name
 from gausscore_server.engine.room import Room
 from gausscore_server.engine.telemetry import Telemetry
@@ -144,9 +144,10 @@ class Store:
             self._telemetry.loads.labels("ok").inc()
         except Error as error:
             self._refuse(name, str(error))
-            log.warning(
-                "a model's file was refused; `gausscore models` says why", extra={"model": name, "status": error.status}
-            )
+            facts = {"model": name, "status": error.status}
+            log.warning("a model's file was refused; `gausscore models` says why", extra=facts)
+            if isinstance(error, ResourceExhausted):  # room may come free
+                folder.retry_later(name)
         except Exception as error:  # no one file may stop the server, or the loading of the others
             self._refuse(name, f"its file failed to load with {type(error).__name__}; the server's log has more")
             log.exception("a model's file failed to load", extra={"model": name})
@@ -183,8 +184,7 @@ class Store:
 
     async def _publish(self, name: str, model: Model, writer: ModelWriter | None, storage: str) -> Resident:
         if writer and self._folder:
-            await asyncio.to_thread(writer.publish)
-            self._folder.note(name, signature(writer.path))
+            self._folder.note(name, signature_of(await asyncio.to_thread(writer.publish)))
         return self._registry.install(name, model, "disk" if writer else storage)
 
     async def _unlink(self, name: str, folder: Folder | None) -> None:

@@ -91,9 +91,11 @@ class TensorWriter:
         self._file.flush()
         os.fsync(self._file.fileno())
 
-    def publish(self) -> None:
+    def publish(self) -> os.stat_result:
+        """Give the file its name. Returns its own status, though another file may have taken that name since."""
         self._partial.replace(self.path)
         sync_folder(self.path.parent)
+        return os.fstat(self._file.fileno())
 
     def close(self) -> None:
         """Close the file, and remove it unless it has been published."""

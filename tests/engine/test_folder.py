@@ -1,0 +1,38 @@
+"""The models folder at awkward moments, which an embedded server lets a test arrange."""
+
+from gausscore_server import embedded
+from gausscore_server.kernels.cpu.backend import CpuBackend
+from gausscore_server.models import tensor_file
+from tests.callers import eventually
+from tests.graphs import Graph
+
+
+def _versions(client):
+    return {info.name: info.version for info in client.models()}
+
+
+def test_a_file_refused_for_lack_of_memory_is_loaded_once_there_is_room(tmp_path, monkeypatch):
+    version, free = Graph.random(entities=5000).save(tmp_path / "waiting.safetensors"), 100_000
+    monkeypatch.setattr("gausscore_server.engine.folder._RETRY_SECONDS", 0)
+    monkeypatch.setattr(CpuBackend, "memory", lambda _: (0, free))
+    with embedded(tmp_path, device="cpu") as client:
+        assert "cpu has 100,000 free" in client.models().problems["waiting"]
+        free = 10**9
+        assert eventually(lambda: _versions(client)) == {"waiting": version}
+        assert not client.models().problems
+
+
+def test_a_link_that_cannot_be_followed_is_refused_alone(tmp_path):
+    version, link = Graph.random().save(tmp_path / "sound.safetensors"), tmp_path / "loop.safetensors"
+    link.symlink_to(link)
+    with embedded(tmp_path, device="cpu") as client:
+        assert _versions(client) == {"sound": version}
+        assert "symbolic links" in client.models().problems["loop"]
+
+
+def test_a_file_that_replaces_an_upload_as_it_is_published_is_served(tmp_path, monkeypatch):
+    version = Graph.random(1).save(other := tmp_path / ".other")
+    with embedded(tmp_path, device="cpu") as client:
+        monkeypatch.setattr(tensor_file, "sync_folder", lambda _: other.replace(tmp_path / "graph.safetensors"))
+        assert Graph.random(0).put(client).version != version
+        eventually(lambda: _versions(client) == {"graph": version})
