@@ -91,6 +91,16 @@ def test_without_room_for_a_screen_scans_stay_direct(table, case, monkeypatch, c
     np.testing.assert_array_equal(rank(table, case), before)
 
 
+@pytest.mark.parametrize(("ranks", "fits"), [(1, True), (4, False)])
+def test_the_ranks_on_a_machine_share_the_room_for_their_screens(table, case, monkeypatch, ranks, fits):
+    monkeypatch.setattr("gausscore_server.kernels.cpu.backend.CpuBackend.memory", lambda _: (0, 2_000_000))
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
+    rank(table, case)
+    rank(table, case)
+    assert (built(table) is not None) == fits
+    assert table.screen_bytes == (len(ROWS) * (3 * 16 + 20) if fits else 0)
+
+
 def test_the_builder_stops_once_its_table_is_dropped(case, monkeypatch):
     plain, dropped, gathers = CpuTable(*case.rows), threading.Event(), []
     table, gather = screened.screened(plain, case.typical), plain.gather

@@ -6,7 +6,7 @@ import pytest
 from benchmarks import wn18rr as data
 from gausscore import Gaussian
 from tests import oracle
-from tests.callers import calling
+from tests.callers import calling, eventually
 from tests.graphs import Graph
 
 GRAPHS = {
@@ -57,11 +57,13 @@ def test_every_call_gives_what_one_process_gives(sharded, client, options):
     assert_alike(graph.put(sharded, "spread"), graph.put(client, "spread"))
 
 
-def test_each_ranks_screen_changes_no_answer(sharded, client):
+def test_each_ranks_screen_changes_no_answer_and_counts_in_the_models_bytes(sharded, client):
     graph = Graph.random(entities=30_000, twins=10_000, dimension=32, known=3000)
     models = [graph.put(each, "screened") for each in (sharded, client)]
-    for _ in range(2):  # the first round's scans make the ranks build their screens
-        assert_alike(*models)
+    with_screen = models[1].info().bytes + 30_000 * (3 * 32 + 20)
+    assert_alike(*models)  # these scans make the ranks build their screens
+    eventually(lambda: all(model.info().bytes == with_screen for model in models))
+    assert_alike(*models)
 
 
 def test_updates_change_and_add_rows_on_every_rank(sharded, client):
@@ -83,10 +85,8 @@ def test_a_callers_own_tensors_never_leave_rank_0(two, client):
 
 
 def test_calls_during_swaps_get_all_their_rows_from_one_version(sharded, client):
-    graphs, query = (
-        [Graph.random(seed, entities=5000) for seed in range(2)],
-        {"heads": [1500], "relations": [0], "k": 50},
-    )
+    graphs = [Graph.random(seed, entities=5000) for seed in range(2)]
+    query = {"heads": [1500], "relations": [0], "k": 50}
     expected = {best.version: best for best in (graph.put(client, "swapped").top_k(**query) for graph in graphs)}
     graphs[0].put(sharded, "swapped")
     with calling(*[lambda: sharded.model("swapped").top_k(**query)] * 3) as results:

@@ -62,17 +62,13 @@ def warm(model: Model) -> Model:
     random, catalogue = np.random.default_rng(0), model.catalogue
     entities = random.integers(catalogue.entities.count, size=_TYPICAL)
     if catalogue.relations.count:
-        question = Question.ask(
-            model, heads=entities, relations=random.integers(catalogue.relations.count, size=_TYPICAL)
-        )
+        relations = random.integers(catalogue.relations.count, size=_TYPICAL)
+        question = Question.ask(model, heads=entities, relations=relations)
     else:
         question = Question.ask(model, items=entities)
-    typical, first = question.prepare(), np.zeros(1, np.int64)
-    table = question.table
-    table = table.screened(typical) if isinstance(table, ShardedTable) else screened(table, typical)
-    model = Model(catalogue, {**model.tables, "entities": table})
-    if not (
-        np.isfinite(question.table.score_pairs(typical.take(first), first, first)) and model.version and model.nbytes
-    ):
+    table, typical, first = question.table, question.prepare(), np.zeros(1, np.int64)
+    if not np.isfinite(table.score_pairs(typical.take(first), first, first)):
         raise Internal("a checked model gave a score that is not finite")
-    return model
+    _ = catalogue.version  # hashed here, and not on the event loop
+    table = table.screened(typical) if isinstance(table, ShardedTable) else screened(table, typical)
+    return Model(catalogue, {**model.tables, "entities": table})

@@ -127,6 +127,10 @@ class Table(Protocol):
     def slice_queries(self) -> int:
         """How many queries are best scanned together."""
 
+    @property
+    def screen_bytes(self) -> int:
+        """The memory of its screen, once it has one."""
+
     def write(self, part: int, rows: Rows, values: Floats) -> None:
         """Set the MEAN or VARIANCE of distinct rows, before the table's first scan."""
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gausscore_server.kernels import keys
-from gausscore_server.kernels.codes import Codebook
+from gausscore_server.kernels.codes import ROW_TERMS, Codebook
 from gausscore_server.kernels.interface import (
     SIEVE_ROWS,
     DeviceTable,
@@ -34,6 +34,7 @@ class Screen:
     def __init__(self, table: Table, codebook: Codebook, sieve: Sieve) -> None:
         self._table, self._codebook, self._sieve = table, codebook, sieve
         self._loaded: list[tuple[Queries, Sifter]] = []
+        self.nbytes = table.shape[0] * (codebook.length + 4 * ROW_TERMS)
 
     def count(self, queries: Queries, rows: range, thresholds: Floats) -> Ints:
         """As `Table.count`."""

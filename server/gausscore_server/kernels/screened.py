@@ -45,6 +45,10 @@ class ScreenedTable:
     def slice_terms(self) -> int:
         return self.direct.slice_terms * (2 if self.screen and self._race.leader == 0 else 1)
 
+    @property
+    def screen_bytes(self) -> int:
+        return self.screen.nbytes if self.screen else 0
+
     def count(self, queries: Queries, rows: Rows, thresholds: Floats) -> Ints:
         return self._scan("count", queries, rows, lambda way: way.count(queries, rows, thresholds))
 

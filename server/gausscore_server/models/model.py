@@ -103,10 +103,12 @@ class Model:
     def dimension(self) -> int:
         return self.tables["entities"].shape[1]
 
-    @cached_property
+    @property
     def nbytes(self) -> int:
+        """It grows when a table gets its screen."""
+        tables = sum(8 * math.prod(table.shape) + table.screen_bytes for table in self.tables.values())
         extras = (self.catalogue.entities.labels, self.catalogue.relations.labels, self.catalogue.known)
-        return sum(8 * math.prod(table.shape) for table in self.tables.values()) + sum(e.nbytes for e in extras if e)
+        return tables + sum(each.nbytes for each in extras if each)
 
     def gather(self, table: str, rows: Ints) -> Gaussians:
         return Gaussians(*self.tables[table].gather(rows))

@@ -4,6 +4,7 @@ import itertools
 import queue
 import threading
 import weakref
+from collections import Counter
 
 from gausscore_server.kernels.interface import DeviceTable, Floats
 from gausscore_server.shards.crew import Crew
@@ -50,11 +51,12 @@ class ShardedBackend:
 
     def _beat(self) -> None:
         replies = self._crew.ask(HEARTBEAT, Shard.heartbeat, dict.fromkeys(self._ranks, (self._take_dropped(),)))
-        used, free = zip(*replies.values(), strict=True)
-        self._memory: tuple[int, int] = (
-            sum(used),
-            min(free) * len(free),
-        )  # the fullest rank decides
+        used, free, screens = zip(*replies.values(), strict=True)
+        self._memory: tuple[int, int] = sum(used), min(free) * len(free)  # the fullest rank decides
+        totals = Counter[int]()
+        for own in screens:
+            totals.update(dict(own))
+        self._crew.screen_bytes = totals
 
     def _take_dropped(self) -> list[int]:
         with self._dropping:

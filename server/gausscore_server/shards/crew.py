@@ -22,6 +22,8 @@ class Crew(Collector):
     def __init__(self, shard: Shard, channels: "dict[str, Channel]") -> None:
         self.shard, self.lost = shard, threading.Event()
         self.reason = ""
+        self.screen_bytes: Mapping[int, int] = {}
+        """Of each table by its number, over all ranks, as of the last heartbeat."""
         self._channels, self._locks = channels, {name: threading.Lock() for name in channels}
 
     def ask(self, name: str, method: Callable[..., T], arguments: Mapping[int, Sequence[Any]]) -> dict[int, T]:

@@ -31,12 +31,14 @@ class Shard:
         self.backend, self.place, self.tables = backend, place, dict[int, Table]()
         self._share = Share(place.rank, place.size)
 
-    def heartbeat(self, dropped: list[int]) -> tuple[int, int]:
-        """The bytes in use, and this rank's part of those that are free."""
+    def heartbeat(self, dropped: list[int]) -> tuple[int, int, list[tuple[int, int]]]:
+        """The bytes in use, this rank's part of those that are free, and each table's number and screen bytes."""
         self._drop(dropped)
         self.backend.check()
         used, free = self.backend.memory()
-        return used, free // (self.place.local_size if self.backend.name == "cpu" else 1)
+        sharers = self.place.local_size if self.backend.name == "cpu" else 1
+        screens = [(number, table.screen_bytes) for number, table in self.tables.copy().items() if table.screen_bytes]
+        return used, free // sharers, screens
 
     def allocate(self, number: int, count: int, dimension: int, source: int | None, dropped: list[int]) -> None:
         """Its share of a table of `count` rows, which starts with those of the table `source`, if there is one."""

@@ -43,6 +43,10 @@ class ShardedTable:
     def slice_queries(self) -> int:
         return self._crew.shard.tables[self.number].slice_queries
 
+    @property
+    def screen_bytes(self) -> int:
+        return self._crew.screen_bytes.get(self.number, 0)
+
     def write(self, part: int, rows: Rows, values: Floats) -> None:
         for run in parts(len(rows), _MOVED_VALUES // self.shape[1]):
             self._write(part, rows[run], values[run])
@@ -101,7 +105,8 @@ class ShardedTable:
     def best(self, queries: Queries, rows: Rows, k: int, floors: Ints, excluded: Lists) -> Ints:
         whole, split = self._excluded
         if whole is not excluded:  # it comes back with each slice of its scan
-            self._excluded = _, split = excluded, [share.local_lists(excluded) for share in self._shares]
+            split = [share.local_lists(excluded) for share in self._shares]
+            self._excluded = excluded, split
         found = self._ask(SCANS, Shard.best, rows, lambda share, own: (queries, own, k, floors, split[share.rank]))
         return np.concatenate([*found.values()] or [np.full((len(floors), 1), keys.NONE)], axis=1)
 

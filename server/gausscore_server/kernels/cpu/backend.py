@@ -1,5 +1,7 @@
 """The CPU's `Backend` and `Table`: two NumPy arrays, and the kernels of `scans` spread over the cores."""
 
+import os
+
 import numpy as np
 import psutil
 
@@ -21,6 +23,7 @@ _NO_SCORES, _NO_LISTS = np.empty((0, 0), np.float32), Lists.empty(0)
 
 class CpuTable:
     slice_queries = scans.TILE_QUERIES
+    screen_bytes = 0
 
     def __init__(self, mean: Floats, variance: Floats) -> None:
         self._parts = (mean, variance)
@@ -37,7 +40,8 @@ class CpuTable:
         return table
 
     def sieve(self, features: int) -> CpuSieve:
-        if 2 * self.shape[0] * features > CpuBackend().memory()[1]:
+        # The ranks on a machine build their screens at the same moment, out of the same memory.
+        if 2 * self.shape[0] * features * int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > CpuBackend().memory()[1]:
             raise MemoryError
         return CpuSieve(self, features)
 

@@ -32,6 +32,7 @@ def _groups(group: Ints) -> Iterator[slice | Ints]:
 
 class CudaTable:
     slice_queries = 1024
+    screen_bytes = 0
 
     def __init__(self, device: Device, count: int, dimension: int) -> None:
         self._device = device
