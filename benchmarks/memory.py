@@ -28,8 +28,8 @@ def peak(pid):
 
 
 def measure(source, server, model, test):
+    size = model.info().bytes  # before any screen, which would count as part of the model
     model.evaluate(test)
-    size = model.info().bytes
     beyond = peak(server.process.pid) - size
     row(source, f"{size / 1e6:,.0f} MB", f"{beyond / 1e6:,.0f} MB", verdict(f"{TARGET / 1e6:g} MB", beyond < TARGET))
 
