@@ -1,5 +1,10 @@
 """The models folder at awkward moments, which an embedded server lets a test arrange."""
 
+import numpy as np
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+from gausscore import Gaussian
 from gausscore_server import embedded
 from gausscore_server.kernels.cpu.backend import CpuBackend
 from gausscore_server.models import tensor_file
@@ -36,3 +41,16 @@ def test_a_file_that_replaces_an_upload_as_it_is_published_is_served(tmp_path, m
         monkeypatch.setattr(tensor_file, "sync_folder", lambda _: other.replace(tmp_path / "graph.safetensors"))
         assert Graph.random(0).put(client).version != version
         eventually(lambda: _versions(client) == {"graph": version})
+
+
+def test_an_update_is_not_rounded_to_fit_a_file_of_integers(tmp_path):
+    graph, path = Graph.random(), tmp_path / "graph.safetensors"
+    graph.entities.mean[:] = np.arange(5)
+    graph.save(path)
+    with safe_open(path, "numpy") as file:
+        metadata = file.metadata()
+    save_file(load_file(path) | {"entity_mean": graph.entities.mean.astype(np.int32)}, path, metadata)
+    with embedded(tmp_path, device="cpu") as client:
+        version = client.model("graph").update(entities=([3], Gaussian(np.full((1, 5), 0.5), 1.0))).version
+    with embedded(tmp_path, device="cpu") as client:
+        assert _versions(client) == {"graph": version}

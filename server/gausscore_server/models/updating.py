@@ -93,7 +93,7 @@ def rewrite_file(source: Path, writer: ModelWriter, model: Model, patches: dict[
         tensors = read_header(file)[1]
         for column in columns_of(tensors):
             tensor, patch = tensors[TENSORS[column.table, column.part]], patches.get(column.table)
-            dtype = column.dtype
+            dtype = column.stored_dtype
             if patch and dtype.itemsize < 4:
                 with np.errstate(over="ignore"):
                     fits = np.array_equal(patch.values[column.part].astype(dtype), patch.values[column.part])
