@@ -9,12 +9,13 @@ from pathlib import Path
 from gausscore.errors import InvalidArgument
 from gausscore_server.engine.admission import Admission
 from gausscore_server.engine.folder import Folder
+from gausscore_server.engine.gauges import watch_device, watch_models, watch_queue
 from gausscore_server.engine.limits import Limits
 from gausscore_server.engine.registry import Registry
 from gausscore_server.engine.room import Room
 from gausscore_server.engine.scheduler import Scheduler
 from gausscore_server.engine.store import Store
-from gausscore_server.engine.telemetry import Samples, Telemetry
+from gausscore_server.engine.telemetry import Telemetry
 from gausscore_server.engine.warming import check_kernels
 from gausscore_server.kernels.interface import Backend
 from gausscore_server.models.tensor_file import remove_abandoned
@@ -36,7 +37,9 @@ class Engine:
         self.store = Store(self.registry, Room(backend, limits), Folder(folder) if folder else None, telemetry)
         self.admission = Admission(limits, Scheduler(), 1 if self.device is backend else STRETCH)
         self._folder = folder
-        self._add_gauges()
+        watch_queue(telemetry, self.admission)
+        watch_models(telemetry, self.registry)
+        watch_device(telemetry, backend)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -75,54 +78,3 @@ class Engine:
                 if not failing:
                     log.exception("cannot follow the models folder; its models go on serving")
                 failing = True
-
-    def _add_gauges(self) -> None:
-        gauge, admission, registry = self.telemetry.gauge, self.admission, self.registry
-
-        def lasting() -> Samples:
-            return [
-                ([r.name, r.model.version], r.model.nbytes)
-                for r in list(registry.residents.values())
-                if r.storage != "temporary"
-            ]
-
-        def temporary() -> list[int]:
-            return [r.model.nbytes for r in list(registry.residents.values()) if r.storage == "temporary"]
-
-        def memory() -> Samples:
-            return [
-                ([self.backend.name, state], size)
-                for state, size in zip(("used", "free"), self.backend.memory(), strict=True)
-            ]
-
-        gauge("calls_in_progress", "Admitted calls that have not ended.", [], lambda: [([], admission.calls)])
-        gauge(
-            "queue_depth",
-            "Jobs that wait for the device, or run.",
-            ["kind"],
-            lambda: [(["online"], admission.online_jobs), (["long"], admission.long_jobs)],
-        )
-        gauge("queue_bytes", "Bytes held by requests and results.", [], lambda: [([], admission.bytes)])
-        gauge(
-            "model_info",
-            "The version of each lasting model.",
-            ["model", "version"],
-            lambda: [(labels, 1) for labels, _ in lasting()],
-        )
-        gauge(
-            "model_bytes",
-            "The memory of each lasting model.",
-            ["model"],
-            lambda: [(labels[:1], size) for labels, size in lasting()],
-        )
-        gauge("temporary_models", "Temporary models.", [], lambda: [([], len(temporary()))])
-        gauge("temporary_model_bytes", "The memory of all temporary models.", [], lambda: [([], sum(temporary()))])
-        gauge(
-            "model_file_problems",
-            "Files in the models folder that were refused.",
-            [],
-            lambda: [([], len(registry.problems))],
-        )
-        gauge(
-            "device_memory_bytes", "The device's memory: used by this process, and free.", ["device", "state"], memory
-        )

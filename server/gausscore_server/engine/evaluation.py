@@ -18,6 +18,7 @@ from gausscore_server.ops import lists
 from gausscore_server.ops.gaussians import Array
 
 _ROW_BYTES = 64  # a query's ranks and counts, to which each k adds 8
+_Scope = tuple[int | None, str]  # of a set of candidates: its relation, or None for all, and its side
 
 
 @dataclass(frozen=True)
@@ -82,9 +83,8 @@ async def evaluate(ticket: Ticket, evaluation: Evaluation, progress: Progress) -
     report = Report(catalogue.version, standings, evaluation.ties, evaluation.ks, plan.skipped, plan.skipped_known)
     if evaluation.filtered:
         report.known = {"model": len(catalogue.known), "caller": len(plan.known), "evaluated": len(plan.triples)}
-    await build_report(
-        ticket, report, catalogue, plan.triples, plan.known, evaluation.by_relation, evaluation.bootstrap
-    )
+    by_relation, bootstrap = evaluation.by_relation, evaluation.bootstrap
+    await build_report(ticket, report, catalogue, plan.triples, plan.known, by_relation, bootstrap)
     return report
 
 
@@ -108,48 +108,41 @@ def _plan(evaluation: Evaluation) -> _Plan:
     for side in evaluation.sides:
         keys, targets = split(triples, side)
         question = Question(evaluation.model, side, (len(triples),), (triples[:, COLUMNS[side][0]], triples[:, 1]))
-        answers = (
-            _known_answers(evaluation.model, side, keys, np.concatenate([known, triples]))
-            if evaluation.filtered
-            else None
-        )
+        answers = _known_answers(evaluation.model, side, keys, known, triples) if evaluation.filtered else None
         groups = _groups(sets, side, triples[:, 1], keys)
         rankings[side] = Ranking(question, keys, targets, answers, groups, _negatives(evaluation, side, skipped))
     return _Plan(triples, known, skipped, sum(len(rows) for _, rows in parts), rankings)
 
 
-def _known_answers(model: Model, side: str, asked: Ints, triples: Ints) -> Answers:
+def _known_answers(model: Model, side: str, asked: Ints, *triples: Ints) -> Answers:
     """The answers to the `asked` keys, from the model's triples and from these."""
-    asked, (keys, answers) = lists.distinct(asked), split(triples, side)
+    asked, (keys, answers) = lists.distinct(asked), split(np.concatenate(triples), side)
     own, relevant = model.catalogue.known.answers[side].of(asked), lists.contains(asked, keys)
-    return Answers.build(
-        np.concatenate([asked[own.owners()], keys[relevant]]), np.concatenate([own.ids, answers[relevant]])
-    )
+    all_keys = np.concatenate([asked[own.owners()], keys[relevant]])
+    return Answers.build(all_keys, np.concatenate([own.ids, answers[relevant]]))
 
 
-def _resolve_sets(evaluation: Evaluation) -> dict[tuple[int | None, str], Ints]:
-    """The candidates of each (relation, side)."""
+def _resolve_sets(evaluation: Evaluation) -> dict[_Scope, Ints]:
+    """The candidates of each scope."""
     catalogue, sets = evaluation.model.catalogue, {}
     for i, given in enumerate(evaluation.candidates):
         field = f"candidates[{i}]" if len(evaluation.candidates) > 1 else "candidates"
         if not given.entities.size or (given.relation is not None and given.relation.size != 1):
             raise InvalidArgument(f"{field} must have one entity or more, and at most one relation", field)
-        relation = (
-            None if given.relation is None else catalogue.relations.resolve(given.relation, f"{field}.relation").item()
-        )
+        relation = None
+        if given.relation is not None:
+            relation = catalogue.relations.resolve(given.relation, f"{field}.relation").item()
         if (relation, given.side) in sets:
             raise InvalidArgument(f"{field} is for the same relation and side as an earlier set", field)
         sets[relation, given.side] = lists.distinct(catalogue.entities.resolve(given.entities, field))
     return sets
 
 
-def _groups(
-    sets: dict[tuple[int | None, str], Ints], side: str, relations: Ints, keys: Ints
-) -> list[tuple[Ints, Ints | None]]:
+def _groups(sets: dict[_Scope, Ints], side: str, relations: Ints, keys: Ints) -> list[tuple[Ints, Ints | None]]:
     """The queries that share each set of candidates, equal queries next to each other."""
     order = np.lexsort((keys, relations))
     starts = np.flatnonzero(np.diff(relations[order], prepend=-1))
-    members: dict[tuple[int | None, str] | None, list[Ints]] = {}
+    members: dict[_Scope | None, list[Ints]] = {}
     for relation, some in zip(relations[order[starts]].tolist(), np.split(order, starts[1:]), strict=True):
         closest = ((relation, side), (relation, "both"), (None, side), (None, "both"))
         members.setdefault(next((scope for scope in closest if scope in sets), None), []).append(some)
@@ -161,8 +154,7 @@ def _negatives(evaluation: Evaluation, side: str, skipped: Ints) -> Ints | None:
         return None
     keys, field, entities = evaluation.negatives[side], f"{side}_negatives", evaluation.model.catalogue.entities
     if keys.ndim != 2 or len(keys) != len(evaluation.triples) or not keys.size:
-        raise InvalidArgument(
-            f"{field} has shape {keys.shape}; it must be ({len(evaluation.triples)}, K), a row a triple", field
-        )
+        due = f"({len(evaluation.triples)}, K), a row a triple"
+        raise InvalidArgument(f"{field} has shape {keys.shape}; it must be {due}", field)
     ids = entities.resolve(keys, field)
     return np.delete(ids, skipped, axis=0) if len(skipped) else ids

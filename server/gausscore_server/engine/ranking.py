@@ -49,9 +49,8 @@ def rank(ranking: Ranking, advance: Callable[[int, int], None]) -> Steps[Standin
                 counts = yield from _among_set(ranking, at, queries, thresholds, candidates)
             else:
                 rivals = _rivals(ranking, at, ranking.negatives[at])
-                counts = np.column_stack(
-                    [(yield from scan.count_lists(table, queries, rivals, thresholds)), rivals.lengths()]
-                )
+                ahead = yield from scan.count_lists(table, queries, rivals, thresholds)
+                counts = np.column_stack([ahead, rivals.lengths()])
             results[:, at] = counts.T
             advance(len(at), int(counts[:, 2].sum()) + len(at))
     return Standings.of_targets(results[0], results[1], results[2] + 1)

@@ -24,11 +24,8 @@ class Resident:
 
 def check_name(name: str) -> None:
     """A name must be safe as a file's name in the models folder, and in a log."""
-    if (
-        not (name.isprintable() and 0 < len(name.encode()) <= MAX_NAME_BYTES)
-        or name[0] == "."
-        or set(name) & set("/\\")
-    ):
+    is_text = name.isprintable() and 0 < len(name.encode()) <= MAX_NAME_BYTES
+    if not is_text or name[0] == "." or set(name) & set("/\\"):
         raise InvalidArgument(
             f"{quote(name)} cannot name a model: use up to {MAX_NAME_BYTES} bytes of printable text,"
             " without a slash, a backslash or a leading dot",

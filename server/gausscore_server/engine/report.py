@@ -75,21 +75,24 @@ async def build_report(
         values = {side: row_values(standings, report.ties, report.ks) for side, standings in report.standings.items()}
         report.metrics = _metrics(report, values, np.arange(len(triples)))
         if by_relation:
-            types = _relation_types(
-                np.concatenate([catalogue.known.triples(), known, triples]), catalogue.relations.count
-            )
-            present = lists.distinct(triples[:, 1])
+            everything = np.concatenate([catalogue.known.triples(), known, triples])
+            types, present = _relation_types(everything, catalogue.relations.count), lists.distinct(triples[:, 1])
             named = zip(catalogue.relations.names(present), present.tolist(), _members(triples[:, 1]), strict=True)
             report.by_relation = [Group(name, types[r], _metrics(report, values, rows)) for name, r, rows in named]
-            for name in sorted({group.relation_type for group in report.by_relation}):
-                groups = [group.metrics for group in report.by_relation if group.relation_type == name]
-                merged = {side: _total([group[side] for group in groups]) for side in report.metrics}
-                report.by_relation_type.append(Group(name, name, merged))
+            report.by_relation_type = _by_type(report.by_relation)
         return values
 
     values = await asyncio.to_thread(summarise_all)
     if bootstrap:
         report.intervals = await ticket.run(_intervals(values, report.ks, bootstrap))
+
+
+def _by_type(relations: list[Group]) -> list[Group]:
+    groups = []
+    for name in sorted({group.relation_type for group in relations}):
+        alike = [group.metrics for group in relations if group.relation_type == name]
+        groups.append(Group(name, name, {side: _total([each[side] for each in alike]) for side in alike[0]}))
+    return groups
 
 
 def _total(metrics: list[Metrics]) -> Metrics:
@@ -134,8 +137,7 @@ def _intervals(values: dict[str, Doubles], ks: list[int], bootstrap: Bootstrap) 
         means[..., part] = np.einsum("smn,bn->smb", stacked, weights)
     tail, intervals = (1 - bootstrap.confidence) / 2, {}
     for side, samples in {**dict(zip(values, means, strict=True)), "both": means.mean(0)}.items():
-        rank, reciprocal, *hits = (
-            (low, high) for low, high in np.quantile(samples, [tail, 1 - tail], axis=1).T.tolist()
-        )
+        lows, highs = np.quantile(samples, [tail, 1 - tail], axis=1).tolist()
+        rank, reciprocal, *hits = zip(lows, highs, strict=True)
         intervals[side] = Intervals(reciprocal, rank, dict(zip(ks, hits, strict=True)))
     return intervals

@@ -95,7 +95,10 @@ class Scheduler:
         and spend the cores and the GIL that the event loop needs to catch up.
         """
         patience, self._patience, before = self._patience, 0.0, -1
-        while patience and before < (waiting := sum(map(len, list(self._waiting.values())))) < _FULL:
+        while patience:
+            waiting = sum(map(len, list(self._waiting.values())))  # a copy, as the event loop adds keys meanwhile
+            if waiting == before or waiting >= _FULL:
+                return
             before = waiting
             time.sleep(patience)
 

@@ -30,9 +30,8 @@ async def score(ticket: Ticket, question: Question, ids: Ints, shape: tuple[int,
     slices = scan.pair_slices(question.table, len(question), size)
     if slices > 1 or size > scan.pairs_a_slice(question.table):
         rows = np.asarray(question.rows(ids))
-        scores = await ticket.run(
-            scan.score_broadcast(question.table, lambda at: question.take(at).prepare(), shape, rows)
-        )
+        steps = scan.score_broadcast(question.table, lambda at: question.take(at).prepare(), shape, rows)
+        scores = await ticket.run(steps)
     else:
         owners, answers = np.empty((2, *full), np.int64)[:, None]
         owners[...], answers[...] = np.arange(len(question)).reshape(shape), ids

@@ -35,16 +35,11 @@ class Telemetry:
         ProcessCollector(registry=self.registry)
         ours: dict[str, Any] = {"namespace": "gausscore", "registry": self.registry}
         by_method = {"labelnames": ["method"], **ours}
+        timed = {"buckets": SECONDS, **by_method}
         self._by_method = [
-            Histogram(
-                "call_duration_seconds", "Time from a call's arrival to its reply.", buckets=SECONDS, **by_method
-            ),
-            Histogram(
-                "queue_duration_seconds", "Time that a call waited for the device.", buckets=SECONDS, **by_method
-            ),
-            Histogram(
-                "compute_duration_seconds", "Time on the device of a call's batch.", buckets=SECONDS, **by_method
-            ),
+            Histogram("call_duration_seconds", "Time from a call's arrival to its reply.", **timed),
+            Histogram("queue_duration_seconds", "Time that a call waited for the device.", **timed),
+            Histogram("compute_duration_seconds", "Time on the device of a call's batch.", **timed),
             Histogram("batch_calls", "Calls that shared one batch.", buckets=CALLS, **by_method),
             Counter("pairs_scored", "(Query, candidate) pairs scored.", **by_method),
         ]
@@ -57,8 +52,12 @@ class Telemetry:
         series: list[Any] = [*(metric.labels(name) for metric in self._by_method), self.calls.labels(name, "OK")]
         return MethodMeters(name, self.calls, *series)
 
-    def gauge(self, name: str, meaning: str, labels: list[str], read: Callable[[], Samples]) -> None:
-        """Add a gauge that is read at each scrape, so that a series ends with the thing it describes."""
+    def gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
+        """Add a gauge that is read at each scrape."""
+        self.gauges(name, meaning, [], lambda: [([], read())])
+
+    def gauges(self, name: str, meaning: str, labels: list[str], read: Callable[[], Samples]) -> None:
+        """The same with labels. A series ends with the thing that it describes."""
         self.registry.register(_Gauge(f"gausscore_{name}", meaning, labels, read))
 
 

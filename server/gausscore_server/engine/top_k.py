@@ -47,11 +47,7 @@ async def top_k(ticket: Ticket, search: Search, label_bytes: int) -> Found:
         search = replace(search, k=question.answers.count)
     answers = min(count * search.k, pairs)
     ticket.reserve_result(answers * (_ANSWER_BYTES + label_bytes))
-    listed = sum(
-        len(each.ids) if isinstance(each, Lists) else count * len(each)
-        for each in (candidates, search.exclude)
-        if each is not None
-    )
+    listed = _size(candidates, count) + _size(search.exclude, count)
     is_brief = count == 1 or (count <= _ONLINE_QUERIES and slices <= _ONLINE_SLICES)
     if is_brief and max(listed, answers) <= _SMALL:
         key = (_search_batch, question.kind, candidates is None, search.exclude_known, (search.k // 64).bit_length())
@@ -73,17 +69,25 @@ def _each(given: Lists | Ints | None, count: int) -> Lists:
     return given if isinstance(given, Lists) else lists.repeated(given, count)
 
 
+def _size(given: Lists | Ints | None, count: int) -> int:
+    """How many ids `_each` would give."""
+    if given is None:
+        return 0
+    return len(given.ids) if isinstance(given, Lists) else count * len(given)
+
+
 def _search_batch(batch: list[Search]) -> Steps[list[Found]]:
-    def join(name: str) -> Lists | None:
-        if all(getattr(each, name) is None for each in batch):
-            return None
-        return lists.concatenate([_each(getattr(each, name), len(each.question)) for each in batch])
+    """One search for the largest k, cut back to each caller's."""
+    counts = [len(each.question) for each in batch]
+
+    def join(given: list[Lists | Ints | None]) -> Lists | None:
+        return None if all(each is None for each in given) else lists.concatenate(list(map(_each, given, counts)))
 
     question, k = Question.join([each.question for each in batch]), max(each.k for each in batch)
-    best = yield from _search(Search(question, k, join("candidates"), join("exclude"), batch[0].exclude_known))
+    candidates, exclude = join([each.candidates for each in batch]), join([each.exclude for each in batch])
+    best = yield from _search(Search(question, k, candidates, exclude, batch[0].exclude_known))
     if len(batch) == 1:
         return [_unpack(best, question.stride)]
-    counts = [len(each.question) for each in batch]
     best = lists.first(best, np.repeat([each.k for each in batch], counts))
     (scores, ids, lengths), offsets = _unpack(best, question.stride), best.offsets.tolist()
     return [
@@ -106,9 +110,8 @@ def _search(search: Search) -> Steps[Lists]:
         some = question if part.stop - part.start == len(question) else question.take(part)
         excluded = some.known() if search.exclude_known else Lists.empty(len(some))
         if exclude is not None:
-            excluded = lists.union(
-                excluded, exclude.take(part) if isinstance(exclude, Lists) else _each(exclude, len(some))
-            )
+            own = exclude.take(part) if isinstance(exclude, Lists) else lists.repeated(exclude, len(some))
+            excluded = lists.union(excluded, own)
         if isinstance(candidates, Lists):
             left = lists.without(candidates.take(part), excluded)
             scores = yield from score_lists(some, left)

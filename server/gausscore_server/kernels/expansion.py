@@ -45,10 +45,8 @@ class Expansion:
         """From some queries and some rows."""
         centre = np.median(mean, axis=0)
         # Halfway between the usual ends, on a logarithmic scale, keeps the largest |p| and |r| least.
-        a0, b0 = (
-            np.sqrt(np.quantile(values, [0.05, 0.95], axis=0)).prod(0).astype(np.float32)
-            for values in (typical.a, variance)
-        )
+        ends = (np.quantile(values, [0.05, 0.95], axis=0) for values in (typical.a, variance))
+        a0, b0 = (np.sqrt(pair).prod(0).astype(np.float32) for pair in ends)
         a0, width = a0.clip(0, 1e30), np.square(mean - centre).mean(0).clip(1e-30, 1e30)
         # With |p| below 1e12, an r whose square underflows leaves no remainder to speak of.
         return Expansion(typical.form, centre, width, a0, np.maximum(b0, a0 * 1e-12).clip(1e-30, 1e30))
@@ -67,9 +65,8 @@ class Expansion:
             return Expanded(np.hstack([mu, square + variance, r]), own, size, norm(remainder), zero)
         features = [mu * ratio, square * ratio, r]
         features += [feature * r for feature in features]
-        return Expanded(
-            np.hstack(features), -own, size, norm(remainder), norm(remainder * ratio * (1 + square / self.width))
-        )
+        fraction = norm(remainder * ratio * (1 + square / self.width))
+        return Expanded(np.hstack(features), -own, size, norm(remainder), fraction)
 
     def queries(self, queries: Queries) -> Expanded:
         """In float64. A remainder's sign is that of its effect on the sum."""
@@ -84,20 +81,12 @@ class Expansion:
         remainder = p * p * _root_kappa(p, self.b0 / np.maximum(self.a0, 1e-100, dtype=np.float64))
         if self.form == WEIGHTED:
             pull = w * m
-            own = pull * m
-            return Expanded(
-                np.hstack([-2 * pull, w, p]),
-                (own - logs).sum(1),
-                (own + log_size).sum(1),
-                norm(remainder) / 2,
-                zero,
-            )
+            own, factors = pull * m, np.hstack([-2 * pull, w, p])
+            return Expanded(factors, (own - logs).sum(1), (own + log_size).sum(1), norm(remainder) / 2, zero)
         own, pull = (m * m + w) / shifted, -2 * m / shifted
-        coefficients = [pull, 1 / shifted, own * (p - 1) - p, pull * p, p / shifted, -own * p]
+        factors = np.hstack([pull, 1 / shifted, own * (p - 1) - p, pull * p, p / shifted, -own * p])
         fraction = norm(remainder * (own + self.width / shifted))
-        return Expanded(
-            np.hstack(coefficients), (own + logs).sum(1), (own + log_size).sum(1), -norm(remainder) / 2, fraction
-        )
+        return Expanded(factors, (own + logs).sum(1), (own + log_size).sum(1), -norm(remainder) / 2, fraction)
 
 
 def _root_kappa(x: Any, reach: Any) -> Any:

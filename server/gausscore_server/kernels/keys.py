@@ -18,6 +18,11 @@ def pack(bits: Ints, ids: Ints) -> Ints:
     return ((bits ^ ((bits >> 31) & 0x7FFFFFFF)) << 32) | (0x7FFFFFFF - ids)
 
 
+def of(scores: Floats, ids: Ints) -> Ints:
+    """Keys from arrays of scores and ids."""
+    return pack(scores.view(np.int32).astype(np.int64), ids)
+
+
 def unpack(keys: Ints) -> tuple[Floats, Ints]:
     """The scores and ids of keys."""
     ordered = (keys >> 32).astype(np.int32)

@@ -22,9 +22,11 @@ class _Standing:
         self.calls += 1
         faster, slower = sorted(self.rates)
         wait = min((slower / faster - 1) / _SHARE, _LATEST, self.calls / 2) if faster else math.inf
-        if retry := self.calls - self.retried >= max(wait, _SOONEST):
-            self.retried = self.calls
-        return (self.rates[1] < self.rates[0]) != retry
+        leader = int(self.rates[1] < self.rates[0])  # a way not yet tried counts as the faster
+        if self.calls - self.retried < max(wait, _SOONEST):
+            return leader
+        self.retried = self.calls
+        return 1 - leader
 
 
 class Race:

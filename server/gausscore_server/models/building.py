@@ -141,12 +141,10 @@ def check_rows(
     variance = to_variance(values, "variance", np.float32, column.field, first)
     needs_positive = settings.formula.positive == "both" or (settings.formula.positive and "relations" not in shapes)
     if needs_positive and not variance.min() > 0:
-        refuse(
-            values, variance == 0, column.field, f"{settings.similarity} needs variances above zero in float32", first
-        )
-    return np.ascontiguousarray(
-        np.broadcast_to(variance.reshape(len(values), -1), (len(values), shapes[column.table][1]))
-    )
+        rule = f"{settings.similarity} needs variances above zero in float32"
+        refuse(values, variance == 0, column.field, rule, first)
+    shape = len(values), shapes[column.table][1]
+    return np.ascontiguousarray(np.broadcast_to(variance.reshape(len(values), -1), shape))
 
 
 def _vocabulary(noun: str, count: int, labels: Labels | None) -> Vocabulary:

@@ -157,9 +157,8 @@ def _read_labels(tensors: Mapping[str, StoredTensor], noun: str) -> Labels | Non
     if not all(name in tensors for name in names):
         return None
     data, offsets = (tensors[name][:] for name in names)
-    well_typed = (
-        data.dtype == np.uint8 and offsets.dtype == np.int64 and data.ndim == offsets.ndim == 1 and len(offsets)
-    )
-    if not (well_typed and offsets[0] == 0 and offsets[-1] == len(data) and (offsets[1:] >= offsets[:-1]).all()):
+    well_typed = data.dtype == np.uint8 and offsets.dtype == np.int64 and data.ndim == offsets.ndim == 1
+    spans_data = well_typed and len(offsets) and offsets[0] == 0 and offsets[-1] == len(data)
+    if not (spans_data and (offsets[1:] >= offsets[:-1]).all()):
         raise InvalidArgument(f"its {noun} labels are damaged")
     return Labels(data, offsets, f"{noun}_labels")

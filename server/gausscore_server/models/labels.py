@@ -123,8 +123,7 @@ class Labels:
         """Up to three labels that a text may be a slip for, among the first `reach`."""
         unlikeness = np.empty(min(len(self), reach), np.int64)
         _unlikeness(self.data, self.offsets, _encode([text])[0], unlikeness)
-        shortlist = np.sort(
-            np.partition(unlikeness << 32 | np.arange(len(unlikeness)), min(20, len(unlikeness) - 1))[:20]
-        )
+        ranked = unlikeness << 32 | np.arange(len(unlikeness))
+        shortlist = np.sort(np.partition(ranked, min(20, len(ranked) - 1))[:20])
         by_folded = {label[:200].casefold(): label for label in self.texts(shortlist & 0xFFFFFFFF)[::-1]}
         return [by_folded[match] for match in difflib.get_close_matches(text[:200].casefold(), by_folded)]

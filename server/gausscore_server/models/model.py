@@ -67,9 +67,8 @@ class Catalogue:
         others = self.surveys.get("relations", self.surveys["entities"]).extent.astype(np.float64)
         lowest = {"entities": entities[VARIANCE, 0], "relations": others[VARIANCE, 0]}
         positive = self.settings.formula.positive
-        floor = (
-            np.minimum(*lowest.values()) if positive == "both" else np.add(*lowest.values()) if positive else np.ones(1)
-        )
+        combine = np.minimum if positive == "both" else np.add
+        floor = combine(*lowest.values()) if positive else np.ones(1)
         if not floor.all():
             j = int(floor.argmin())
             name = next(name for name in lowest if not lowest[name][j])

@@ -77,9 +77,8 @@ def apply_patches(model: Model, patches: dict[str, Patch], known: Array) -> Mode
         for first in (lists.distinct(patch.rows // PAGE_ROWS) * PAGE_ROWS).tolist():
             for part, values in enumerate(table.gather(np.arange(first, min(first + PAGE_ROWS, patch.count)))):
                 survey.record(part, first, values)
-    entities, relations = (
-        patches[name].vocabulary if name in patches else getattr(catalogue, name) for name in ("entities", "relations")
-    )
+    entities = patches["entities"].vocabulary if "entities" in patches else catalogue.entities
+    relations = patches["relations"].vocabulary if "relations" in patches else catalogue.relations
     added = resolve_triples(known, entities, relations, "known")[0]
     triples = Known(np.concatenate([catalogue.known.triples(), added])) if len(added) else catalogue.known
     catalogue = replace(catalogue, entities=entities, relations=relations, known=triples, surveys=surveys)

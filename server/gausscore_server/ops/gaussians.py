@@ -51,9 +51,8 @@ def to_variance(values: Array, name: str, dtype: DTypeLike, field: str, first_ro
     check_numbers(values, field)
     with np.errstate(all="ignore"):
         spread = values.astype(dtype, copy=False)
-        variance = np.asarray(
-            np.exp(spread) if name == "log_variance" else np.square(spread) if name == "std" else spread
-        )
+        convert = {"log_variance": np.exp, "std": np.square}.get(name)
+        variance = np.asarray(convert(spread)) if convert else spread
     if not variance.max(initial=0) < np.inf:
         refuse(values, ~np.isfinite(variance), field, f"variances must be finite in {variance.dtype}", first_row)
     if name != "log_variance" and spread.min(initial=0) < 0:

@@ -23,9 +23,8 @@ def concatenate(parts: Sequence[Lists]) -> Lists:
     """The queries of all parts, in turn."""
     if len(parts) == 1:
         return parts[0]
-    return from_lengths(
-        np.concatenate([part.lengths() for part in parts]), np.concatenate([part.ids for part in parts])
-    )
+    lengths = np.concatenate([part.lengths() for part in parts])
+    return from_lengths(lengths, np.concatenate([part.ids for part in parts]))
 
 
 def first(lists: Lists, k: int | Ints) -> Lists:
@@ -75,5 +74,7 @@ def batches(lengths: Ints, most_ids: int, most_lists: int) -> list[slice]:
     ends, start, runs = lengths.cumsum(), 0, []
     while start < len(lengths):
         stop = int(ends.searchsorted(ends[start] - lengths[start] + most_ids, "right"))
-        runs.append(slice(start, start := min(max(stop, start + 1), start + most_lists)))
+        stop = min(max(stop, start + 1), start + most_lists)
+        runs.append(slice(start, stop))
+        start = stop
     return runs

@@ -80,7 +80,7 @@ def best(table: Table, queries: Queries, rows: Rows, k: int, excluded: Lists) ->
 
 def best_of_lists(scores: Floats, candidates: Lists, k: int) -> Lists:
     """`best`, from the scores of each query's own distinct candidates."""
-    packed, owners = keys.pack(scores.view(np.int32).astype(np.int64), candidates.ids), candidates.owners()
+    packed, owners = keys.of(scores, candidates.ids), candidates.owners()
     order = (~packed).argsort()
     order = order[owners.astype(np.min_scalar_type(len(candidates.offsets)))[order].argsort(kind="stable")]  # by radix
     return lists.first(Lists(candidates.offsets, packed[order]), k)
@@ -111,10 +111,8 @@ def score_broadcast(
                 for run in _runs(table, queries, rows[b]):
                     yield from pause(run)
                     scores[at, run] = table.score_all(queries, rows[b, run])
-    else:
-        for at in parts(
-            len(scores) if width else 0, min(pairs_a_slice(table) // max(1, width), queries_a_slice(table))
-        ):
+    elif width:
+        for at in parts(len(scores), min(pairs_a_slice(table) // width, queries_a_slice(table))):
             yield from pause(at)
             count, chosen = at.stop - at.start, rows[np.arange(at.start, at.stop) // height].ravel()
             flat = yield from score_pairs(table, prepare(owners[at]), np.arange(count).repeat(width), chosen)

@@ -22,8 +22,8 @@ class Health(health.aio.HealthServicer):  # type: ignore[misc]
         super().__init__()
         self._services, self._draining = services, draining
         self.ready, self.alive = False, True
-        telemetry.gauge("ready", "1 while the server takes calls.", [], lambda: [([], self.ready)])
-        telemetry.gauge("alive", "0 once the compute thread or the device has failed.", [], lambda: [([], self.alive)])
+        telemetry.gauge("ready", "1 while the server takes calls.", lambda: self.ready)
+        telemetry.gauge("alive", "0 once the compute thread or the device has failed.", lambda: self.alive)
 
     async def report(self, ready: bool) -> None:
         self.ready, statuses = ready, health_pb2.HealthCheckResponse

@@ -90,20 +90,9 @@ class CpuTable:
         threads, run = self._plan(len(rows), len(queries.offset))
         tallies, counter = start[None].repeat(threads, 0), np.zeros(1, np.int64)
         ids, first = (_NO_IDS, rows.start) if isinstance(rows, range) else (rows, 0)
-        arguments = (
-            queries,
-            *self._parts,
-            ids,
-            first,
-            len(rows),
-            reduction,
-            scores,
-            thresholds,
-            *excluded,
-            counter,
-            run,
-        )
-        cores.share(lambda thread: scans.scan(*arguments, tallies[thread]), threads)
+        source = (*self._parts, ids, first, len(rows))
+        task = (reduction, scores, thresholds, *excluded)
+        cores.share(lambda thread: scans.scan(queries, *source, *task, counter, run, tallies[thread]), threads)
         return tallies
 
 

@@ -83,9 +83,8 @@ def stack(_: Any, dtype: Any, count: Any) -> Any:
         data = cgutils.alloca_once(builder, element, size=count.literal_value)
         data.align, size = 64, _I64(context.get_abi_sizeof(element))
         array = context.make_array(array_type)(context, builder)
-        context.populate_array(
-            array, data=data, shape=[_I64(count.literal_value)], strides=[size], itemsize=size, meminfo=None
-        )
+        shape = [_I64(count.literal_value)]
+        context.populate_array(array, data=data, shape=shape, strides=[size], itemsize=size, meminfo=None)
         return array._getvalue()
 
     return array_type(dtype, count), generate

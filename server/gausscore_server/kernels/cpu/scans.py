@@ -47,28 +47,14 @@ def _offer(heap: Ints, score: np.float32, row: int, excluded: Ints) -> None:
 def _lowest(heap: Ints) -> np.float32:
     """The score of a heap's lowest key."""
     ordered = heap[0] >> 32
-    return (
-        np.float32(-np.inf)
-        if heap[0] == keys.NONE
-        else np.int32(ordered ^ ((ordered >> 31) & 0x7FFFFFFF)).view(np.float32)
-    )
+    bits = np.int32(ordered ^ ((ordered >> 31) & 0x7FFFFFFF))
+    return np.float32(-np.inf) if heap[0] == keys.NONE else bits.view(np.float32)
 
 
 @kernel(
-    _QUERIES,
-    _MATRIX,
-    _MATRIX,
-    _IDS,
-    int64,
-    int64,
-    int64,
-    writes(float32, 2),
-    reads(float32),
-    _IDS,
-    _IDS,
-    writes(int64),
-    int64,
-    writes(int64, 2),
+    *(_QUERIES, _MATRIX, _MATRIX, _IDS, int64, int64),  # what is scored
+    *(int64, writes(float32, 2), reads(float32), _IDS, _IDS),  # how it is reduced
+    *(writes(int64), int64, writes(int64, 2)),  # a thread's share
 )
 def scan(
     queries: Queries,

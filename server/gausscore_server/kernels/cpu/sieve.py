@@ -25,9 +25,8 @@ class CpuSieve:
     def write(self, first: int, codes: NDArray[np.int8], terms: Floats) -> None:
         tiles = -(-len(codes) // LANES)
         at, pairs = slice(first // LANES, first // LANES + tiles), self.codes.shape[1]
-        self.codes[at].view(np.int16)[...] = (
-            _padded(codes, tiles * LANES, 2 * pairs).view(np.int16).reshape(tiles, LANES, pairs).swapaxes(1, 2)
-        )
+        paired = _padded(codes, tiles * LANES, 2 * pairs).view(np.int16)
+        self.codes[at].view(np.int16)[...] = paired.reshape(tiles, LANES, pairs).swapaxes(1, 2)
         self.terms[at] = _padded(terms, len(terms), tiles * LANES).reshape(len(terms), tiles, LANES).swapaxes(0, 1)
 
     def load(self, queries: Queries, probes: Probes) -> "CpuSifter":
@@ -48,7 +47,7 @@ class CpuSifter:
     def best(self, rows: range, k: int, floors: Ints, excluded: Lists) -> Sifted:
         _, owners, ids, gave_up = self._sift(rows, keys.unpack(floors)[0], np.full(len(floors), np.inf, np.float32))
         scores = self._sieve.table.score_pairs(self._queries, owners, ids)
-        packed = keys.pack(scores.view(np.int32).astype(np.int64), ids)
+        packed = keys.of(scores, ids)
         kept = np.flatnonzero((packed > floors[owners]) & ~excluded.holds(owners, ids))
         owners = owners[kept]
         places = np.arange(len(kept)) - owners.searchsorted(owners)

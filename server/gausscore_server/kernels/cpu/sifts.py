@@ -62,10 +62,9 @@ def _multiply_add(_: Any, total: Any, array: Any, index: Any, pair: Any) -> Any:
         wide, halves = ir.VectorType(ir.IntType(32), LINE), ir.VectorType(ir.IntType(16), 2)
         pointer = builder.bitcast(address(context, builder, array, *values[1:3]), _line(array).as_pointer())
         both = builder.bitcast(values[3], halves)
-        products = builder.mul(
-            builder.sext(builder.load(pointer, align=1), wide),
-            builder.sext(shuffle(builder, both, both, [0, 1] * LANES), wide),
-        )
+        features = builder.sext(builder.load(pointer, align=1), wide)
+        weights = builder.sext(shuffle(builder, both, both, [0, 1] * LANES), wide)
+        products = builder.mul(features, weights)
         even, odd = (shuffle(builder, products, products, list(range(first, LINE, 2))) for first in (0, 1))
         return builder.add(values[0], builder.add(even, odd))
 

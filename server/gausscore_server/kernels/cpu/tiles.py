@@ -76,12 +76,8 @@ def _operands(rows: Any, query: Any, start: int, j: int) -> Any:
     at = j * LANES
     if start < 0:
         return load(mean, at) - load(rows[0], at), load(a, at), load(rows[1], at), load(w, at)
-    return (
-        element(mean, start + j) - load(rows[0], at),
-        floats(element(a, start + j)),
-        load(rows[1], at),
-        floats(element(w, start + j)),
-    )
+    x = element(mean, start + j) - load(rows[0], at)
+    return x, floats(element(a, start + j)), load(rows[1], at), floats(element(w, start + j))
 
 
 @inline

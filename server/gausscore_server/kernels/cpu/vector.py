@@ -126,9 +126,8 @@ def _comparison(symbol: str) -> Any:
     """A comparison whose result is an integer with one bit a lane, the first lane lowest."""
 
     def emit(builder: Any, left: Any, right: Any) -> Any:
-        return builder.zext(
-            builder.bitcast(builder.fcmp_ordered(symbol, left, right), ir.IntType(LANES)), ir.IntType(64)
-        )
+        mask = builder.bitcast(builder.fcmp_ordered(symbol, left, right), ir.IntType(LANES))
+        return builder.zext(mask, ir.IntType(64))
 
     return intrinsic(lambda _, left, right: _lanewise(FLOATS, types.int64, emit, left, right))
 
