@@ -1,7 +1,5 @@
 """The screen against the direct kernel, whose answers it must repeat bit for bit on any model."""
 
-from functools import cache
-
 import numpy as np
 import pytest
 from hypothesis import assume, given, settings
@@ -9,23 +7,15 @@ from hypothesis import strategies as st
 
 from gausscore_server.kernels import codes, keys, ranges
 from gausscore_server.kernels.codes import Codebook
-from gausscore_server.kernels.devices import open_backend
 from gausscore_server.kernels.interface import MEAN, VARIANCE, Lists
 from gausscore_server.kernels.screen import build_screen
 from gausscore_server.ops.gaussians import Gaussians
 from gausscore_server.ops.similarities import SIMILARITIES, Scoring
+from tests.kernels.backends import opened
 
 KINDS = [(name, "item") for name in SIMILARITIES] + [("kl", "tail"), ("expected_likelihood", "head")]
 every_kind = pytest.mark.parametrize("kind", KINDS, ids="-".join)
 one_kind_a_form = pytest.mark.parametrize("kind", KINDS[3:], ids="-".join)
-opened = cache(open_backend)
-
-
-@pytest.fixture(params=["cpu", "cuda"])
-def backend(request):
-    if request.param == "cuda":
-        pytest.importorskip("triton")
-    return opened(request.param)
 
 
 def clones(random, rows, typical, asked):

@@ -1,25 +1,15 @@
 """The contract of `Table`, on both back ends, against the three sums in float64."""
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache
 
 import numpy as np
 import pytest
 
 from gausscore_server.kernels import keys, ranges
 from gausscore_server.kernels.arithmetic import DISTANCE, FRACTION, WEIGHTED
-from gausscore_server.kernels.devices import open_backend
 from gausscore_server.kernels.interface import MEAN, VARIANCE, Lists, Queries
 
 every_form = pytest.mark.parametrize("form", [WEIGHTED, FRACTION, DISTANCE], ids=["weighted", "fraction", "distance"])
-opened = cache(open_backend)
-
-
-@pytest.fixture(params=["cpu", "cuda"])
-def backend(request):
-    if request.param == "cuda":
-        pytest.importorskip("triton")
-    return opened(request.param)
 
 
 @pytest.fixture
