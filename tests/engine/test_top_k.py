@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import strategies as st
@@ -78,6 +80,25 @@ def test_lists_merge_across_the_slices_of_a_long_scan(client, k):
     scores = model.score(heads[:, None], relations[:, None], range(20_000))
     expected = np.argsort(-scores, axis=1, kind="stable")[:, :k]
     assert np.array_equal(model.top_k(heads=heads, relations=relations, k=k).ids, expected)
+
+
+@pytest.mark.parametrize("candidates", [None, range(0, 30_000, 2)])
+@pytest.mark.parametrize("queries", [65, 100])
+def test_a_long_list_is_excluded_from_few_queries_as_from_many(client, queries, candidates):
+    graph = Graph.random(entities=30_000)
+    model, asked = graph.put(client), {"heads": [7] * queries, "relations": 0, "candidates": candidates}
+    order = model.top_k(**asked, k=405).ids[0]
+    assert np.array_equal(model.top_k(**asked, k=5, exclude=order[:400]).ids, [order[400:]] * queries)
+
+
+def test_a_long_list_to_exclude_takes_no_memory_for_each_row_of_a_large_table(inside):
+    model = Graph.random(entities=1_000_000, dimension=1).put(inside, "tall")
+    tracemalloc.start()
+    try:
+        model.top_k(heads=[7] * 65, relations=0, exclude=range(300))
+        assert tracemalloc.get_traced_memory()[1] < 4_000_000
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_target_is_in_the_top_k_exactly_when_its_rank_is_at_most_k(device_client):

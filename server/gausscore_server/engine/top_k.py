@@ -98,12 +98,8 @@ def _search_batch(batch: list[Search]) -> Steps[list[Found]]:
 
 def _search(search: Search) -> Steps[Lists]:
     """The keys of the best rows."""
-    question, candidates, exclude = search.question, search.candidates, search.exclude
-    table, shared = question.table, lists.distinct(candidates) if isinstance(candidates, np.ndarray) else None
-    if isinstance(exclude, np.ndarray) and len(exclude) > _FEW and not isinstance(candidates, Lists):
-        # One long list for all queries is cheaper to take out of the rows than to repeat for each.
-        allowed = np.arange(question.answers.count) if shared is None else shared
-        shared, exclude = allowed[~lists.contains(lists.distinct(exclude), allowed)], None
+    question, candidates, table = search.question, search.candidates, search.question.table
+    shared, exclude = _narrow(search)
     found = []
     for part in _parts(search, exclude):
         yield from pause(part)
@@ -120,6 +116,21 @@ def _search(search: Search) -> Steps[Lists]:
             excluded = Lists(excluded.offsets, excluded.ids * some.stride)
             found.append((yield from scan.best(table, some.prepare(), some.rows(shared), search.k, excluded)))
     return lists.concatenate(found) if found else Lists.empty(0)
+
+
+def _narrow(search: Search) -> tuple[Ints | None, Lists | Ints | None]:
+    """The sorted candidates that all queries share, if they do, and what is still to be excluded.
+
+    One long list for all queries is taken out of the candidates, unless those are more than its copies would be.
+    """
+    candidates, exclude, count = search.candidates, search.exclude, search.question.answers.count
+    shared = lists.distinct(candidates) if isinstance(candidates, np.ndarray) else None
+    if isinstance(exclude, np.ndarray) and len(exclude) > _FEW:
+        if shared is not None:
+            return shared[~lists.contains(lists.distinct(exclude), shared)], None
+        if candidates is None and count <= len(exclude) * len(search.question):
+            return np.delete(np.arange(count), exclude), None
+    return shared, exclude
 
 
 def _parts(search: Search, exclude: Lists | Ints | None) -> list[slice]:
