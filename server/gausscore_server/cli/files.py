@@ -9,13 +9,16 @@ from gausscore.errors import InvalidArgument
 
 MAX_TEXT_BYTES = 1 << 31
 UTF8 = "utf-8-sig"
+_PIECE_BYTES = 1 << 20  # a read allocates all that it asks for, however short the file
 
 
 def read_text(path: Path, encoding: str = UTF8) -> str:
     """The text of a file, unpacked if its name ends in .gz, with "\\n" for every kind of line end."""
     try:
+        data = bytearray()
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-            data = file.read(MAX_TEXT_BYTES + 1)
+            while len(data) <= MAX_TEXT_BYTES and (piece := file.read(_PIECE_BYTES)):
+                data += piece
         if len(data) > MAX_TEXT_BYTES:
             raise InvalidArgument(f"{path} is over the limit of {MAX_TEXT_BYTES:,} bytes for a text file")
         return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
