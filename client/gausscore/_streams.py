@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import grpc
 
 from gausscore._calls import STREAM, STREAM_FIELDS, Call, Inbox, translate
-from gausscore._transports import AsyncTransport, BlockingTransport
+from gausscore._transports import BlockingTransport
 from gausscore.errors import Cancelled, DeadlineExceeded, Error, Unavailable
 from gausscore.v1.codec import CHUNK_BYTES
 
@@ -51,8 +51,9 @@ class _Line:
         self.failure = self.failure or failure
         self.outbox.put_nowait(None)
         while self.waiting:
-            future = self.waiting.popitem()[1]
-            future.done() or future.set_exception(self.failure)
+            _, future = self.waiting.popitem()
+            if not future.done():
+                future.set_exception(self.failure)
 
 
 class _Stream:
@@ -65,6 +66,7 @@ class _Stream:
         self._transport, self._home = transport, home
         self._numbers = itertools.count()
         self._line: _Line | None = None
+        self._closed = False
 
     def _open(self) -> _Line:
         raise NotImplementedError
@@ -87,7 +89,11 @@ class _Stream:
         # A stopping server cancels the streams that it has not begun.
         return Unavailable("the server ended the stream") if failure is None or type(failure) is Cancelled else failure
 
+    def _carries(self, call: Call[Any]) -> bool:
+        return not self._closed and call.method.name in STREAM_FIELDS and not call.is_large()
+
     def _hang_up(self) -> None:
+        self._closed = True
         if self._line:
             self._line.fail(Cancelled("the stream is closed"))
             self._line.rpc.cancel()
@@ -98,17 +104,13 @@ def _remainder(call: Call[T], timeout: float | None, start: float) -> Call[T]:
     return call if timeout is None else dataclasses.replace(call, timeout=timeout - (time.monotonic() - start))
 
 
-def _rides(call: Call[Any]) -> bool:
-    return call.method.name in STREAM_FIELDS and not call.is_large()
-
-
 class BlockingStream(_Stream):
     def __init__(self, transport: BlockingTransport, home: bool) -> None:
         super().__init__(transport, home)
         self._lock, self._process = threading.Lock(), os.getpid()
 
     def send(self, call: Call[T]) -> T:
-        if not _rides(call) or self._process != os.getpid():  # a forked child has none of the stream's threads
+        if not self._carries(call) or self._process != os.getpid():  # a forked child has none of the stream's threads
             return self._transport.send(call)  # type: ignore[no-any-return]
         future: concurrent.futures.Future[Any] = concurrent.futures.Future()
         start = time.monotonic()
@@ -140,16 +142,14 @@ class BlockingStream(_Stream):
                     line.deliver(message)
         except grpc.RpcError as error:
             failure = self._ended(error)
-        with self._lock:
-            line.fail(failure)
+        finally:
+            with self._lock:
+                line.fail(failure)
 
 
 class AsyncStream(_Stream):
-    def __init__(self, transport: AsyncTransport, home: bool) -> None:
-        super().__init__(transport, home)
-
     async def send(self, call: Call[T]) -> T:
-        if not _rides(call):
+        if not self._carries(call):
             return await self._transport.send(call)  # type: ignore[no-any-return]
         loop = asyncio.get_running_loop()
         future, start = loop.create_future(), time.monotonic()

@@ -74,9 +74,8 @@ class _Transport:
         if call.method.name in STREAM_FIELDS and call.is_large():
             call = call.on_stream()
         request = call.requests() if streaming(call.method)[0] else call.request
-        return call, self.stub(call.method, call.home)(
-            request, **self.connection.arguments(self.connection.deadline(call))
-        )
+        arguments = self.connection.arguments(self.connection.deadline(call))
+        return call, self.stub(call.method, call.home)(request, **arguments)
 
     def _read(self, call: Call[T], response: Any) -> T:
         if response is None:
@@ -152,7 +151,17 @@ class AsyncTransport(_Transport):
 
     def _open(self, home: bool) -> Any:
         with starting_asyncio():
-            return self.connection.open(grpc.aio, home)
+            channel = self.connection.open(grpc.aio, home)
+        self._forget_ended_loops()
+        return channel
+
+    def _forget_ended_loops(self) -> None:
+        """Let go of their channels, or every `asyncio.run` would leave a connection open."""
+        tables: list[dict[Any, Any]] = [self._stubs, self._channels]
+        for table in tables:
+            for key in table.copy():
+                if key[0].is_closed():
+                    table.pop(key, None)
 
     async def send(self, call: Call[T]) -> T:
         if ping := self._ping(call):

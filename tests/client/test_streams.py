@@ -1,10 +1,14 @@
 import asyncio
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 
 from gausscore import AsyncClient, Gaussian, InvalidArgument, NotFound
+from gausscore_server import embedded
+from tests.callers import eventually
 from tests.graphs import Graph
 
 GRAPH = Graph.random(entities=40, known=30, labelled=True)
@@ -61,3 +65,42 @@ def test_calls_that_share_a_message_each_get_their_own_answer_or_error(server, c
             assert isinstance(outcome, InvalidArgument)
         else:
             assert (outcome.ids[0][0], len(outcome.ids[0])) == (item % 51, 1 + item % 3)
+
+
+def test_a_call_is_not_refused_for_the_size_of_those_that_share_its_message():
+    async def ask(target):
+        async with AsyncClient(target) as awaited, awaited.model("graph").stream() as model:
+            calls = [model.score(0, 0, MANY[:count]) for count in (1, 2000, 1000)]
+            return await asyncio.gather(*calls, return_exceptions=True)
+
+    with embedded(device="cpu", max_request_bytes=10_000) as client:
+        GRAPH.put(client)
+        small, large, medium = asyncio.run(ask(client.target))
+    GRAPH.check(small, 0, 0, MANY[:1])
+    GRAPH.check(medium, 0, 0, MANY[:1000])
+    assert isinstance(large, InvalidArgument) and "max-request-bytes" in str(large)
+
+
+def test_a_call_awaited_after_its_stream_has_closed_opens_no_other(server, client):
+    GRAPH.put(client)
+
+    async def ask():
+        async with AsyncClient(server.target) as awaited:
+            async with awaited.model("graph").stream() as model:
+                late = model.score(0, 0, [1])
+            GRAPH.check(await late, 0, 0, [1])
+            assert asyncio.all_tasks() == {asyncio.current_task()}
+
+    asyncio.run(ask())
+
+
+def test_a_client_used_from_one_event_loop_after_another_keeps_one_connection(server):
+    def connections():
+        port = int(server.target.rpartition(":")[2])
+        return sum(each.raddr[1:] == (port,) for each in psutil.Process().net_connections())
+
+    awaited, before = AsyncClient(server.target), connections()
+    for _ in range(8):
+        asyncio.run(awaited.models())
+    gc.collect()
+    eventually(lambda: connections() <= before + 1, seconds=10)

@@ -20,7 +20,8 @@ CALLS: dict[str, tuple[str, Handler]] = {
     "top_k": ("TopK", queries.find_top_k),
 }
 _STOPPING = "the server is stopping"
-_SMALL_BYTES, _MOST_MORE = 8192, 128  # of the responses that share a message
+_SMALL_BYTES = 8192  # a response up to this size may share a message,
+_MOST_MORE = 128  # with up to this many others
 _IN_FLIGHT = 256  # calls of one stream; past that it is not read, and gRPC's flow control holds the caller back
 
 
@@ -41,8 +42,8 @@ class _Session:
         self._calls: set[asyncio.Task[None]] = set()
         self._room = asyncio.Semaphore(_IN_FLIGHT)
         self._writing = asyncio.Lock()
-        self._takes_more = False
-        self._outgoing: pb.StreamResponse | None = None
+        self._takes_more = False  # until the caller has used `more` itself
+        self._outgoing: pb.StreamResponse | None = None  # the message that small responses can still join
         self._broken: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     async def run(self) -> None:
@@ -67,17 +68,19 @@ class _Session:
                 raise Unavailable(_STOPPING)
             message = self._wire.parse(data)
             self._takes_more |= bool(message.more)
-            await self._begin(message, len(data))
+            await self._begin(message, None if message.more else len(data))
             for request in message.more:
                 if request.more or request.payload.size:
                     raise InvalidArgument("a call in `more` can have neither a payload nor `more`", "more")
                 await self._room.acquire()
-                await self._begin(request, request.ByteSize())
+                await self._begin(request, None)
 
-    async def _begin(self, request: pb.StreamRequest, size: int) -> None:
+    async def _begin(self, request: pb.StreamRequest, size: int | None) -> None:
+        """Start a call. `size` is that of its message, if it has one to itself."""
         field = request.WhichOneof("call")
         if field is None:
             raise InvalidArgument("a message on the stream names no call")
+        size = size or getattr(request, field).ByteSize()  # so that none is refused for the bytes of another
         received = asyncio.get_running_loop().create_future() if request.payload.size else None
         call = asyncio.create_task(self._answer(request, field, size, received))
         self._calls.add(call)
