@@ -29,7 +29,7 @@ def read_graph(folder):
     splits = {}
     for name in ("train", "valid", "test"):
         with (folder / f"{name}.txt").open(encoding="utf-8-sig", newline="") as file:
-            splits[name] = np.array(list(csv.reader(file, delimiter="\t", quoting=csv.QUOTE_NONE)))
+            splits[name] = np.array([row for row in csv.reader(file, delimiter="\t", quoting=csv.QUOTE_NONE) if row])
     labels = np.concatenate(list(splits.values()))
     entities, relations = np.unique(labels[:, ::2]), np.unique(labels[:, 1])
     for name, rows in splits.items():
@@ -81,9 +81,8 @@ def train(client, options):
     def show(epoch, report):
         print(f"epoch {epoch}: validation MRR {report.result().both.mrr:.3f}", flush=True)
 
-    with gausscore.Validator(
-        client, splits["valid"], known=splits["train"], similarity=options.similarity
-    ) as validator:
+    validator = gausscore.Validator(client, splits["valid"], known=splits["train"], similarity=options.similarity)
+    with validator:
         for epoch in range(1, options.epochs + 1):
             for batch in splits["train"][torch.randperm(len(splits["train"]))].split(options.batch):
                 heads, tails = torch.randint(count, (2, 1, SHARED_NEGATIVES))

@@ -87,7 +87,7 @@ class Inbox:
 
 def stub(channel: Any, method: MethodDescriptor) -> Any:
     """The callable for a method on a blocking or an asyncio channel."""
-    kind = "_".join("stream" if streams else "unary" for streams in messages.streaming(method))
+    kind = messages.cardinality(method)
     request, response = (message_factory.GetMessageClass(each) for each in (method.input_type, method.output_type))
     path = f"/{method.containing_service.full_name}/{method.name}"
 

@@ -5,12 +5,15 @@ from typing import Any, Generic, TypeVar
 
 from gausscore._calls import Call, operation
 from gausscore._connection import Connection, Tls
-from gausscore._inputs import put_gaussian, put_keys
+from gausscore._inputs import as_known, as_labels
 from gausscore._leases import Leases
 from gausscore._model import METHODS, AsyncModel, Handle, Model, ModelHandle
+from gausscore._options import as_real, model_ref
 from gausscore._replies import read_info
+from gausscore._requests import put_gaussian, put_keys
 from gausscore._tensors import TensorCalls
 from gausscore._transports import AsyncTransport, BlockingTransport
+from gausscore.errors import InvalidArgument
 from gausscore.gaussian import Gaussian
 from gausscore.results import ModelList
 from gausscore.v1 import model_service_pb2 as pb
@@ -87,17 +90,25 @@ class _Client(TensorCalls, Generic[Handle]):
     ) -> Call[Handle]:
         """Add a model, or replace the one of that name. Returns a handle pinned to this version and this server.
 
-        Without `relations` it is a table of items. `known` is (k, 3) true triples. Labels and known triples
-        that are left out come from the model `like`, if given. A `temporary` model is never written to disk,
-        and the server drops it soon after this client closes or its process dies.
+        Without `relations` it is a table of items. Labels come in the order of the rows, or as a mapping to ids.
+        `known` is (k, 3) true triples, or a list of such. Labels and known triples that are left out come from
+        the model `like`, if given. A `temporary` model is never written to disk, and the server drops it soon
+        after this client closes or its process dies.
         """
-        request, packer = pb.PutModelRequest(name=name, temporary=temporary, like=like._ref if like else None), Packer()
+        request, packer = pb.PutModelRequest(name=model_ref(name).name, temporary=bool(temporary)), Packer()
+        if like is not None:
+            if not isinstance(like, ModelHandle):
+                raise InvalidArgument(f"like must be a handle from client.model, not {type(like).__name__}", "like")
+            request.like.CopyFrom(model_ref(like.name, like.version))
         contents, settings = request.contents, request.contents.settings
         settings.similarity = enum_code(scoring_pb2.Similarity, similarity, "similarity")
-        settings.exact, settings.scale, settings.inverse_relations = exact, scale, inverse_relations
-        for field, keys in (("entity_labels", entity_labels), ("relation_labels", relation_labels), ("known", known)):
-            if keys is not None:
-                put_keys(packer, getattr(contents, field), keys, field)
+        settings.exact, settings.inverse_relations = bool(exact), bool(inverse_relations)
+        settings.scale = as_real(scale, "scale")
+        for field, labels in (("entity_labels", entity_labels), ("relation_labels", relation_labels)):
+            if labels is not None:
+                put_keys(packer, getattr(contents, field), as_labels(labels, field), field)
+        if known is not None:
+            put_keys(packer, contents.known, as_known(known), "known")
         put_gaussian(packer, contents.entities, entities, "entities")
         if relations is not None:
             put_gaussian(packer, contents.relations, relations, "relations")
@@ -119,7 +130,7 @@ class _Client(TensorCalls, Generic[Handle]):
             self._uploaded.discard(name)
             self._leases.drop(name)
 
-        request = pb.DeleteModelRequest(model=pb.ModelRef(name=name, version=version or ""))
+        request = pb.DeleteModelRequest(model=model_ref(name, version))
         return Call(METHODS["DeleteModel"], request, read, None, timeout, home=True)
 
 
@@ -159,3 +170,9 @@ class AsyncClient(_Client[AsyncModel]):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def as_blocking(client: Any) -> Client:
+    if not isinstance(client, Client):
+        raise InvalidArgument(f"client must be a gausscore.Client, not {type(client).__name__}", "client")
+    return client

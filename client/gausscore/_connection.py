@@ -1,18 +1,18 @@
 """How a client reaches its servers: targets, credentials, retries, balancing and deadlines."""
 
-import ipaddress
 import json
-import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
 
 import grpc
 
 from gausscore._calls import Call
+from gausscore._options import as_timeout
 from gausscore.errors import InvalidArgument
 from gausscore.v1.codec import CHUNK_BYTES
+from gausscore.v1.messages import CHANGING
+from gausscore.v1.targets import is_local
 
 _RETRIES = {
     "maxAttempts": 5,
@@ -21,11 +21,10 @@ _RETRIES = {
     "backoffMultiplier": 3,
     "retryableStatusCodes": ["UNAVAILABLE", "CANCELLED"],  # a stopping server cancels the calls that it has not begun
 }
-# Repeating one of these, after its reply was lost, could undo or misreport another caller's change.
-_CHANGES = ("PutModel", "UpdateModel", "DeleteModel")
 _METHOD_CONFIG = [
     {"name": [{}], "retryPolicy": _RETRIES},
-    {"name": [{"service": "gausscore.v1.ModelService", "method": method} for method in _CHANGES]},
+    # Repeating one of these, after its reply was lost, could undo or misreport another caller's change.
+    {"name": [{"service": "gausscore.v1.ModelService", "method": method} for method in sorted(CHANGING)]},
 ]
 # Retries stop once some hundreds of calls have failed lately, so that they never add much to an overload.
 _THROTTLE = {"maxTokens": 1000, "tokenRatio": 0.5}
@@ -73,14 +72,19 @@ class Connection:
     def checked(
         target: str, token: str | None, tls: Tls | bool, plain_token: bool, timeout: float | None, wait_for_ready: bool
     ) -> "Connection":
-        if token and not (token.isascii() and token.isprintable()):
-            raise InvalidArgument("the token must be printable ASCII, without a line break")
+        if not isinstance(target, str):
+            raise InvalidArgument(f"target is {target!r}; it must be text, such as 'localhost:50051'", "target")
+        if tls and not isinstance(tls, Tls | bool):
+            raise InvalidArgument(f"tls must be True, False or a gausscore.Tls, not {type(tls).__name__}", "tls")
+        if token and not (isinstance(token, str) and token.isascii() and token.isprintable()):
+            raise InvalidArgument("the token must be a str of printable ASCII, without a line break")
         if token and not (tls or plain_token or is_local(target)):
             raise InvalidArgument(
                 f"the token would reach {target} unencrypted;"
                 " pass tls=True or, on a trusted network, allow_plain_token=True"
             )
-        return Connection(target, token or None, Tls() if tls is True else tls or None, timeout, wait_for_ready)
+        files = Tls() if tls is True else tls or None
+        return Connection(target, token or None, files, as_timeout(timeout), wait_for_ready)
 
     def open(self, api: Any, home: bool) -> Any:
         """A channel from `grpc` or `grpc.aio`: to one server if `home`, else over all of the target's addresses."""
@@ -98,8 +102,9 @@ class Connection:
 
     def deadline(self, call: Call[Any]) -> float | None:
         """The seconds that a call may take."""
-        timeout = call.timeout if call.timeout is not None or call.is_large() else self.timeout
-        return None if timeout == math.inf else timeout
+        if call.timeout is not None:
+            return as_timeout(call.timeout)
+        return None if call.is_large() else self.timeout
 
     def arguments(self, timeout: float | None) -> dict[str, Any]:
         metadata = (("authorization", f"Bearer {self.token}"),) if self.token else None
@@ -108,17 +113,4 @@ class Connection:
 
 def is_retried(call: Call[Any]) -> bool:
     """Whether gRPC sends a call again if no server takes it."""
-    return call.method.name not in _CHANGES and not (call.packer and call.packer.size)
-
-
-def is_local(target: str) -> bool:
-    """Whether all of a gRPC target's addresses are this machine's own."""
-    if target.startswith(("unix:", "unix-abstract:")):
-        return True
-    for scheme in ("dns:///", "dns:", "ipv4:", "ipv6:"):
-        target = target.removeprefix(scheme)
-    try:
-        hosts = [urlsplit(f"//{address}").hostname or "" for address in target.split(",")]
-        return all(host == "localhost" or ipaddress.ip_address(host).is_loopback for host in hosts)
-    except ValueError:
-        return False
+    return call.method.name not in CHANGING and not (call.packer and call.packer.size)

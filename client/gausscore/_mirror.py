@@ -9,10 +9,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gausscore._client import Client
-from gausscore._inputs import as_keys, as_parts
+from gausscore._client import Client, as_blocking
+from gausscore._inputs import as_known
 from gausscore._model import Model
-from gausscore.errors import Cancelled, Error, FailedPrecondition, InvalidArgument, NotFound, Unavailable
+from gausscore.errors import Cancelled, Error, FailedPrecondition, NotFound, Unavailable
 from gausscore.gaussian import Gaussian
 from gausscore.v1.codec import Array
 
@@ -31,9 +31,7 @@ class Mirror:
     """
 
     def __init__(self, client: Client, patience: float) -> None:
-        if not isinstance(client, Client):
-            raise InvalidArgument(f"client must be a gausscore.Client, not {type(client).__name__}", "client")
-        self.client, self.patience = client, patience
+        self.client, self.patience = as_blocking(client), patience
         self.name = f"training-{uuid.uuid4().hex}"  # which, unlike `random`, no seed makes alike in two jobs
         self._contents: dict[str, Any] = {}  # the arguments of `put_model`
         self._updates: list[dict[str, Any]] = []
@@ -115,13 +113,10 @@ class Mirror:
             time.sleep(_PAUSE_SECONDS)
 
 
-def joined(known: Any) -> Array | None:
-    """A copy of known triples as one array, whether they came as one or as several."""
-    parts = [keys for part in as_parts(known) if (keys := as_keys(part, "known")).size]
-    for keys in parts:
-        if keys.ndim != 2 or keys.shape[1] != 3:
-            raise InvalidArgument(f"known has shape {keys.shape}; it must be (n, 3), or a list of such", "known")
-    return np.concatenate(parts) if parts else None
+def copy_known(known: Any) -> Array | None:
+    """A copy of known triples as one array; None if there are none."""
+    triples = as_known(known)
+    return triples.copy() if triples.size else None
 
 
 def _same_catalogue(new: dict[str, Any], old: dict[str, Any]) -> bool:

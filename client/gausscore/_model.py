@@ -6,9 +6,11 @@ from collections.abc import AsyncIterator, Generator, Iterator
 from typing import Any, Generic, TypeVar
 
 from gausscore._calls import Call, operation
-from gausscore._inputs import as_rows, put_gaussian, put_keys
+from gausscore._inputs import as_known, as_rows
+from gausscore._options import model_ref
 from gausscore._queries import ModelQueries
 from gausscore._replies import read_contents, read_gaussian, read_info
+from gausscore._requests import put_gaussian, put_keys
 from gausscore._streams import AsyncStream, BlockingStream
 from gausscore.errors import InvalidArgument
 from gausscore.gaussian import Gaussian
@@ -27,7 +29,7 @@ class ModelHandle(ModelQueries, Generic[Handle]):
     def __init__(self, transport: Any, name: str, version: str | None, home: bool, storage: str | None = None) -> None:
         self.name, self.version, self.storage = name, version, storage
         self._transport, self._home = transport, home
-        self._ref = pb.ModelRef(name=name, version=version or "")
+        self._ref = model_ref(name, version)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, version={self.version!r})"
@@ -35,10 +37,11 @@ class ModelHandle(ModelQueries, Generic[Handle]):
     @operation
     def info(self, *, timeout: float | None = None) -> Call[ModelInfo]:
         """The model's version, settings and sizes."""
-        request = pb.GetModelRequest(model=self._ref)
-        return Call(
-            METHODS["GetModel"], request, lambda reply, _: read_info(reply.model), None, timeout, home=self._home
-        )
+
+        def read(response: pb.GetModelResponse, _: Buffer) -> ModelInfo:
+            return read_info(response.model)
+
+        return Call(METHODS["GetModel"], pb.GetModelRequest(model=self._ref), read, None, timeout, home=self._home)
 
     @operation
     def embeddings(
@@ -63,7 +66,8 @@ class ModelHandle(ModelQueries, Generic[Handle]):
         def read(response: pb.ReadModelResponse, buffer: Buffer) -> ModelContents:
             return read_contents(response.contents, buffer)
 
-        return Call(METHODS["ReadModel"], pb.ReadModelRequest(model=self._ref), read, None, timeout, True, self._home)
+        request = pb.ReadModelRequest(model=self._ref)
+        return Call(METHODS["ReadModel"], request, read, None, timeout, long=True, home=self._home)
 
     @operation
     def update(
@@ -79,14 +83,14 @@ class ModelHandle(ModelQueries, Generic[Handle]):
 
         With `add`, new labels make new rows; in a table without labels, so do ids that carry on from its end.
         """
-        request, packer = pb.UpdateModelRequest(model=self._ref, add=add), Packer()
+        request, packer = pb.UpdateModelRequest(model=self._ref, add=bool(add)), Packer()
         for name, rows in (("entities", entities), ("relations", relations)):
             if rows is not None:
                 keys, gaussian = as_rows(rows, name)
                 put_keys(packer, getattr(request, name).keys, keys, name)
                 put_gaussian(packer, getattr(request, name).gaussians, gaussian, name)
         if known is not None:
-            put_keys(packer, request.known, known, "known")
+            put_keys(packer, request.known, as_known(known), "known")
 
         def read(response: pb.UpdateModelResponse, _: Buffer) -> Any:
             info = read_info(response.model)

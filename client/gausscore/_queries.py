@@ -1,12 +1,14 @@
 """The calls that question a resident model, described once for both clients."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
+from numbers import Integral
 from typing import Any
 
 from gausscore._calls import Call, operation
-from gausscore._inputs import as_keys, as_parts, is_nested, put_keys, put_lists, put_queries
-from gausscore._replies import read_array, read_lists, read_report
+from gausscore._inputs import as_keys, as_parts, is_nested, unrolled
+from gausscore._options import as_ks, as_real
+from gausscore._replies import read_array, read_lists, read_report, read_top_k
+from gausscore._requests import broadcast_size, put_keys, put_lists, put_queries
 from gausscore.errors import InvalidArgument
 from gausscore.gaussian import Gaussian
 from gausscore.results import Report, ScoreLists, Scores, TopK
@@ -50,17 +52,15 @@ class ModelQueries:
 
     def _score(self, queries: dict[str, Any], answers: Any, field: str, timeout: float | None) -> Call[Scores]:
         request, packer = pb.ScoreRequest(model=self._ref), Packer()
-        shapes = [
-            *put_queries(packer, request.queries, **queries),
-            put_keys(packer, request.answers, answers, field).shape,
-        ]
+        shapes = put_queries(packer, request.queries, **queries)
+        shapes.append(put_keys(packer, request.answers, answers, field).shape)
 
         def read(response: pb.ScoreResponse, buffer: Buffer) -> Scores:
             scores = read_array(response.scores, buffer).view(Scores)
             scores.version = response.version
             return scores
 
-        return self._call("Score", request, read, packer, timeout, _size(shapes) > _SHORT_RESULTS)
+        return self._call("Score", request, read, packer, timeout, broadcast_size(shapes) > _SHORT_RESULTS)
 
     @operation
     def score_candidates(
@@ -83,7 +83,8 @@ class ModelQueries:
             scores.version = response.version
             return scores
 
-        return self._call("ScoreCandidates", request, read, packer, timeout, _size(shapes) * longest > _SHORT_RESULTS)
+        is_long = broadcast_size(shapes) * longest > _SHORT_RESULTS
+        return self._call("ScoreCandidates", request, read, packer, timeout, is_long)
 
     @operation
     def top_k(
@@ -105,17 +106,28 @@ class ModelQueries:
         Answers come from `candidates`, if given, and never from `exclude`: each is a list of keys for
         each query, or one for all. The model's known answers are left out unless `exclude_known` is false.
         """
-        k = whole_number(k, "k")
+        queries = {"heads": heads, "relations": relations, "tails": tails, "items": items}
+        return self._top_k(queries, k, candidates, exclude, exclude_known, labels, timeout)
+
+    def _top_k(
+        self,
+        queries: dict[str, Any],
+        k: int,
+        candidates: Any,
+        exclude: Any,
+        exclude_known: bool,
+        labels: bool,
+        timeout: float | None,
+    ) -> Call[TopK]:
+        k, packer = whole_number(k, "k"), Packer()
         request = pb.TopKRequest(model=self._ref, k=k, include_known=not exclude_known, omit_labels=not labels)
-        packer = Packer()
-        count = _size(put_queries(packer, request.queries, heads=heads, relations=relations, tails=tails, items=items))
+        count = broadcast_size(put_queries(packer, request.queries, **queries))
         if candidates is not None:
             put_lists(packer, request.candidates, candidates, "candidates")
         if exclude is not None:
             put_lists(packer, request.exclude, exclude, "exclude")
-        return self._call(
-            "TopK", request, _read_top_k, packer, timeout, count > _SHORT_SCANS or count * k > _SHORT_RESULTS
-        )
+        is_long = count > _SHORT_SCANS or count * k > _SHORT_RESULTS
+        return self._call("TopK", request, read_top_k, packer, timeout, is_long)
 
     @operation
     def hard_negatives(
@@ -137,14 +149,14 @@ class ModelQueries:
         for first, target in zip(firsts, targets.tolist(), strict=True):
             exclude[first].append(target)
         # Triples with one query take the result of the first, so that its answers are sent once and not once for each.
-        if is_nested(candidates) or getattr(candidates, "ndim", 1) > 1:
+        # With candidates of their own, they cannot.
+        candidates = unrolled(candidates)
+        if is_nested(candidates) or len(getattr(candidates, "shape", ())) > 1:
             exclude, firsts = [exclude[first] for first in firsts], list(range(len(pairs)))
         queries = {"heads" if side == "tail" else "tails": anchors, "relations": relations}
-        describe = vars(ModelQueries)["top_k"].describe
-        call: Call[TopK] = describe(
-            self, **queries, k=k, candidates=candidates, exclude=exclude, labels=keys.dtype == object, timeout=timeout
-        )
-        call.read = lambda response, buffer: _pick(_read_top_k(response, buffer), firsts)
+        labels = keys.dtype == object
+        call = self._top_k(queries, k, candidates, exclude, exclude_known=True, labels=labels, timeout=timeout)
+        call.read = lambda response, buffer: _pick(read_top_k(response, buffer), firsts)
         return call
 
     @operation
@@ -180,17 +192,14 @@ class ModelQueries:
         request = evaluation_pb2.EvaluateRequest(
             model=self._ref,
             raw=not filtered,
-            side=evaluation_pb2.SIDE_UNSPECIFIED if side == "both" else enum_code(evaluation_pb2.Side, side, "side"),
+            side=enum_code(evaluation_pb2.Side, side, "side", "both"),
             ties=enum_code(scoring_pb2.Ties, ties, "ties"),
-            ks=[whole_number(k, "ks") for k in ks],
-            skip_unknown=skip_unknown,
-            by_relation=by_relation,
+            ks=as_ks(ks),
+            skip_unknown=bool(skip_unknown),
+            by_relation=bool(by_relation),
         )
         if bootstrap:
-            if not hasattr(seed, "__index__") or not 0 <= seed < 2**64:
-                raise InvalidArgument(f"seed is {seed!r}; it must be a whole number from 0 to 2**64 - 1", "seed")
-            request.bootstrap.samples, request.bootstrap.confidence = whole_number(bootstrap, "bootstrap"), confidence
-            request.bootstrap.seed = seed
+            _put_bootstrap(request.bootstrap, bootstrap, confidence, seed)
         packer = Packer()
         keys = put_keys(packer, request.triples, triples, "triples")
         for part in as_parts(known):
@@ -198,38 +207,41 @@ class ModelQueries:
         for name, negatives in (("head_negatives", head_negatives), ("tail_negatives", tail_negatives)):
             if negatives is not None:
                 put_keys(packer, getattr(request, name), negatives, name)
-        for code, sets in enumerate((candidates, head_candidates, tail_candidates)):
-            for relation, entities in sets.items() if isinstance(sets, Mapping) else [(None, sets)]:
-                if entities is not None:
-                    message = request.candidates.add(side=code)
-                    put_keys(packer, message.entities, entities, "candidates")
-                    if relation is not None:
-                        put_keys(packer, message.relation, relation, "candidates")
+        for name, sets in (("both", candidates), ("head", head_candidates), ("tail", tail_candidates)):
+            _put_candidates(packer, request, name, sets)
 
-        call = self._call(
-            "Evaluate", request, lambda reply, buffer: read_report(reply.report, buffer, keys), packer, timeout, True
-        )
+        def read(response: evaluation_pb2.EvaluateResponse, buffer: Buffer) -> Report:
+            return read_report(response.report, buffer, keys)
+
+        call = self._call("Evaluate", request, read, packer, timeout, long=True)
         call.on_progress = on_progress
         return call
 
 
-def _size(shapes: list[tuple[int, ...]]) -> int:
-    """The size that shapes broadcast to. The server is the one to complain if they do not."""
-    axes = max(map(len, shapes), default=0)
-    return math.prod(max(shape[-i] for shape in shapes if len(shape) >= i) for i in range(1, axes + 1))
+def _put_bootstrap(message: evaluation_pb2.Bootstrap, samples: int, confidence: float, seed: int) -> None:
+    if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**64:
+        raise InvalidArgument(f"seed is {seed!r}; it must be a whole number from 0 to 2**64 - 1", "seed")
+    message.samples, message.confidence = whole_number(samples, "bootstrap"), as_real(confidence, "confidence")
+    message.seed = seed
+
+
+def _put_candidates(packer: Packer, request: evaluation_pb2.EvaluateRequest, side: str, sets: Any) -> None:
+    """Add a side's candidates: one set of them, or a mapping from relation to set."""
+    for relation, entities in sets.items() if isinstance(sets, Mapping) else [(None, sets)]:
+        if entities is None:
+            continue
+        message = request.candidates.add(side=enum_code(evaluation_pb2.Side, side, "side", "both"))
+        shape = put_keys(packer, message.entities, entities, "candidates").shape
+        if sum(length > 1 for length in shape) > 1:
+            raise InvalidArgument(
+                f"candidates has shape {shape}; it must be one list for all triples."
+                " A list for each triple goes in head_negatives or tail_negatives",
+                "candidates",
+            )
+        if relation is not None:
+            put_keys(packer, message.relation, relation, "candidates")
 
 
 def _pick(best: TopK, rows: list[int]) -> TopK:
     labels = None if best.labels is None else [best.labels[row] for row in rows]
     return TopK([best.ids[row] for row in rows], [best.scores[row] for row in rows], labels, best.version)
-
-
-def _read_top_k(response: pb.TopKResponse, buffer: Buffer) -> TopK:
-    lengths = read_array(response.lengths, buffer).tolist()
-    labels = read_lists(response.labels, lengths, buffer) if response.HasField("labels") else None
-    return TopK(
-        read_lists(response.ids, lengths, buffer),
-        read_lists(response.scores, lengths, buffer),
-        labels,
-        response.version,
-    )

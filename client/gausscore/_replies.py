@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from gausscore.gaussian import Gaussian
-from gausscore.results import Group, Intervals, ModelContents, ModelInfo, Report, SideMetrics
-from gausscore.v1 import evaluation_pb2, model_service_pb2, scoring_pb2, tensor_pb2
+from gausscore.results import Group, Intervals, ModelContents, ModelInfo, Report, SideMetrics, TopK
+from gausscore.v1 import evaluation_pb2, model_service_pb2, query_service_pb2, scoring_pb2, tensor_pb2
 from gausscore.v1.codec import Array, Buffer, unpack
 from gausscore.v1.messages import enum_name, read_metrics
 
@@ -23,6 +23,13 @@ def read_lists(tensor: tensor_pb2.Tensor, lengths: list[int], buffer: Buffer) ->
     for length in lengths:
         lists.append(values[start : (start := start + length)])
     return lists
+
+
+def read_top_k(response: query_service_pb2.TopKResponse, buffer: Buffer) -> TopK:
+    lengths = read_array(response.lengths, buffer).tolist()
+    ids, scores = read_lists(response.ids, lengths, buffer), read_lists(response.scores, lengths, buffer)
+    labels = read_lists(response.labels, lengths, buffer) if response.HasField("labels") else None
+    return TopK(ids, scores, labels, response.version)
 
 
 def read_gaussian(message: tensor_pb2.Gaussians, buffer: Buffer) -> Gaussian:

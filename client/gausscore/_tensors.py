@@ -7,16 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gausscore._calls import Call, operation
-from gausscore._inputs import as_numbers, put_gaussian
-from gausscore._queries import _size
+from gausscore._inputs import as_numbers
+from gausscore._options import as_frozen, as_ks, as_real
 from gausscore._replies import read_array
-from gausscore.errors import InvalidArgument
+from gausscore._requests import broadcast_size, put_gaussian
 from gausscore.gaussian import Gaussian
 from gausscore.metrics import Metrics
 from gausscore.v1 import scoring_pb2
 from gausscore.v1 import tensor_service_pb2 as pb
 from gausscore.v1.codec import Array, Buffer, Packer
-from gausscore.v1.messages import enum_code, read_metrics, whole_number
+from gausscore.v1.messages import enum_code, read_metrics
 
 _METHODS = pb.DESCRIPTOR.services_by_name["TensorService"].methods_by_name
 _SHORT_SCORES = 1 << 20  # a call for more scores than this is a long one, however small its request
@@ -85,10 +85,9 @@ class TensorCalls:
         timeout: float | None = None,
     ) -> Call[dict[str, Gradient]]:
         """The gradients of `(similarity(...) * weights).sum()`, but for `frozen` parts such as "tail.spread"."""
-        request = pb.SimilarityRequest(**_scoring(kind, True), backward=pb.Backward(frozen=frozen))
-        return _compare(
-            "Similarity", request, _read_gradients, timeout, weights, head=head, relation=relation, tail=tail
-        )
+        request = pb.SimilarityRequest(**_scoring(kind, True), backward=pb.Backward(frozen=as_frozen(frozen)))
+        given = {"head": head, "relation": relation, "tail": tail}
+        return _compare("Similarity", request, _read_gradients, timeout, weights, **given)
 
     @operation
     def pair_similarity_gradients(
@@ -102,7 +101,7 @@ class TensorCalls:
         timeout: float | None = None,
     ) -> Call[dict[str, Gradient]]:
         """The same for `pair_similarity`."""
-        request = pb.PairSimilarityRequest(**_scoring(kind, True), backward=pb.Backward(frozen=frozen))
+        request = pb.PairSimilarityRequest(**_scoring(kind, True), backward=pb.Backward(frozen=as_frozen(frozen)))
         return _compare("PairSimilarity", request, _read_gradients, timeout, weights, query=query, item=item)
 
     @operation
@@ -123,9 +122,9 @@ class TensorCalls:
         """
         request = pb.LossRequest(
             kind=enum_code(pb.LossKind, kind, "kind"),
-            temperature=_temperature(temperature),
-            per_row=per_row,
-            gradient=gradient,
+            temperature=as_real(temperature, "temperature"),
+            per_row=bool(per_row),
+            gradient=bool(gradient),
         )
 
         def read(response: pb.LossResponse, buffer: Buffer) -> Loss:
@@ -149,7 +148,7 @@ class TensorCalls:
 
         With `per_row` they also have each row's `ranks`, NaN where it has no positive, and `candidates`.
         """
-        request = pb.MetricsRequest(**_ranking(ks, ties), per_row=per_row)
+        request = pb.MetricsRequest(**_ranking(ks, ties), per_row=bool(per_row))
 
         def read(response: pb.MetricsResponse, buffer: Buffer) -> Metrics:
             found = read_metrics(response.metrics)
@@ -187,8 +186,8 @@ class TensorCalls:
             **_scoring(kind, exact),
             **_ranking(ks, ties),
             loss=enum_code(pb.LossKind, loss, "loss"),
-            temperature=_temperature(temperature),
-            frozen=frozen,
+            temperature=as_real(temperature, "temperature"),
+            frozen=as_frozen(frozen),
         )
         optional = {"relation": relation, "head_negatives": head_negatives, "tail_negatives": tail_negatives}
         given = {"head": head, "tail": tail} | {name: each for name, each in optional.items() if each is not None}
@@ -207,15 +206,7 @@ def _scoring(kind: str, exact: bool) -> dict[str, Any]:
 
 
 def _ranking(ks: Iterable[int], ties: str) -> dict[str, Any]:
-    if not isinstance(ks, Iterable):
-        raise InvalidArgument(f"ks is {ks!r}; it must be a list of whole numbers", "ks")
-    return {"ks": [whole_number(k, "ks") for k in ks], "ties": enum_code(scoring_pb2.Ties, ties, "ties")}
-
-
-def _temperature(value: float) -> float:
-    if not hasattr(value, "__float__"):
-        raise InvalidArgument(f"temperature is {value!r}; it must be a number", "temperature")
-    return float(value)
+    return {"ks": as_ks(ks), "ties": enum_code(scoring_pb2.Ties, ties, "ties")}
 
 
 def _compare(
@@ -225,7 +216,7 @@ def _compare(
     shapes = [put_gaussian(packer, getattr(request, name), each, name)[:-1] for name, each in given.items()]
     if request.HasField("backward"):
         packer.put(request.backward.weights, as_numbers(weights, "weights"))
-    return Call(_METHODS[method], request, read, packer, timeout, _size(shapes) > _SHORT_SCORES)
+    return Call(_METHODS[method], request, read, packer, timeout, broadcast_size(shapes) > _SHORT_SCORES)
 
 
 def _put_matrix(request: Any, scores: Any, labels: Any) -> Packer:
@@ -245,9 +236,8 @@ def _read_scores(response: Any, buffer: Buffer) -> Array:
 
 
 def _read_gradients(response: Any, buffer: Buffer) -> dict[str, Gradient]:
-    return {
-        name: Gradient(
-            *(read_array(getattr(each, part), buffer) if each.HasField(part) else None for part in Gradient._fields)
-        )
-        for name, each in sorted(response.gradients.items())
-    }
+    def part(message: Any, name: str) -> Array | None:
+        return read_array(getattr(message, name), buffer) if message.HasField(name) else None
+
+    gradients = sorted(response.gradients.items())
+    return {name: Gradient(part(each, "mean"), part(each, "spread")) for name, each in gradients}

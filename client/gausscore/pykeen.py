@@ -16,7 +16,7 @@ from pykeen.utils import prepare_filter_triples
 from gausscore import _kg2e
 from gausscore._client import Client
 from gausscore._inputs import as_keys
-from gausscore._mirror import Mirror, joined
+from gausscore._mirror import Mirror, copy_known
 from gausscore.errors import FailedPrecondition, InvalidArgument
 from gausscore.gaussian import Gaussian
 
@@ -36,9 +36,8 @@ class Evaluator(RankBasedEvaluator):  # type: ignore[misc]
         super().__init__(**options)
         if self.mode is not None:
             raise InvalidArgument(f"mode is {self.mode!r}, but KG2E is transductive; leave it out", "mode")
-        self._mirror = (
-            None if server is None else Mirror(Client(server) if isinstance(server, str) else server, patience)
-        )
+        client = Client(server) if isinstance(server, str) else server
+        self._mirror = None if client is None else Mirror(client, patience)
         self._process = os.getpid()
         if server is None:
             _embedded()  # a missing package shows now, and not after the training
@@ -78,7 +77,7 @@ class Evaluator(RankBasedEvaluator):  # type: ignore[misc]
         side = "both" if len(sides) == 2 else sides[0]
         contents = _contents(model)
         with self._connect(torch.device(device or model.device)) as mirror:
-            mirror.put(**contents, known=joined(additional_filter_triples))
+            mirror.put(**contents, known=copy_known(additional_filter_triples))
             report = mirror.use(lambda it: it.evaluate(triples, filtered=self.filtered, side=side, candidates=entities))
 
         self.clear()

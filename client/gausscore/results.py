@@ -155,9 +155,8 @@ class Report:
 
         A label that a spreadsheet would run as a formula gets an apostrophe in front.
         """
-        columns = {
-            name: [_inert(key) for key in keys] for name, keys in zip(_TRIPLE, self.triples.T.tolist(), strict=True)
-        }
+        parts = zip(_TRIPLE, self.triples.T.tolist(), strict=True)
+        columns = {name: [_inert(key) for key in keys] for name, keys in parts}
         for name, side in _sides(self).items():
             if name != "both":
                 columns |= {f"{name}_rank": side.ranks.tolist(), f"{name}_candidates": side.candidates.tolist()}

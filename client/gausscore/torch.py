@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd.function import once_differentiable
 
-from gausscore._client import Client
+from gausscore._client import Client, as_blocking
 from gausscore._tensors import Gradient
 from gausscore.errors import InvalidArgument
 from gausscore.gaussian import Gaussian
@@ -40,7 +40,7 @@ def similarity(
     timeout: float | None = None,
 ) -> torch.Tensor:
     """The scores of triples. The backward pass is a second call, which sends the Gaussians again."""
-    scores = client.similarity(head, relation, tail, kind=kind, exact=exact, timeout=timeout)
+    scores = as_blocking(client).similarity(head, relation, tail, kind=kind, exact=exact, timeout=timeout)
     given = {"head": head, "relation": relation, "tail": tail}
     return _attach_scores(scores, client.similarity_gradients, given, kind=kind, timeout=timeout)
 
@@ -55,7 +55,7 @@ def pair_similarity(
     timeout: float | None = None,
 ) -> torch.Tensor:
     """The scores of pairs, likewise."""
-    scores = client.pair_similarity(query, item, kind=kind, exact=exact, timeout=timeout)
+    scores = as_blocking(client).pair_similarity(query, item, kind=kind, exact=exact, timeout=timeout)
     given = {"query": query, "item": item}
     return _attach_scores(scores, client.pair_similarity_gradients, given, kind=kind, timeout=timeout)
 
@@ -63,7 +63,7 @@ def pair_similarity(
 def loss(client: Client, scores: torch.Tensor, labels: Any = None, **options: Any) -> torch.Tensor:
     """The loss of (B, 1 + K) scores. Its gradient comes with it, so the backward pass makes no call."""
     _check_temperature(options)
-    found = client.loss(scores, labels, gradient=_is_learnt(scores), **options)
+    found = as_blocking(client).loss(scores, labels, gradient=_is_learnt(scores), **options)
     return _attach(found.value, [scores], lambda upstream: [_scaled(found.gradient, upstream[..., None])])
 
 
@@ -82,7 +82,7 @@ def train_step(
     negatives = {"head_negatives": head_negatives, "tail_negatives": tail_negatives}
     given: dict[str, Any] = {"head": head, "relation": relation, "tail": tail, **negatives}
     parts = _parts(given)
-    step = client.train_step(**given, frozen=_frozen(parts), **options)
+    step = as_blocking(client).train_step(**given, frozen=_frozen(parts), **options)
 
     def backward(upstream: torch.Tensor) -> list[Any]:
         return [_scaled(gradient, upstream) for gradient in _in_order(step.gradients, parts)]

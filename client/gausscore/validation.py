@@ -9,8 +9,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from gausscore._client import Client
-from gausscore._inputs import as_gaussian, as_keys, as_numbers, as_rows
-from gausscore._mirror import LOST, Mirror, joined
+from gausscore._inputs import as_gaussian, as_keys, as_labels, as_numbers, as_rows, unrolled
+from gausscore._mirror import LOST, Mirror, copy_known
 from gausscore._model import Model
 from gausscore.errors import Cancelled, Error, FailedPrecondition, InvalidArgument
 from gausscore.gaussian import Gaussian
@@ -54,11 +54,12 @@ class Validator:
             "exact": exact,
             "scale": scale,
             "inverse_relations": inverse_relations,
-            "entity_labels": _copy_keys(entity_labels, "entity_labels"),
-            "relation_labels": _copy_keys(relation_labels, "relation_labels"),
-            "known": joined(known),
+            "entity_labels": _copy_labels(entity_labels, "entity_labels"),
+            "relation_labels": _copy_labels(relation_labels, "relation_labels"),
+            "known": copy_known(known),
         }
-        self._evaluation = {**evaluation, "triples": _copy_keys(triples, "triples"), "on_progress": self._hear}
+        options = {name: unrolled(value) for name, value in evaluation.items()}  # a generator would serve only once
+        self._evaluation = {**options, "triples": as_keys(triples, "triples").copy(), "on_progress": self._hear}
         self._on_progress = evaluation.get("on_progress")
         self._room = threading.Semaphore(whole_number(max_pending, "max_pending"))
         self._worker = ThreadPoolExecutor(1, "gausscore-validator")
@@ -86,7 +87,7 @@ class Validator:
 
         def snapshot() -> Callable[[], Model]:
             rows = {"entities": _copy_rows(entities, "entities"), "relations": _copy_rows(relations, "relations")}
-            change = {**rows, "known": joined(known), "add": add}
+            change = {**rows, "known": copy_known(known), "add": add}
             return lambda: self._mirror.update(**change)
 
         return self._enqueue(snapshot)
@@ -199,8 +200,8 @@ def _copy(gaussian: Gaussian, field: str) -> Gaussian:
     return Gaussian(copy(gaussian.mean, "mean"), **{name: copy(gaussian.spread, name)})
 
 
-def _copy_keys(keys: Any, field: str) -> Array | None:
-    return None if keys is None else as_keys(keys, field).copy()
+def _copy_labels(labels: Any, field: str) -> Array | None:
+    return None if labels is None else as_labels(labels, field).copy()
 
 
 def _copy_rows(rows: Any, field: str) -> tuple[Array, Gaussian] | None:

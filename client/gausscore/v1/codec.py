@@ -49,10 +49,8 @@ class Packer:
                 self._room -= size
                 tensor.strings.extend(texts)
                 return
-            pieces = (
-                pb.Tensor(strings=texts[i : i + _STRINGS_AT_ONCE]) for i in range(0, len(texts), _STRINGS_AT_ONCE)
-            )
-            array = np.frombuffer(b"".join(piece.SerializeToString() for piece in pieces), np.uint8)
+            runs = (texts[start : start + _STRINGS_AT_ONCE] for start in range(0, len(texts), _STRINGS_AT_ONCE))
+            array = np.frombuffer(b"".join(pb.Tensor(strings=run).SerializeToString() for run in runs), np.uint8)
         if array.nbytes <= self._room:
             self._room -= array.nbytes
             tensor.data = array.tobytes()
@@ -122,10 +120,11 @@ def _read(tensor: pb.Tensor, field: str) -> tuple[np.dtype[Any], tuple[int, ...]
         raise InvalidArgument(f"{field}.shape is {shape[:MAX_AXES]}; it needs up to {MAX_AXES} sane lengths", field)
     name = _NAMES.get(code) if code else _LISTS.get(source)
     if name is None:
-        raise InvalidArgument(
-            f"{field} is missing, or its dtype is unset; it needs values, and with bytes a dtype", field
-        )
-    return np.dtype(name), (len(values),) if not shape and source in _LISTS else shape, source, values
+        problem = f"{field} is missing, or its dtype is unset; it needs values, and with bytes a dtype"
+        raise InvalidArgument(problem, field)
+    if not shape and source in _LISTS:
+        shape = (len(values),)
+    return np.dtype(name), shape, source, values
 
 
 def check_length(length: int, dtype: np.dtype[Any], shape: tuple[int, ...], field: str) -> None:

@@ -1,6 +1,7 @@
 """What both ends of a call read alike: methods, enums, counts, metrics and failures."""
 
 import dataclasses
+import operator
 from functools import cache
 from typing import Any
 
@@ -12,6 +13,8 @@ from gausscore.metrics import Metrics
 from gausscore.v1 import query_service_pb2, scoring_pb2
 
 FAILURE_TRAILER = "gausscore-failure-bin"
+CHANGING = frozenset({"PutModel", "UpdateModel", "DeleteModel"})
+"""The methods that change models."""
 _MESSAGE_BYTES = 1000  # gRPC drops a status whose trailers pass a few kilobytes
 _TOTALS = [field.name for field in dataclasses.fields(Metrics) if field.compare and field.name != "ties"]
 
@@ -24,16 +27,21 @@ def streaming(method: MethodDescriptor) -> tuple[bool, bool]:
     return proto.client_streaming, proto.server_streaming
 
 
+def cardinality(method: MethodDescriptor) -> str:
+    """gRPC's name for a method's kind, such as "stream_unary"."""
+    return "_".join("stream" if streams else "unary" for streams in streaming(method))
+
+
 @cache
 def _names(enum: Any) -> dict[str, int]:
     prefix = enum.Name(0).removesuffix("UNSPECIFIED")
     return {name.removeprefix(prefix).lower(): code for name, code in enum.items() if code}
 
 
-def enum_code(enum: Any, name: str, field: str) -> Any:
-    """The code of a name as users type it: "kl" for SIMILARITY_KL."""
-    names = _names(enum)
-    if name not in names:
+def enum_code(enum: Any, name: str, field: str, default: str | None = None) -> Any:
+    """The code of a name as users type it: "kl" for SIMILARITY_KL. `default` is the name of the unset code."""
+    names = {default: 0, **_names(enum)} if default else _names(enum)
+    if not isinstance(name, str) or name not in names:
         raise errors.InvalidArgument(f"{field} is {name!r}; it must be one of {', '.join(names)}", field)
     return names[name]
 
@@ -48,10 +56,14 @@ def enum_name(enum: Any, code: int, field: str, default: str | None = None) -> s
 
 
 def whole_number(value: Any, field: str) -> int:
-    """A count from 1 up, such as k."""
-    if not hasattr(value, "__index__") or not 1 <= value < 2**63:
+    """A count from 1 up, such as k. True is none: `bootstrap=True` does not mean one resample."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        number = 0
+    if value is True or not 1 <= number < 2**63:
         raise errors.InvalidArgument(f"{field} is {value!r}; it must be a whole number, 1 or more", field)
-    return int(value)
+    return number
 
 
 def write_metrics(metrics: Metrics) -> scoring_pb2.RankMetrics:

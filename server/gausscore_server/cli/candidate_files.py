@@ -5,17 +5,15 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-import typer
 
 from gausscore.errors import InvalidArgument, quote
 from gausscore_server.cli.key_files import KeyFile, KeyReader
+from gausscore_server.cli.options import panel
 
 _ARGUMENTS = {"both": "candidates", "head": "head_candidates", "tail": "tail_candidates"}
 _Arguments = tuple[dict[str, Any], dict[str, KeyFile]]
 
-
-def _option(meaning: str) -> Any:
-    return typer.Option(help=meaning, rich_help_panel="Candidates")
+_option = panel("Candidates")
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from typing import Annotated, Any
 import typer
 
 from gausscore import Client, Model, Tls
-from gausscore._connection import is_local
 from gausscore.errors import InvalidArgument
+from gausscore.v1.targets import is_local
 from gausscore_server.cli.files import read_text
+from gausscore_server.cli.options import panel
 from gausscore_server.cli.terminal import progress
 
 DEFAULT_SERVER = "localhost:50051"
@@ -24,8 +25,7 @@ Device = Annotated[
 ]
 
 
-def _option(meaning: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=meaning, rich_help_panel="Server", **more)
+_option = panel("Server")
 
 
 @dataclass(frozen=True)

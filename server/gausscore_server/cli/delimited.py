@@ -76,10 +76,8 @@ class Sheet:
     ) -> "Sheet":
         """A file whose rows have `width` cells or more. What `delimiter` and `quotes` leave open is found out."""
         lines = text.split("\n")
-        delimiters, quotings = (
-            [delimiter] if delimiter else list(DELIMITERS),
-            [True, False] if quotes is None else [quotes],
-        )
+        delimiters = [delimiter] if delimiter else list(DELIMITERS)
+        quotings = [True, False] if quotes is None else [quotes]
         dialects = [Dialect(*each) for each in itertools.product(delimiters, quotings, (False, True))]
         sample = list(itertools.islice((line for line in lines if line.strip("\t,; ")), _SAMPLE_LINES))
         sample = list(dict.fromkeys([*_marked_lines(text), *sample]))

@@ -93,10 +93,8 @@ def evaluate(
     if len(filters) < len(known):
         note(f"{next(path for path in known if path not in {file.path for file in filters})} has no triples")
     if len(report.skipped):
-        first = triples.lines[report.skipped[0]]
-        note(
-            f"{test}: skipped {counted(len(report.skipped), 'triple')} with an unknown label, the first on line {first}"
-        )
+        count, first = counted(len(report.skipped), "triple"), triples.lines[report.skipped[0]]
+        note(f"{test}: skipped {count} with an unknown label, the first on line {first}")
     if not (raw or filters or info.known_triples or candidates.head_negatives or candidates.tail_negatives):
         note("only the test triples filter these ranks; pass the training and validation triples as --known")
     try:

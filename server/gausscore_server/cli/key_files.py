@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-import typer
 from numpy.typing import NDArray
 
 from gausscore import Model
 from gausscore.errors import InvalidArgument, quote
 from gausscore_server.cli.delimited import Knows, Sheet
 from gausscore_server.cli.files import UTF8, read_text
+from gausscore_server.cli.options import panel
 from gausscore_server.cli.terminal import note
 
 ROLES = ("head", "relation", "tail")
@@ -37,8 +37,7 @@ class Delimiter(str, enum.Enum):
     space = "space"
 
 
-def _option(meaning: str, *names: str, **more: Any) -> Any:
-    return typer.Option(*names, help=meaning, rich_help_panel="Text files", **more)
+_option = panel("Text files")
 
 
 @dataclass(frozen=True)

@@ -28,14 +28,11 @@ def read_labels(path: Path, count: int, encoding: str) -> list[str]:
         lines = lines[1:]
         note(f"{path}: took its first line for the number of labels")
     elif surplus:
+        problem = f"{path} has {counted(len(lines), 'label')} for {counted(count, 'id')}; it needs one a line for each"
+        if surplus > 0:
+            raise InvalidArgument(f"{problem} (remove any title, and all columns but id and label)")
         blank = next((number for number, line in enumerate(every, 1) if lines and not line.strip()), None)
-        hint = (
-            "remove any title, and all columns but id and label" if surplus > 0 else blank and f"line {blank} is blank"
-        )
-        raise InvalidArgument(
-            f"{path} has {counted(len(lines), 'label')} for {counted(count, 'id')}; it needs one a line for each"
-            + (f" ({hint})" if hint else "")
-        )
+        raise InvalidArgument(f"{problem} (line {blank} is blank)" if blank else problem)
     labelled = _by_id(path, lines, header, spreadsheet)
     if labelled is None:
         labelled = [(number, _label(path, number, line, spreadsheet)) for number, line in lines]

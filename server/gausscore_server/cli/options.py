@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+import typer
+
 
 def spread_groups(command: Callable[..., None]) -> Callable[..., None]:
     """`command` as Typer should see it: each parameter that is a dataclass gives way to that class's fields."""
@@ -28,3 +30,8 @@ def spread_groups(command: Callable[..., None]) -> Callable[..., None]:
     gather.__signature__ = signature  # type: ignore[attr-defined]
     gather.__annotations__ = {each.name: each.annotation for each in parameters}
     return gather
+
+
+def panel(title: str) -> Callable[..., Any]:
+    """What declares options, each by its meaning first, that --help shows together under a title."""
+    return lambda meaning, *names, **more: typer.Option(*names, help=meaning, rich_help_panel=title, **more)

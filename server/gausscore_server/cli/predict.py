@@ -46,13 +46,10 @@ def predict(
     check_paths([candidates])
     with open_model(model, remote, device) as handle:
         info = handle.info()
-        if bool(info.relations) == (asked == "item"):
-            wanted = (
-                "relations; give two of --head, --relation and --tail"
-                if info.relations
-                else "no relations; give --item"
-            )
-            raise InvalidArgument(f"{model} has {wanted}")
+        if info.relations and asked == "item":
+            raise InvalidArgument(f"{model} has relations; give two of --head, --relation and --tail")
+        if not info.relations and asked != "item":
+            raise InvalidArgument(f"{model} has no relations; give --item")
         query = {
             name: text if _is_labelled(info, name) and not ids else _as_id(name, text) for name, text in given.items()
         }

@@ -154,9 +154,8 @@ def _tokens(token: str, file: Path | None) -> tuple[str, ...]:
     try:
         lines = file.read_text("utf-8-sig").split() if file else []
     except (OSError, ValueError) as error:
-        raise InvalidArgument(
-            f"cannot read the token file {file}: {getattr(error, 'strerror', 'it is not text')}"
-        ) from None
+        reason = getattr(error, "strerror", "it is not text")
+        raise InvalidArgument(f"cannot read the token file {file}: {reason}") from None
     if file and not lines:
         raise InvalidArgument(f"the token file {file} is empty")
     return (*token.split(), *lines)

@@ -1,7 +1,6 @@
 """Who may call what: bearer tokens in two roles, TLS, and the rule that a public address needs credentials."""
 
 import hmac
-import ipaddress
 import logging
 import ssl
 from dataclasses import dataclass, field
@@ -11,9 +10,10 @@ from typing import Any
 import grpc
 
 from gausscore.errors import InvalidArgument, PermissionDenied, Unauthenticated
+from gausscore.v1.messages import CHANGING
+from gausscore.v1.targets import is_loopback
 
 log = logging.getLogger(__name__)
-CHANGING = frozenset({"PutModel", "UpdateModel", "DeleteModel"})
 _SHORTEST_TOKEN = 8
 
 
@@ -42,14 +42,14 @@ class Access:
         return not (self.query_tokens or self.admin_tokens or self.anonymous or self.client_ca)
 
     def check_host(self, host: str) -> None:
-        if self.is_open and not _is_loopback(host):
+        if self.is_open and not is_loopback(host):
             raise InvalidArgument(
                 f"serving on {host!r} needs credentials: set GAUSSCORE_QUERY_TOKEN, GAUSSCORE_ADMIN_TOKEN or"
                 " --tls-client-ca, or pass --allow-anonymous for read-only use by anyone"
             )
 
     def sends_tokens_in_the_clear(self, host: str) -> bool:
-        return bool(self.query_tokens or self.admin_tokens) and not self.certificate and not _is_loopback(host)
+        return bool(self.query_tokens or self.admin_tokens) and not self.certificate and not is_loopback(host)
 
     def authorise(self, method: str, header: str | None) -> None:
         """Raise unless the value of a call's `authorization` header lets it use a method."""
@@ -79,10 +79,8 @@ class Access:
             nonlocal seen
             if (contents := self._contents()) == seen:
                 return None
-            seen = contents
-            if (
-                problem := self._problem()
-            ) or not contents:  # such as a new certificate beside the old key, for a moment
+            seen, problem = contents, self._problem()
+            if problem or not contents:  # such as a new certificate beside the old key, for a moment
                 log.warning("keeping the old TLS certificate", extra={"reason": problem})
                 return None
             log.info("using a new TLS certificate")
@@ -114,13 +112,6 @@ class Access:
         except OSError as error:
             return f"cannot read the TLS file {error.filename}: {error.strerror}"
         return None
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
 
 
 def _configuration(contents: list[Any]) -> Any:

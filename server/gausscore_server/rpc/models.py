@@ -18,6 +18,8 @@ from gausscore_server.models.model import Settings, relation_rows
 from gausscore_server.rpc.exchange import Exchange
 from gausscore_server.shards.table import ShardedTable
 
+_TRIPLE_BYTES = 24
+
 
 def describe(engine: Engine, resident: Resident) -> pb.ModelInfo:
     model, catalogue = resident.model, resident.model.catalogue
@@ -39,9 +41,8 @@ def describe(engine: Engine, resident: Resident) -> pb.ModelInfo:
 
 
 def _write_settings(settings: Settings) -> pb.ModelSettings:
-    return pb.ModelSettings(
-        **{**vars(settings), "similarity": enum_code(scoring_pb2.Similarity, settings.similarity, "similarity")}
-    )
+    similarity = enum_code(scoring_pb2.Similarity, settings.similarity, "similarity")
+    return pb.ModelSettings(**{**vars(settings), "similarity": similarity})
 
 
 async def get_model(exchange: Exchange, request: pb.GetModelRequest) -> pb.GetModelResponse:
@@ -86,9 +87,8 @@ async def read_model(exchange: Exchange, request: pb.ReadModelRequest) -> pb.Rea
     model, packer = exchange.model(request.model), exchange.packer
     catalogue, response = model.catalogue, pb.ReadModelResponse(version=model.version)
     vocabularies = [each for each in (catalogue.entities, catalogue.relations) if each.labels]
-    exchange.ticket.reserve_result(
-        size := 24 * len(catalogue.known) + sum(each.labels.nbytes for each in vocabularies if each.labels)
-    )
+    size = _TRIPLE_BYTES * len(catalogue.known) + sum(each.labels.nbytes for each in vocabularies if each.labels)
+    exchange.ticket.reserve_result(size)
 
     def write() -> None:
         contents = response.contents

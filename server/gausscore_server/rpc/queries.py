@@ -98,13 +98,11 @@ def _read_lists(question: Question, message: pb.KeyLists, buffer: Buffer, field:
         return question.answers.resolve(keys, field)
     lengths = unpack(message.lengths, buffer, f"{field}.lengths").reshape(-1)
     if len(lengths) != len(question):
-        raise InvalidArgument(
-            f"{field} has {len(lengths)} lists for {len(question)} queries; it needs one for each", field
-        )
+        problem = f"{field} has {len(lengths)} lists for {len(question)} queries; it needs one for each"
+        raise InvalidArgument(problem, field)
     if lengths.dtype.kind not in "iu" or lengths.min(initial=0) < 0 or lengths.sum(dtype=np.float64) != len(keys):
-        raise InvalidArgument(
-            f"{field}.lengths must be whole numbers from 0 that add up to its {len(keys)} keys", field
-        )
+        problem = f"{field}.lengths must be whole numbers from 0 that add up to its {len(keys)} keys"
+        raise InvalidArgument(problem, field)
     offsets = lists.from_lengths(lengths.astype(np.int64, copy=False), keys).offsets
     try:
         return Lists(offsets, question.answers.resolve(keys, field))
@@ -112,6 +110,5 @@ def _read_lists(question: Question, message: pb.KeyLists, buffer: Buffer, field:
         if not error.index:
             raise
         query = int(offsets.searchsorted(error.index[0], "right")) - 1
-        raise question.answers.unknown(
-            keys[error.index], field, (query, error.index[0] - int(offsets[query]))
-        ) from None
+        place = query, error.index[0] - int(offsets[query])
+        raise question.answers.unknown(keys[error.index], field, place) from None

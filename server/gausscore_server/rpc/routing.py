@@ -18,7 +18,7 @@ from gausscore_server.engine.admission import Ticket
 from gausscore_server.engine.engine import Engine
 from gausscore_server.engine.telemetry import MethodMeters
 from gausscore_server.rpc import tracing
-from gausscore_server.rpc.access import CHANGING, Access
+from gausscore_server.rpc.access import Access
 from gausscore_server.rpc.exchange import Exchange, Wire
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,8 @@ Handler: TypeAlias = Callable[[Exchange, Any], Awaitable[Any]]
 REQUEST_ID = "x-request-id"
 _LAZY = frozenset({"ReadModel"})
 _OWN_PAYLOAD = frozenset({"PutModel", "ReadModel"})  # one streams its payload in itself, and one has none
+_QUIET = (ResourceExhausted, Cancelled, DeadlineExceeded)  # under overload, a line for each would add to the load
+_LEVELS: dict[type[Error], int] = {Internal: logging.ERROR, **dict.fromkeys(_QUIET, logging.DEBUG)}
 
 
 class Router:
@@ -78,8 +80,7 @@ class Router:
             await abort(context, record)
             return None
 
-        kind = "_".join("stream" if streams else "unary" for streams in (streams_in, streams_out))
-        return getattr(grpc, f"{kind}_rpc_method_handler")(behaviour)
+        return getattr(grpc, f"{messages.cardinality(method)}_rpc_method_handler")(behaviour)
 
 
 class Record:
@@ -102,7 +103,7 @@ class Record:
         seconds, meters = time.perf_counter() - self._start, self._meters
         meters.total.observe(seconds)
         if raised is None:
-            status, level = "OK", logging.INFO if meters.name in CHANGING else logging.DEBUG
+            status, level = "OK", logging.INFO if meters.name in messages.CHANGING else logging.DEBUG
             meters.ok.inc()
         else:
             self.request_id = _request_id(self._context)
@@ -131,12 +132,6 @@ class Record:
             remaining = self._context.time_remaining()
             return DeadlineExceeded("expired") if remaining is not None and remaining < 0.01 else Cancelled("cancelled")
         return Internal(f"the server failed with {type(raised).__name__}; its log has request {self.request_id}")
-
-
-# Under overload, a line for each refusal would add to the load.
-_LEVELS: dict[type[Error], int] = {Internal: logging.ERROR} | dict.fromkeys(
-    (ResourceExhausted, Cancelled, DeadlineExceeded), logging.DEBUG
-)
 
 
 async def abort(context: Any, record: Record) -> None:

@@ -18,16 +18,14 @@ from gausscore_server.rpc.fields import read_gaussians, read_optional, spread_na
 from gausscore_server.rpc.labels import decode_labels
 from gausscore_server.rpc.models import describe
 
+_CATALOGUE: tuple[Any, ...] = ("entity_labels", "relation_labels", "known")
+
 
 async def put_model(exchange: Exchange, request: pb.PutModelRequest) -> pb.PutModelResponse:
     contents, store = request.contents, exchange.engine.store
     like = exchange.model(request.like).catalogue if request.HasField("like") else None
     columns = _read_columns(contents)
-    others = {
-        name: getattr(contents, name)
-        for name in ("entity_labels", "relation_labels", "known")
-        if contents.HasField(name)
-    }
+    others = {name: getattr(contents, name) for name in _CATALOGUE if contents.HasField(name)}
     tensors: dict[Column | str, tensor_pb2.Tensor] = {**columns, **others}  # type: ignore[dict-item]
     for key, tensor in tensors.items():
         if tensor.HasField("range"):
@@ -35,11 +33,11 @@ async def put_model(exchange: Exchange, request: pb.PutModelRequest) -> pb.PutMo
             codec.check_range(tensor, request.payload.size, field)
             codec.check_length(tensor.range.length, *codec.layout(tensor, field), field)
     exchange.ticket.reserve_request(sum(tensor.range.length for tensor in others.values()))
-    reader, extras = PayloadReader(exchange.wire, request.payload.size), dict[str, Any]()
+    builder = Builder(_read_settings(contents.settings), list(columns))
+    reader = PayloadReader(exchange.wire, request.payload.size)
+    extras: dict[str, Any] = {}
 
-    async with store.upload(
-        request.name, Builder(_read_settings(contents.settings), list(columns)), request.temporary
-    ) as upload:
+    async with store.upload(request.name, builder, request.temporary) as upload:
         for key, tensor in sorted(tensors.items(), key=lambda item: item[1].range.offset):
             if isinstance(key, Column):
                 await _add_column(exchange, upload, key, tensor, reader)
@@ -65,9 +63,8 @@ async def update_model(exchange: Exchange, request: pb.UpdateModelRequest) -> pb
         }
         return rows, NO_TRIPLES if known is None else known
 
-    resident = await exchange.engine.store.update(
-        request.model.name, request.model.version, *await exchange.aside(read), request.add
-    )
+    rows, known = await exchange.aside(read)
+    resident = await exchange.engine.store.update(request.model.name, request.model.version, rows, known, request.add)
     return pb.UpdateModelResponse(model=describe(exchange.engine, resident))
 
 
@@ -130,13 +127,12 @@ def _finish(upload: Upload, extras: dict[str, Any], like: Catalogue | None) -> M
     entity_labels, relation_labels = extras.get("entity_labels"), extras.get("relation_labels")
     if like is None:
         return upload.finish(entity_labels, relation_labels, extras.get("known", NO_TRIPLES))
-    if upload.builder.counts != (like.entities.count, like.relations.count):
+    entities, relations = upload.builder.counts
+    if (entities, relations) != (like.entities.count, like.relations.count):
         raise InvalidArgument(
-            "the model has {:,} entities and {:,} relations, and the one that it is `like` has {:,} and {:,}".format(
-                *upload.builder.counts, like.entities.count, like.relations.count
-            ),
+            f"the model has {entities:,} entities and {relations:,} relations,"
+            f" and the one that it is `like` has {like.entities.count:,} and {like.relations.count:,}",
             "like",
         )
-    return upload.finish(
-        entity_labels or like.entities.labels, relation_labels or like.relations.labels, extras.get("known", like.known)
-    )
+    known = extras.get("known", like.known)
+    return upload.finish(entity_labels or like.entities.labels, relation_labels or like.relations.labels, known)
