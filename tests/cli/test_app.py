@@ -24,11 +24,9 @@ def test_a_closed_pipe_ends_the_command_quietly(line):
 
 def test_an_interrupt_is_one_line(line, tmp_path):
     os.mkfifo(tmp_path / "test.txt")
-    with subprocess.Popen(
-        [*COMMAND, "evaluate", *line, "--test", tmp_path / "test.txt"],
-        stderr=subprocess.PIPE,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a background job would ignore it
-    ) as process:
+    command = ["env", "--default-signal=INT", *COMMAND]  # a background job would ignore the signal
+    arguments = ["evaluate", *line, "--test", tmp_path / "test.txt"]
+    with subprocess.Popen([*command, *arguments], stderr=subprocess.PIPE) as process:
         with (tmp_path / "test.txt").open("w"):  # returns once the command is reading
             process.send_signal(signal.SIGINT)
         assert (process.stderr.read(), process.wait()) == (b"error: interrupted\n", 1)
