@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from gausscore_server.kernels import codes, keys, ranges
 from gausscore_server.kernels.codes import Codebook
+from gausscore_server.kernels.cpu import sifts
 from gausscore_server.kernels.interface import MEAN, VARIANCE, Lists
 from gausscore_server.kernels.screen import build_screen
 from gausscore_server.ops.gaussians import Gaussians
@@ -225,7 +226,7 @@ def test_an_interval_whose_centre_overflows_settles_nothing():
 
 
 @settings(max_examples=150)
-@given(cases(st.integers(1, 2500), st.sampled_from([1, 2, 5, 12]), [1, 3, 16, 17, 67]), st.data())
+@given(cases(st.integers(1, 2500), st.sampled_from([1, 2, 5, 11, 12]), [1, 3, 16, 17, 67]), st.data())
 def test_ranks_and_top_k_are_the_direct_kernels_on_the_cpu(case, data):
     assume(case.bounded)
     count = len(case.rows.mean)
@@ -237,6 +238,11 @@ def test_ranks_and_top_k_are_the_direct_kernels_on_the_cpu(case, data):
 def test_rows_too_long_for_the_cache_and_scans_on_many_threads_agree_too(monkeypatch):
     monkeypatch.setattr("gausscore_server.kernels.cpu.cores.count", lambda: 3)
     Case(KINDS[5], 3000, 40, 100, [outliers]).assert_same_answers(opened("cpu"), range(5, 2990), 2)
+    Case(KINDS[4], 3000, 40, 200).assert_same_answers(opened("cpu"), range(5, 2990), 2)
+
+
+def test_more_queries_than_a_tile_takes_agree_too():
+    Case(KINDS[4], 3000, 600, 5, [clones]).assert_same_answers(opened("cpu"), range(3000), 3)
 
 
 @one_kind_a_form
@@ -262,7 +268,7 @@ def test_the_gpus_own_tiles_give_the_same_counts_over_several_steps_of_features(
     case, rows = Case(KINDS[4], 300, queries, 22), range(7, 298)
     scores = opened("cpu").wrap(*case.rows).score_all(case.queries, rows)
     thresholds = np.sort(scores)[:, -41:-39].mean(1)
-    counts, gave_up = sifter(opened("cuda"), case).count(rows, thresholds)
+    counts, gave_up = sifter(opened("cuda"), case).sift_counts(rows, thresholds)
     assert not len(gave_up)
     assert counts.tolist() == [[40, 0]] * queries
 
@@ -271,38 +277,51 @@ def sifter(backend, case):
     return build_screen(backend.wrap(*case.rows), case.typical)._sifter(case.queries)
 
 
+@pytest.fixture
+def scored(monkeypatch):
+    """How many pairs each thread of the CPU's screened scans has scored."""
+    pairs, sift = [], sifts.sift
+    monkeypatch.setattr(sifts, "sift", lambda *arguments: pairs.append(sift(*arguments)))
+    return pairs
+
+
 @every_kind
-def test_an_ordinary_model_has_nearly_all_its_rows_settled_unscored(kind, monkeypatch):
-    case, rows = Case(kind, 8000, 16, 32), range(8000)
-    table, scored = opened("cpu").wrap(*case.rows), []
+def test_an_ordinary_model_has_nearly_all_its_rows_settled_unscored(kind, scored):
+    case, rows = Case(kind, 20_000, 16, 32), range(20_000)
+    table = opened("cpu").wrap(*case.rows)
     screen, thresholds = build_screen(table, case.typical), np.sort(table.score_all(case.queries, rows))[:, -50].copy()
-    for name, size in (("score_pairs", lambda _, ids: len(ids)), ("count", None), ("best", None)):
-        monkeypatch.setattr(table, name, recording(getattr(table, name), scored, size))
     assert screen.count(case.queries, rows, thresholds).tolist() == [[49, 1]] * 16
     assert 16 <= sum(scored) < 0.03 * 16 * len(rows)
     screen.best(case.queries, rows, 2, np.full(16, keys.NONE), Lists.empty(16))
-    assert sum(scored) < 0.15 * 16 * len(rows)  # a tenth of the rows give the first floors
+    assert sum(scored) < 0.15 * 16 * len(rows)  # each thread's first rows give its first floors
 
 
-def recording(method, scored, size):
-    def record(queries, *arguments):
-        scored.append(size(*arguments) if size else len(queries.offset) * len(arguments[0]))
-        return method(queries, *arguments)
+def test_a_query_scans_directly_among_clones_and_sifts_again_past_them(scored):
+    def clones_first(random, rows, typical, asked):
+        for part in rows:
+            part[:2000:2] = part[0]
+        asked.mean[:], asked.variance[:] = rows.mean[0], rows.variance[0]
 
-    return record
+    case, rows = Case(KINDS[0], 10_000, 1, 32, [clones_first]), range(10_000)
+    table = opened("cpu").wrap(*case.rows)
+    threshold = table.score_all(case.queries, range(1))[0]
+    assert build_screen(table, case.typical).count(case.queries, rows, threshold).tolist() == [[0, 1000]]
+    assert 1800 < sum(scored) < 3500
 
 
-def test_just_the_queries_that_leave_many_rows_in_doubt_give_up(backend):
+def test_on_the_gpu_just_the_queries_that_leave_many_rows_in_doubt_give_up():
+    pytest.importorskip("triton")
+    backend = opened("cuda")
     case, rows = Case(KINDS[4], 900, 4, 4, [clones]), range(900)
     scores = backend.wrap(*case.rows).score_all(case.queries, rows)
     top = scores.max(1)
     assert (top > scores[:, 0]).all()
-    counts, gave_up = sifter(backend, case).count(rows, np.where([True, False, True, False], top, scores[:, 0]))
+    counts, gave_up = sifter(backend, case).sift_counts(rows, np.where([True, False, True, False], top, scores[:, 0]))
     assert gave_up.tolist() == [1, 3]
     assert counts[[0, 2]].tolist() == [[0, 1]] * 2
     floors = keys.pack(top.view(np.int32).astype(np.int64), 900)
     floors[2] = keys.NONE
-    found, gave_up = sifter(backend, case).best(rows, 3, floors, Lists.empty(4))
+    found, gave_up = sifter(backend, case).sift_best(rows, 3, floors, Lists.empty(4))
     assert gave_up.tolist() == [2]
     assert (found[2] == keys.NONE).all()
     assert keys.unpack(found.max(1))[1][[0, 1, 3]].tolist() == scores.argmax(1)[[0, 1, 3]].tolist()

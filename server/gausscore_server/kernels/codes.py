@@ -5,22 +5,20 @@ quantisations, and every rounding here and in the direct kernel, whose very scor
 """
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import numpy as np
-from numba import float32, float64, int16
+from numba import float32, float64, int16, int64
 from numpy.typing import NDArray
 
 from gausscore_server.kernels.expansion import Expansion, norm
 from gausscore_server.kernels.interface import Floats, Probes, Queries
-from gausscore_server.kernels.jit import kernel, reads, writes
+from gausscore_server.kernels.jit import inline, kernel, reads, writes
 
 ROW_TERMS = 5
 _CODED = 3  # features a dimension; more would cost a sieve more than they save
 _CODE = 127
 _WEIGHT = 16000  # leaves a probe two halves of 7 bits, for hardware that multiplies bytes alone
-_PROBED_AT_ONCE = 1 << 15  # coefficients; they stay in the cache
 _EPSILON = 2.0**-24
 _TINY = 2.0**-118  # more than underflow takes from a float32, even one that is multiplied by an int32
 
@@ -82,64 +80,67 @@ class Codebook:
         return codes.astype(np.int8), terms
 
     def probe(self, queries: Queries) -> Probes:
-        count = len(queries.offset)
-        run = max(1, _PROBED_AT_ONCE // len(self.step))
+        count, dimension = queries.mean.shape
         probes = Probes(np.empty((count, self.length), np.int16), np.empty((count, 10), np.float32))
-        for start in range(0, count, run):
-            some = slice(start, start + run)
-            self._fill(queries.take(some), probes.weights[some], probes.terms[some])
+        book = self.centre, self.step, self.usual, self.balance
+        _probe(*self.expansion.queries(queries), queries.factor, queries.offset, dimension, *book, *probes)
         return probes
 
-    @np.errstate(all="ignore")
-    def _fill(self, queries: Queries, weights: NDArray[np.int16], out: Floats) -> None:
-        expanded, dimension, sums = self.expansion.queries(queries), queries.mean.shape[1], np.empty((5, len(out)))
-        _weigh(expanded.factors, self.centre, self.step, self.usual, self.balance, weights, sums)
-        scale, missed, central, size, unusual = sums
-        rounding = (384 + dimension / 32) * _EPSILON  # of all float32 arithmetic, relative to the terms' magnitudes
-        size += expanded.size
-        unusual += self._usual_size * (2 * rounding + 8 * dimension * _EPSILON)
-        log, fraction = expanded.log_remainder / 2, expanded.fraction_remainder / 2
 
-        # For the sum: what stands alone, then what `interval` multiplies by each of a row's terms.
-        terms = np.empty((2, 5, len(scale)))
-        middle, margin = terms
-        middle[0], margin[0] = expanded.own + central, missed + rounding * size
-        middle[1], margin[1] = scale, unusual  # the integer product, and what the codes miss
-        middle[2], margin[2] = 1, rounding  # the row's own terms, and their magnitudes
-        middle[3], margin[3] = log, np.abs(log)  # each remainder lies between zero and its bound
-        middle[4], margin[4] = fraction, fraction
-
-        # For the score. The slack covers the rounding of the margin itself.
-        middle *= queries.factor
-        margin *= (abs(queries.factor) + _TINY) * (1.001 + 8 * dimension * _EPSILON)
-        middle[0] += queries.offset
-        margin[0] += rounding * np.abs(queries.offset)
-        margin += _TINY
-        out[:] = terms.reshape(10, -1).T
-
-    @cached_property
-    def _usual_size(self) -> float:
-        """Times a row's norm of misses, a bound on the magnitudes of what they have added to its own terms."""
-        return float(norm(self.usual[None].astype(np.float64) / self.balance)[0])
+@inline
+def _round(coefficients: Any, step: Floats, weights: Any) -> tuple[float, float]:
+    """Fill integer `weights`. Returns their scale, and the most that their rounding adds to a product."""
+    limit, largest, missed = min(_WEIGHT, (2**31 - 1) // (_CODE * len(weights))), 1e-200, 0.0
+    for i in range(len(weights)):
+        largest = max(largest, abs(coefficients[i] * step[i]))
+    scale = largest / limit
+    for i in range(len(weights)):
+        exact = coefficients[i] * step[i]
+        weight = np.rint(exact / scale)
+        weights[i] = weight if abs(weight) <= limit else 0  # else it is NaN, and so is `missed`
+        missed += _CODE * abs(exact - weight * scale)
+    return scale, missed
 
 
-@kernel(reads(float64, 2), *[reads(float32)] * 4, writes(int16, 2), writes(float64, 2))
-def _weigh(factors: Any, centre: Floats, step: Floats, usual: Floats, balance: Floats, weights: Any, sums: Any) -> None:
-    """Round queries' coefficients to integer `weights`, and take the sums over features that their terms need."""
-    length = weights.shape[1]
-    limit = min(_WEIGHT, (2**31 - 1) // (_CODE * length))
+@kernel(
+    *(reads(float64, 2), *[reads(float64)] * 4, float64, reads(float32), int64),
+    *(*[reads(float32)] * 4, writes(int16, 2), writes(float32, 2)),
+)
+def _probe(
+    factors: Any,
+    own: Any,
+    sizes: Any,
+    logs: Any,
+    fractions: Any,
+    factor: float,
+    offset: Floats,
+    dimension: int,
+    centre: Floats,
+    step: Floats,
+    usual: Floats,
+    balance: Floats,
+    weights: Any,
+    terms: Floats,
+) -> None:
+    """From `Expanded` queries and a codebook, to `Probes`."""
+    rounding = (384 + dimension / 32) * _EPSILON  # of all float32 arithmetic, relative to the terms' magnitudes
+    slack = 1.001 + 8 * dimension * _EPSILON  # for the rounding of the margin itself
+    usual_size = 1e-36  # squared; times a row's misses, a bound on what they have added to its own terms
+    for i in range(len(usual)):
+        usual_size += (np.float64(usual[i]) / balance[i]) ** 2
     for q, row in enumerate(factors):
-        largest, missed, central, size, unusual = 1e-200, 0.0, 0.0, 0.0, 0.0
+        scale, missed = _round(row, step, weights[q])
+        central, size, unusual = 0.0, sizes[q], 0.0
         for i, coefficient in enumerate(row):
-            exact = coefficient * step[i]
-            largest = max(largest, abs(exact) if i < length else 0.0)
             central += coefficient * centre[i]
-            size += abs(coefficient * centre[i]) + _CODE * abs(exact)
-            unusual += ((exact - usual[i]) / balance[i]) ** 2
-        scale = largest / limit
-        for i in range(length):
-            exact = row[i] * step[i]
-            weight = np.rint(exact / scale)
-            weights[q, i] = weight if abs(weight) <= limit else 0  # else it is NaN, and so is `missed`
-            missed += _CODE * abs(exact - weight * scale)
-        sums[0, q], sums[1, q], sums[2, q], sums[3, q], sums[4, q] = scale, missed, central, size, np.sqrt(unusual)
+            size += abs(coefficient * centre[i]) + _CODE * abs(coefficient * step[i])
+            unusual += ((coefficient * step[i] - usual[i]) / balance[i]) ** 2
+        unusual = np.sqrt(unusual) + np.sqrt(usual_size) * (2 * rounding + 8 * dimension * _EPSILON)
+        log, fraction = logs[q] / 2, fractions[q] / 2  # each remainder lies between zero and its bound
+        # For the sum: what stands alone, then what `interval` multiplies by each of its other operands.
+        middle = (own[q] + central, scale, 1.0, log, fraction)
+        margin = (missed + rounding * size, unusual, rounding, abs(log), fraction)
+        for i in range(5):
+            alone = np.float64(offset[q]) if i == 0 else 0.0
+            terms[q, i] = middle[i] * factor + alone
+            terms[q, 5 + i] = margin[i] * (abs(factor) + _TINY) * slack + rounding * abs(alone) + _TINY

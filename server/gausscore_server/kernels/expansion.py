@@ -13,10 +13,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import float32, float64, int64
 
-from gausscore_server.kernels.arithmetic import DISTANCE, WEIGHTED
+from gausscore_server.kernels.arithmetic import DISTANCE, FRACTION, WEIGHTED
 from gausscore_server.kernels.interface import Floats, Queries
+from gausscore_server.kernels.jit import inline, kernel, reads, writes
 
+_FEATURES = {DISTANCE: 2, WEIGHTED: 3, FRACTION: 6}  # in each dimension
 _FLOOR = 1e-18  # more than underflow can take from a norm or a sum of squares
 
 
@@ -70,23 +73,10 @@ class Expansion:
 
     def queries(self, queries: Queries) -> Expanded:
         """In float64. A remainder's sign is that of its effect on the sum."""
-        m, a, w = queries.mean - self.centre.astype(np.float64), queries.a.astype(np.float64), queries.w
-        zero = np.zeros(len(m))
-        if self.form == DISTANCE:
-            own = (m * m + a * a).sum(1)
-            return Expanded(np.hstack([-2 * m, -2 * a]), own, own + _FLOOR, zero, zero)
-        shifted = a + self.b0
-        p, logs = (a - self.a0) / shifted, np.log(shifted)
-        log_size = np.abs(logs) + 1  # rounding a logarithm's argument is an absolute error
-        remainder = p * p * _root_kappa(p, self.b0 / np.maximum(self.a0, 1e-100, dtype=np.float64))
-        if self.form == WEIGHTED:
-            pull = w * m
-            own, factors = pull * m, np.hstack([-2 * pull, w, p])
-            return Expanded(factors, (own - logs).sum(1), (own + log_size).sum(1), norm(remainder) / 2, zero)
-        own, pull = (m * m + w) / shifted, -2 * m / shifted
-        factors = np.hstack([pull, 1 / shifted, own * (p - 1) - p, pull * p, p / shifted, -own * p])
-        fraction = norm(remainder * (own + self.width / shifted))
-        return Expanded(factors, (own + logs).sum(1), (own + log_size).sum(1), -norm(remainder) / 2, fraction)
+        count, dimension = queries.mean.shape
+        factors, sums = np.empty((count, _FEATURES[self.form] * dimension)), np.empty((4, count))
+        _expand(self.form, queries.mean, queries.a, queries.w, self.centre, self.width, self.a0, self.b0, factors, sums)
+        return Expanded(factors, *sums)
 
 
 def _root_kappa(x: Any, reach: Any) -> Any:
@@ -97,3 +87,49 @@ def _root_kappa(x: Any, reach: Any) -> Any:
 
 def norm(values: Any) -> Any:
     return np.sqrt(np.einsum("ij,ij->i", values, values)) + _FLOOR
+
+
+_query_kappa = inline(_root_kappa)
+
+
+@kernel(int64, *[reads(float32, 2)] * 3, *[reads(float32)] * 4, writes(float64, 2), writes(float64, 2))
+def _expand(
+    form: int,
+    means: Floats,
+    variances: Floats,
+    weights: Floats,
+    centre: Floats,
+    width: Floats,
+    a0: Floats,
+    b0: Floats,
+    factors: Any,
+    sums: Any,
+) -> None:
+    """`Expansion.queries`. It is compiled because an online call waits for it."""
+    d = means.shape[1]
+    for q in range(len(means)):
+        total, size, logs, fractions, c = 0.0, _FLOOR, 0.0, 0.0, factors[q]
+        for j in range(d):
+            m, a, w = np.float64(means[q, j]) - centre[j], np.float64(variances[q, j]), np.float64(weights[q, j])
+            if form == DISTANCE:
+                c[j], c[d + j] = -2 * m, -2 * a
+                total, size = total + m * m + a * a, size + m * m + a * a
+                continue
+            shifted = a + b0[j]
+            p, log = (a - a0[j]) / shifted, np.log(shifted)
+            remainder = p * p * _query_kappa(p, b0[j] / max(np.float64(a0[j]), 1e-100))
+            if form == WEIGHTED:
+                own = w * m * m
+                c[j], c[d + j], c[2 * d + j] = -2 * w * m, w, p
+                total += own - log
+            else:
+                own, pull = (m * m + w) / shifted, -2 * m / shifted
+                c[j], c[d + j], c[2 * d + j] = pull, 1 / shifted, own * (p - 1) - p
+                c[3 * d + j], c[4 * d + j], c[5 * d + j] = pull * p, p / shifted, -own * p
+                total += own + log
+                fractions += (remainder * (own + width[j] / shifted)) ** 2
+            size += own + abs(log) + 1  # rounding a logarithm's argument is an absolute error
+            logs += remainder * remainder
+        sums[0, q], sums[1, q] = total, size
+        sums[2, q] = 0 if form == DISTANCE else (np.sqrt(logs) + _FLOOR) / (2 if form == WEIGHTED else -2)
+        sums[3, q] = np.sqrt(fractions) + _FLOOR if form == FRACTION else 0

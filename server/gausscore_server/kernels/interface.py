@@ -87,19 +87,14 @@ class Probes(NamedTuple):
     terms: Floats  # (Q, 10): the `middle` and then the `margin` that `codes.interval` takes
 
 
-class Sifted(NamedTuple):
-    answers: Ints  # as the table's method gives them, but for the queries that gave up
-    gave_up: Ints  # the queries that left too many rows in doubt: their counts mean nothing, and their keys are NONE
-
-
 class Sifter(Protocol):
-    """Queries at a sieve. It scores only the pairs that `codes.interval` leaves in doubt, of at least one row."""
+    """Queries at a sieve, which scan at least one row. Those that `codes.interval` settles go unscored."""
 
-    def count(self, rows: range, thresholds: Floats) -> Sifted:
+    def count(self, rows: range, thresholds: Floats) -> Ints:
         """As `Table.count`."""
 
-    def best(self, rows: range, k: int, floors: Ints, excluded: Lists) -> Sifted:
-        """As `Table.best`. An empty floor unpacks to NaN, which settles no row."""
+    def best(self, rows: range, k: int, floors: Ints, excluded: Lists) -> Ints:
+        """As `Table.best`."""
 
 
 class Sieve(Protocol):

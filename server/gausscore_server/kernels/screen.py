@@ -1,63 +1,36 @@
 """Screen, then rescore: the answers of a table's `count` and `best`, bit for bit, from less arithmetic.
 
 A compact copy of the rows gives each score an interval (see `codes`). Only the rows whose interval holds
-a query's threshold are scored. A query that leaves too many of those gives up, and scans directly.
+a query's threshold are scored. A query that leaves too many of those scans directly.
 """
 
 from collections.abc import Callable
 
 import numpy as np
 
-from gausscore_server.kernels import keys
 from gausscore_server.kernels.codes import ROW_TERMS, Codebook
-from gausscore_server.kernels.interface import (
-    SIEVE_ROWS,
-    DeviceTable,
-    Floats,
-    Ints,
-    Lists,
-    Queries,
-    Sieve,
-    Sifter,
-    Table,
-)
+from gausscore_server.kernels.interface import SIEVE_ROWS, DeviceTable, Floats, Ints, Lists, Queries, Sieve, Sifter
 
 _SAMPLE_ROWS = 4096
 _MOVED_AT_ONCE = 1 << 18  # values; on a GPU, each move waits for the scans ahead of it
 _ENCODED_AT_ONCE = 1 << 15  # values; their features stay in the cache
-_SEED_ROWS = 400  # for each of k answers: the rows scanned directly to find a first threshold
 
 
 class Screen:
     """A table's compact copy, and scans through it."""
 
-    def __init__(self, table: Table, codebook: Codebook, sieve: Sieve) -> None:
-        self._table, self._codebook, self._sieve = table, codebook, sieve
+    def __init__(self, codebook: Codebook, sieve: Sieve, rows: int) -> None:
+        self._codebook, self._sieve = codebook, sieve
         self._loaded: list[tuple[Queries, Sifter]] = []
-        self.nbytes = table.shape[0] * (codebook.length + 4 * ROW_TERMS)
+        self.nbytes = rows * (codebook.length + 4 * ROW_TERMS)
 
     def count(self, queries: Queries, rows: range, thresholds: Floats) -> Ints:
         """As `Table.count`."""
-        counts, rest = self._sifter(queries).count(rows, thresholds)
-        if len(rest):
-            counts[rest] = self._table.count(queries.take(rest), rows, thresholds[rest])
-        return counts
+        return self._sifter(queries).count(rows, thresholds)
 
     def best(self, queries: Queries, rows: range, k: int, floors: Ints, excluded: Lists) -> Ints:
         """As `Table.best`."""
-        found = []
-        if floors.min() == keys.NONE:
-            found.append(self._table.best(queries, rows[: _SEED_ROWS * k], k, floors, excluded))
-            if not (rows := rows[_SEED_ROWS * k :]):
-                return found[0]
-            floors = np.maximum(floors, np.sort(found[0])[:, -k]) if found[0].shape[1] >= k else floors
-        sifted, rest = self._sifter(queries).best(rows, k, floors, excluded)
-        found.append(sifted)
-        if len(rest):
-            direct = self._table.best(queries.take(rest), rows, k, floors[rest], excluded.select(rest))
-            found.append(np.full((len(floors), direct.shape[1]), keys.NONE))
-            found[-1][rest] = direct
-        return np.concatenate(found, axis=1)
+        return self._sifter(queries).best(rows, k, floors, excluded)
 
     def _sifter(self, queries: Queries) -> Sifter:
         """The same queries come back for each slice of their scan, in turn with those of a few other scans."""
@@ -82,4 +55,4 @@ def build_screen(table: DeviceTable, typical: Queries, wanted: Callable[[], obje
         encoded = map(codebook.encode, np.array_split(mean, pieces), np.array_split(variance, pieces))
         codes, terms = zip(*encoded, strict=True)
         sieve.write(first, np.vstack(codes), np.hstack(terms))
-    return Screen(table, codebook, sieve)
+    return Screen(codebook, sieve, count)

@@ -1,13 +1,14 @@
 """The CPU's `Backend` and `Table`: two NumPy arrays, and the kernels of `scans` spread over the cores."""
 
 import os
+from functools import partial
 
 import numpy as np
 import psutil
 
 from gausscore_server import allowance
-from gausscore_server.kernels import keys
-from gausscore_server.kernels.cpu import cores, scans
+from gausscore_server.kernels.cpu import cores, reductions, scans
+from gausscore_server.kernels.cpu.reductions import SCORES, TILE_QUERIES, Reduction
 from gausscore_server.kernels.cpu.sieve import CpuSieve
 from gausscore_server.kernels.cpu.vector import LANES
 from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries, Rows
@@ -17,12 +18,11 @@ _THREAD_TERMS = 2_000_000  # the least work that repays waking a thread
 _RUN_TERMS = 500_000  # what a thread claims at a time
 _STAGING = 3  # reading and transposing a row costs as much as this many queries
 
-_NO_IDS, _NO_FLOATS = np.empty(0, np.int64), np.empty(0, np.float32)
-_NO_SCORES, _NO_LISTS = np.empty((0, 0), np.float32), Lists.empty(0)
+_NO_IDS = np.empty(0, np.int64)
 
 
 class CpuTable:
-    slice_queries = scans.TILE_QUERIES
+    slice_queries = TILE_QUERIES
     screen_bytes = 0
 
     def __init__(self, mean: Floats, variance: Floats) -> None:
@@ -43,7 +43,7 @@ class CpuTable:
         # The ranks on a machine build their screens at the same moment, out of the same memory.
         if 2 * self.shape[0] * features * int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > CpuBackend().memory()[1]:
             raise MemoryError
-        return CpuSieve(self, features)
+        return CpuSieve(*self._parts, features)
 
     def gather(self, ids: Ints) -> tuple[Floats, Floats]:
         return self._parts[0].take(ids, 0), self._parts[1].take(ids, 0)
@@ -56,19 +56,14 @@ class CpuTable:
 
     def score_all(self, queries: Queries, rows: Rows) -> Floats:
         scores = np.empty((len(queries.offset), len(rows)), np.float32)
-        self._scan(queries, rows, scans.SCORES, np.empty((0, 0), np.int64), scores=scores)
+        self._walk(queries, rows, Reduction(SCORES, scores), np.empty((0, 0), np.int64))
         return scores
 
     def count(self, queries: Queries, rows: Rows, thresholds: Floats) -> Ints:
-        start = np.zeros((len(thresholds), 2), np.int64)
-        counts: Ints = self._scan(queries, rows, scans.COUNTS, start, thresholds=thresholds).sum(0)
-        return counts
+        return reductions.count(partial(self._walk, queries, rows), thresholds)
 
     def best(self, queries: Queries, rows: Rows, k: int, floors: Ints, excluded: Lists) -> Ints:
-        start = floors[:, None].repeat(max(1, min(k, len(rows))), 1)
-        found = np.concatenate(self._scan(queries, rows, scans.BEST, start, excluded=excluded), axis=1)
-        found[found == floors[:, None]] = keys.NONE
-        return found
+        return reductions.best(partial(self._walk, queries, rows), min(k, len(rows)), floors, excluded)
 
     def _plan(self, rows: int, queries: int) -> tuple[int, int]:
         """How many threads to use, and how many rows each claims at a time."""
@@ -76,23 +71,12 @@ class CpuTable:
         threads = max(1, min(cores.count(), rows * row_terms // _THREAD_TERMS))
         return threads, max(1, _RUN_TERMS // (row_terms * LANES)) * LANES
 
-    def _scan(
-        self,
-        queries: Queries,
-        rows: Rows,
-        reduction: int,
-        start: Ints,
-        scores: Floats = _NO_SCORES,
-        thresholds: Floats = _NO_FLOATS,
-        excluded: Lists = _NO_LISTS,
-    ) -> Ints:
-        """Each thread's tally, begun from `start`."""
+    def _walk(self, queries: Queries, rows: Rows, reduction: Reduction, start: Ints) -> Ints:
         threads, run = self._plan(len(rows), len(queries.offset))
         tallies, counter = start[None].repeat(threads, 0), np.zeros(1, np.int64)
         ids, first = (_NO_IDS, rows.start) if isinstance(rows, range) else (rows, 0)
-        source = (*self._parts, ids, first, len(rows))
-        task = (reduction, scores, thresholds, *excluded)
-        cores.share(lambda thread: scans.scan(queries, *source, *task, counter, run, tallies[thread]), threads)
+        work = (queries, np.arange(len(queries.offset)), *self._parts, ids, first, len(rows), reduction, counter, run)
+        cores.share(lambda thread: scans.scan(*work, tallies[thread]), threads)
         return tallies
 
 

@@ -1,92 +1,39 @@
-"""The screen's CPU kernel: int8 codes times int16 probes, sixteen products an AVX2 instruction."""
+"""The screen's CPU kernel: a scan that scores only the rows whose interval holds a query's threshold.
+
+Each query lists its rows in doubt, and scores them a tile at a time, which also raises the threshold of top-k.
+It earns credit for each tile and pays for each row in doubt. In debt, it scans directly until it has earned that back:
+so top-k finds its first threshold, and a query that defeats the screen costs little more than a direct one.
+"""
 
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
-from numba import float32, int8, int32, int64, types
-from numba.extending import intrinsic
+from numba import float32, int8, int32, int64
 from numpy.typing import NDArray
 
 from gausscore_server.kernels import codes
 from gausscore_server.kernels.cpu.memory import claim, element, location, prefetch, stack
-from gausscore_server.kernels.cpu.vector import (
-    INTS,
-    LANES,
-    above,
-    address,
-    count_bits,
-    fma,
-    ints,
-    load,
-    shuffle,
-    to_float,
-)
-from gausscore_server.kernels.interface import Floats, Ints
+from gausscore_server.kernels.cpu.products import BLOCK, LINE, block_products, one_product, widen
+from gausscore_server.kernels.cpu.reductions import COUNTS, REDUCTION, Reduction, reduce_tile, score_of
+from gausscore_server.kernels.cpu.scans import MATRIX, QUERIES
+from gausscore_server.kernels.cpu.tiles import STARTS, fetch_row
+from gausscore_server.kernels.cpu.vector import LANES, above, count_bits, fma, load, lowest_bit, store, to_float
+from gausscore_server.kernels.interface import Floats, Ints, Queries
 from gausscore_server.kernels.jit import inline, kernel, reads, writes
 
-LINE = 2 * LANES  # bytes: two features of a tile's rows
-_AHEAD = 32 * LINE
+_GRACE = 40  # rows: the credit that a query starts with
+_REST = 32  # tiles: how long a debt takes to repay
 _WIDE = 16384  # codes of a tile that many queries read from the first-level cache, widened once
-# A query gives up once it has left more than GRACE rows and one in SHARE, about where rescoring costs what it saves.
-GRACE, SHARE = 24, 12
+_TERMS, _DOTS = codes.ROW_TERMS * LANES, 4 * LANES
 _interval = inline(codes.interval)
 
-
-def _line(array: Any) -> Any:
-    return ir.VectorType(ir.IntType(array.dtype.bitwidth), LINE)
-
-
-@intrinsic
-def _widen(_: Any, source: Any, index: Any, target: Any, at: Any) -> Any:
-    """Copy a line of int8 codes to int16."""
-
-    def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
-        read, written = (
-            builder.bitcast(address(context, builder, array, *where), _line(array).as_pointer())
-            for array, where in ((source, values[:2]), (target, values[2:]))
-        )
-        builder.store(builder.sext(builder.load(read, align=1), _line(target)), written, align=2)
-
-    return types.void(source, types.int64, target, types.int64), generate
-
-
-@intrinsic
-def _multiply_add(_: Any, total: Any, array: Any, index: Any, pair: Any) -> Any:
-    """total[i] + array[index + 2i]·low + array[index + 2i + 1]·high, for the two int16 halves of `pair`.
-
-    LLVM knows this pattern: it becomes `vpmaddwd` on x86, and widening multiplications on Arm.
-    """
-
-    def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        wide, halves = ir.VectorType(ir.IntType(32), LINE), ir.VectorType(ir.IntType(16), 2)
-        pointer = builder.bitcast(address(context, builder, array, *values[1:3]), _line(array).as_pointer())
-        both = builder.bitcast(values[3], halves)
-        features = builder.sext(builder.load(pointer, align=1), wide)
-        weights = builder.sext(shuffle(builder, both, both, [0, 1] * LANES), wide)
-        products = builder.mul(features, weights)
-        even, odd = (shuffle(builder, products, products, list(range(first, LINE, 2))) for first in (0, 1))
-        return builder.add(values[0], builder.add(even, odd))
-
-    return INTS(INTS, array, types.int64, types.int32), generate
+ROOM = 4 + 2 * LANES
+"""For each query, the integers that a thread works in."""
 
 
 @inline
-def _dots(lines: Any, start: Any, weights: NDArray[np.int32], one: int, two: int, ahead: Any) -> Any:
-    """Two queries' products with the tile whose lines begin at `start`."""
-    dot_one, dot_two, pairs = ints(0), ints(0), weights.shape[1]
-    for pair in range(pairs):
-        at = start + pair * LINE
-        if ahead:
-            prefetch(location(lines, at + ahead))
-        dot_one = _multiply_add(dot_one, lines, at, element(weights, one * pairs + pair))
-        dot_two = _multiply_add(dot_two, lines, at, element(weights, two * pairs + pair))
-    return dot_one, dot_two
-
-
-@inline
-def _settle(dot: Any, terms: Floats, at: int, t: Floats, low: float, high: float) -> tuple[int, int]:
-    """As bit masks: a tile's rows that are surely above `high`, and those that are surely below `low`."""
+def _settle(dot: Any, terms: Floats, at: int, probes: Floats, q: int, threshold: Any) -> tuple[int, int]:
+    """As bit masks: a tile's rows that are surely above a query's threshold, and those that are surely below."""
     row = (
         load(terms, at),
         load(terms, at + LANES),
@@ -94,66 +41,118 @@ def _settle(dot: Any, terms: Floats, at: int, t: Floats, low: float, high: float
         load(terms, at + 3 * LANES),
         load(terms, at + 4 * LANES),
     )
-    lower, upper = _interval(fma, to_float(dot), row, (t[0], t[1], t[2], t[3], t[4]), (t[5], t[6], t[7], t[8], t[9]))
-    return above(lower, high), above(low, upper)
+    t = probes[np.uint64(q)]
+    lower, upper = _interval(fma, dot, row, (t[0], t[1], t[2], t[3], t[4]), (t[5], t[6], t[7], t[8], t[9]))
+    return above(lower, threshold), above(threshold, upper)
+
+
+@inline
+def _multiply(wide: Any, weights: NDArray[np.int32], block: Ints, dots: Floats) -> None:
+    a, b, c, d = block_products(wide, weights, block)
+    store(dots, 0, to_float(a))
+    store(dots, LANES, to_float(b))
+    store(dots, 2 * LANES, to_float(c))
+    store(dots, 3 * LANES, to_float(d))
+
+
+@inline
+def _append(listed: Ints, size: int, table: Any, row: int, lanes: int) -> int:
+    """List the flat indices of some lanes of the tile at `row`, and start reading them. Returns the new size."""
+    dimension = table[0].shape[1]
+    while lanes:
+        listed[size] = (row + lowest_bit(lanes)) * dimension
+        fetch_row(table, listed[size], dimension)
+        lanes, size = lanes & (lanes - 1), size + 1
+    return size
+
+
+@inline
+def _rescore(queries: Queries, q: int, table: Any, listed: Ints, reduction: Reduction, tally: Ints) -> None:
+    """Reduce up to a tile of listed rows for one query."""
+    starts, which = stack(np.int64, STARTS), stack(np.int64, 1)
+    which[0] = q
+    for i in range(STARTS):
+        starts[i] = listed[min(i, len(listed) - 1)]
+    reduce_tile(queries, which, table, starts, (1 << len(listed)) - 1, np.int64(0), reduction, tally)  # type: ignore[arg-type]
 
 
 @kernel(
-    *(reads(int8, 3), reads(float32, 3), reads(int32, 2), reads(float32, 2), reads(float32), reads(float32)),
-    *(int64, int64, writes(int64), int64, writes(int64, 2), writes(int64)),
+    *(QUERIES, reads(int32, 2), MATRIX, MATRIX, MATRIX, reads(int8, 3), reads(float32, 3), int64, int64, REDUCTION),
+    *(writes(int64), int64, writes(int64, 2), writes(int64)),
 )
 def sift(
-    tiles: NDArray[np.int8],
-    terms: Floats,
+    queries: Queries,
     weights: NDArray[np.int32],
     probes: Floats,
-    lows: Floats,
-    highs: Floats,
+    mean: Floats,
+    variance: Floats,
+    tiles: NDArray[np.int8],
+    terms: Floats,
     first: int,
     stop: int,
+    reduction: Reduction,
     counter: Ints,
     run: int,
     tally: Ints,
-    left: Ints,
+    room: Ints,
 ) -> int:
-    """Sift rows `first` to `stop` for one thread; return how many (query << 32 | row) it has put in `left`.
-
-    `tally` has three rows of zeros: for each query's count above, for its count left (−1 once it has
-    given up), and room for the list of the queries still going.
-    """
-    sure, unsure, going = tally[0], tally[1], tally[2]
-    for q in range(len(going)):
-        going[q] = q
-    active, length, size, seen = len(going), tiles.shape[1] * LINE, 0, 0
-    wide = stack(np.int16, _WIDE)
-    while active:
+    """As `scans.scan` of the rows from `first` to `stop`, for COUNTS or BEST. Returns how many pairs it scored."""
+    count, table, length, scored = len(probes), (mean, variance), tiles.shape[1] * LINE, 0
+    credit, sizes, lists = room[:count], room[count : 2 * count], room[4 * count :]
+    sifted, direct = room[2 * count : 3 * count], room[3 * count : 4 * count]
+    for q in range(count):
+        credit[q], sizes[q] = _GRACE, 0
+    income = 2 + 8 // count  # the rows that cost as much to rescore as sifting saves, which is most for a lone query
+    wide, dots, starts = stack(np.int16, _WIDE), stack(np.float32, _DOTS), stack(np.int64, STARTS)
+    while True:
         begin = first // LANES + claim(counter, run)
         if begin * LANES >= stop:
             break
         for tile in range(begin, min(begin + run, (stop + LANES - 1) // LANES)):
-            real = (1 << min(LANES, stop - tile * LANES)) - (1 << max(0, first - tile * LANES))
-            seen, kept, widened = seen + LANES, 0, active > 4 and length <= _WIDE
-            for at in range(0, length if widened else 0, LINE):
-                prefetch(location(tiles, (tile + 1) * length + at))
-                _widen(tiles, tile * length + at, wide, at)
-            for place in range(0, active, 2):
-                one, two = going[place], going[min(place + 1, active - 1)]
-                if widened:
-                    dot_one, dot_two = _dots(wide, np.int64(0), weights, one, two, np.int64(0))
+            row, solvent, resting = tile * LANES, 0, 0
+            real = (1 << min(LANES, stop - row)) - (1 << max(0, first - row))
+            for q in range(count):
+                credit[q] += income
+                sifted[np.uint64(solvent)] = direct[np.uint64(resting)] = q
+                solvent, resting = solvent + (credit[q] >= 0), resting + (credit[q] < 0)
+            blocked = solvent - solvent % BLOCK if solvent >= 4 and length <= _WIDE else 0
+            if blocked:
+                widen(tiles, tile * length, length, wide)
+            for at in range(0, _TERMS, 16):
+                prefetch(location(terms, (tile + 1) * _TERMS + at))
+            for place in range(solvent):
+                q = element(sifted, place)
+                if place >= blocked:
+                    dot = to_float(one_product(tiles, tile * length, weights, q))
                 else:
-                    dot_one, dot_two = _dots(tiles, tile * length, weights, one, two, np.int64(_AHEAD))
-                for second in range(1 + (one != two)):
-                    q, dot = (two, dot_two) if second else (one, dot_one)
-                    over, under = _settle(dot, terms, tile * codes.ROW_TERMS * LANES, probes[q], lows[q], highs[q])
-                    sure[q] += count_bits(over & real)
-                    doubtful = real & ~(over | under)
-                    unsure[q] += count_bits(doubtful)
-                    if unsure[q] > GRACE + seen // SHARE:
-                        unsure[q] = -1
+                    if place % BLOCK == 0:
+                        _multiply(wide, weights, sifted[place:], dots)
+                    dot = load(dots, place % BLOCK * LANES)
+                if reduction.kind == COUNTS:
+                    over, under = _settle(dot, terms, tile * _TERMS, probes, q, element(reduction.thresholds, q))
+                else:
+                    lowest = score_of(element(tally, q * tally.shape[1]))
+                    over, under = 0, _settle(dot, terms, tile * _TERMS, probes, q, lowest)[1]
+                doubtful = real & ~(over | under)
+                if doubtful:
+                    credit[q] -= count_bits(doubtful)
+                    if credit[q] < 0:
+                        credit[q], direct[resting], resting = -_REST * income, q, resting + 1
                         continue
-                    going[kept], kept = q, kept + 1
-                    while doubtful:
-                        left[size], size = q << 32 | (tile * LANES + count_bits((doubtful & -doubtful) - 1)), size + 1
-                        doubtful &= doubtful - 1
-            active = kept
-    return size
+                    listed = lists[2 * LANES * q :]
+                    sizes[q] = _append(listed, sizes[q], table, row, doubtful)
+                    if sizes[q] >= LANES:
+                        sizes[q], scored = sizes[q] - LANES, scored + LANES
+                        _rescore(queries, q, table, listed[sizes[q] : sizes[q] + LANES], reduction, tally)
+                if reduction.kind == COUNTS:
+                    tally[np.uint64(q), 0] += count_bits(over & real)
+            if resting:
+                for i in range(STARTS):
+                    starts[i] = min(row + i, stop - 1) * mean.shape[1]
+                reduce_tile(queries, direct[:resting], table, starts, real, row, reduction, tally)
+                scored += resting * LANES
+    for q in range(count):
+        if sizes[q]:
+            scored += sizes[q]
+            _rescore(queries, q, table, lists[2 * LANES * q :][: sizes[q]], reduction, tally)
+    return scored

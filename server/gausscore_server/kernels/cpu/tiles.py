@@ -47,20 +47,28 @@ def _prefetch_two(address: int) -> None:
 
 
 @inline
-def _stage_rows(form: int, mean: Floats, variance: Floats, starts: Ints, first: int, width: int, rows: Any) -> int:
+def fetch_row(table: Any, start: int, width: int) -> None:
+    """Start reading `width` means and variances from a flat index."""
+    for at in range(start, start + width + LINE // 4 - 1, LINE // 4):
+        prefetch(location(table[0], at))
+        prefetch(location(table[1], at))
+
+
+@inline
+def _stage_rows(form: int, table: Any, starts: Ints, first: int, width: int, rows: Any) -> int:
     """Stage a span of a tile, and see that memory stays busy with the next tile meanwhile.
 
     If that is a run, its means are fetched evenly here, and its variances during the sum, from the address returned.
     """
+    mean, variance = table
     if starts[STARTS - 1] - starts[LANES] == (LANES - 1) * mean.shape[1]:
         at = starts[LANES] + first * LANES
         means, variances = location(mean, at), location(variance, at)
     else:
         means = variances = location(rows[0], 0)  # in the cache already
-        for i in range(LANES, STARTS):
-            for j in range(first, first + width, LINE // 4):
-                prefetch(location(mean, starts[i] + j))
-                prefetch(location(variance, starts[i] + j))
+        if starts[STARTS - 1] != starts[LANES]:  # else no tile follows
+            for i in range(LANES, STARTS):
+                fetch_row(table, starts[i] + first, width)
     _stage(mean, starts, first, width, rows[0], means)
     _stage(variance, starts, first, width, rows[1], means + 2 * LANES * width)
     if form == DISTANCE:
@@ -110,17 +118,15 @@ def _span(form: int, rows: Any, query: Any, start: int, width: int, group: int, 
 
 
 @subroutine
-def score_tile(
-    queries: Queries, low: int, high: int, mean: Floats, variance: Floats, starts: Ints, out: Floats
-) -> None:
-    """out[(q − low)·LANES + i] = the score of query q with the row at flat index `starts[i]`."""
+def score_tile(queries: Queries, which: Ints, table: tuple[Floats, Floats], starts: Ints, out: Floats) -> None:
+    """out[n·LANES + i] = the score of query `which[n]` with the row at flat index `starts[i]`."""
     rows = stack(np.float32, STAGED), stack(np.float32, STAGED)
-    operands, d = (queries.mean, queries.a, queries.w), mean.shape[1]
+    operands, d = (queries.mean, queries.a, queries.w), table[0].shape[1]
     for first in range(0, d, SPAN):
         width = min(SPAN, d - first)
-        ahead = _stage_rows(queries.form, mean, variance, starts, first, width, rows)
-        for q in range(low, high):
-            at = (q - low) * LANES
+        ahead = _stage_rows(queries.form, table, starts, first, width, rows)
+        for n in range(len(which)):
+            q, at = max(0, which[n]), n * LANES  # the compiler drops the tests for a negative index
             total = _span(queries.form, rows, operands, max(0, q * d + first), width, queries.group[q], ahead)
             ahead = location(rows[0], 0)
             if first:
@@ -129,17 +135,17 @@ def score_tile(
 
 
 @subroutine
-def score_lanes(queries: Queries, owners: Ints, mean: Floats, variance: Floats, starts: Ints, out: Floats) -> None:
+def score_lanes(queries: Queries, owners: Ints, table: tuple[Floats, Floats], starts: Ints, out: Floats) -> None:
     """out[i] = the score of query `owners[i]` with the row at `starts[i]`. The queries share a group size."""
     rows = stack(np.float32, STAGED), stack(np.float32, STAGED)
     staged = stack(np.float32, STAGED), stack(np.float32, STAGED), stack(np.float32, STAGED)
-    query_starts, d = stack(np.int64, LANES), mean.shape[1]
+    query_starts, d = stack(np.int64, LANES), table[0].shape[1]
     for i in range(LANES):
         query_starts[i], out[i] = owners[i] * d, queries.offset[owners[i]]
     total = floats(0)
     for first in range(0, d, SPAN):
         width = min(SPAN, d - first)
-        ahead = _stage_rows(queries.form, mean, variance, starts, first, width, rows)
+        ahead = _stage_rows(queries.form, table, starts, first, width, rows)
         for part, values in enumerate((queries.mean, queries.a, queries.w)):
             _stage(values, query_starts, first, width, staged[part], location(rows[0], 0))
         total = total + _span(queries.form, rows, staged, np.int64(-1), width, queries.group[owners[0]], ahead)  # type: ignore[arg-type]

@@ -141,6 +141,12 @@ def count_bits(_: Any, mask: Any) -> Any:
 
 
 @intrinsic
+def lowest_bit(_: Any, mask: Any) -> Any:
+    """The place of the lowest bit of a mask that has one."""
+    return types.int64(types.int64), lambda _, builder, __, values: builder.cttz(values[0], cgutils.true_bit)
+
+
+@intrinsic
 def load(_: Any, array: Any, index: Any) -> Any:
     """The LANES floats that start at a flat index."""
 

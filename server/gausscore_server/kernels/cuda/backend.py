@@ -59,7 +59,7 @@ class CudaTable:
         return table
 
     def sieve(self, features: int) -> CudaSieve:
-        return CudaSieve(self._device, self._cells, features)
+        return CudaSieve(self, self._device, self._cells, features)
 
     def gather(self, ids: Ints) -> tuple[Floats, Floats]:
         with self._device.scanning():

@@ -1,6 +1,6 @@
 """The GPU's `Sieve`. Queries go up once for all the slices of their scan, and only answers come down."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,19 +12,25 @@ from gausscore_server.kernels.cuda import scans, sifts
 from gausscore_server.kernels.cuda.device import Device, upload
 from gausscore_server.kernels.cuda.jit import ALIGNMENT
 from gausscore_server.kernels.cuda.launches import as_quads
-from gausscore_server.kernels.interface import Floats, Ints, Lists, Probes, Queries, Sifted
+from gausscore_server.kernels.interface import Floats, Ints, Lists, Probes, Queries, Table
 
 # A query gives up if it leaves more than _GRACE rows and one in _SHARE. A scattered pair is bound by memory,
 # and costs about a dozen of a scan's.
 _GRACE, _SHARE = 16, 24
+_SEED_ROWS = 400  # for each of k answers: the rows scanned directly to find a first threshold
 _ALIGNMENT, _DEPTH, _WORD = ALIGNMENT.value, sifts.DEPTH.value, sifts.WORD.value
+
+
+class Sifted(NamedTuple):
+    answers: Ints  # as the table's method gives them, but for the queries that gave up
+    gave_up: Ints  # the queries that left too many rows in doubt: their counts mean nothing, and their keys are NONE
 
 
 class CudaSieve:
     """Codes row by row, each padded to the widest load."""
 
-    def __init__(self, device: Device, cells: torch.Tensor, features: int) -> None:
-        self.device, self.cells = device, cells
+    def __init__(self, table: Table, device: Device, cells: torch.Tensor, features: int) -> None:
+        self.table, self.device, self.cells = table, device, cells
         count, length = cells.shape[1], features + -features % _ALIGNMENT
         count += device.fit(sifts.MANY, 1, count + _WORD).rows  # for the last tile to read
         if 2 * count * length > device.memory()[1]:
@@ -47,7 +53,7 @@ class CudaSieve:
 class CudaSifter:
     def __init__(self, sieve: CudaSieve, queries: Queries, probes: Probes) -> None:
         self._device, self._form, self._count = sieve.device, queries.form, len(queries.offset)
-        halves = _halves(probes.weights)
+        self._table, self._queries, halves = sieve.table, queries, _halves(probes.weights)
         with self._device.scanning():
             weights, terms, operands, offsets, groups = upload(
                 self._device, halves, probes.terms, as_quads(queries), queries.offset, queries.group
@@ -56,14 +62,36 @@ class CudaSifter:
         self._coarse = (sieve.codes, sieve.terms, pitch, weights, terms, self._count, halves.shape[2] // _DEPTH)
         self._exact = (sieve.cells, height, quads, operands, offsets, float(queries.factor), groups, self._count)
 
-    def count(self, rows: range, thresholds: Floats) -> Sifted:
+    def count(self, rows: range, thresholds: Floats) -> Ints:
+        counts, rest = self.sift_counts(rows, thresholds)
+        if len(rest):
+            counts[rest] = self._table.count(self._queries.take(rest), rows, thresholds[rest])
+        return counts
+
+    def best(self, rows: range, k: int, floors: Ints, excluded: Lists) -> Ints:
+        found = []
+        if floors.min() == keys.NONE:
+            found.append(self._table.best(self._queries, rows[: _SEED_ROWS * k], k, floors, excluded))
+            if not (rows := rows[_SEED_ROWS * k :]):
+                return found[0]
+            floors = np.maximum(floors, np.sort(found[0])[:, -k]) if found[0].shape[1] >= k else floors
+        sifted, rest = self.sift_best(rows, k, floors, excluded)
+        found.append(sifted)
+        if len(rest):
+            direct = self._table.best(self._queries.take(rest), rows, k, floors[rest], excluded.select(rest))
+            found.append(np.full((len(floors), direct.shape[1]), keys.NONE))
+            found[-1][rest] = direct
+        return np.concatenate(found, axis=1)
+
+    def sift_counts(self, rows: range, thresholds: Floats) -> Sifted:
         with self._device.scanning():
             bars, tally = self._send(thresholds, thresholds)
             self._launch(rows, bars, tally, scans.COUNTS.value, tally, tally, tally)
             tallies = tally.cpu().numpy().reshape(self._count, -1)
         return Sifted(tallies[:, :2].copy(), np.flatnonzero(tallies[:, sifts.DOUBTFUL.value] > _most(rows)))
 
-    def best(self, rows: range, k: int, floors: Ints, excluded: Lists) -> Sifted:
+    def sift_best(self, rows: range, k: int, floors: Ints, excluded: Lists) -> Sifted:
+        """An empty floor unpacks to NaN, which settles no row."""
         limits = np.stack([floors, excluded.offsets[:-1], excluded.offsets[1:]], axis=1)
         with self._device.scanning():
             bars, tally, *filters = self._send(keys.unpack(floors)[0], np.inf, limits, excluded.ids)
