@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from gausscore_server import embedded
+from gausscore_server.engine import scheduler
 from gausscore_server.kernels.cpu.backend import CpuTable
 from tests.servers import Server
 
@@ -52,6 +53,7 @@ def gate(monkeypatch):
         return gather(table, ids)
 
     monkeypatch.setattr(CpuTable, "gather", gated)
+    monkeypatch.setattr(scheduler, "_BRIEF_SLICES", 0)  # every call goes to that thread
     yield gate
     gate.open.set()
 

@@ -1,6 +1,8 @@
 import asyncio
 import contextlib
 import resource
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +12,7 @@ import pytest
 from gausscore import AsyncClient, DeadlineExceeded, Gaussian, InvalidArgument, ResourceExhausted
 from gausscore_server import embedded
 from gausscore_server.kernels.cpu import cores
+from gausscore_server.kernels.cpu.backend import CpuTable
 from tests import oracle
 from tests.callers import eventually
 from tests.graphs import Graph
@@ -88,6 +91,50 @@ def test_each_caller_in_a_batch_gets_what_it_would_get_alone(inside, gate, with_
     assert list(map(_plain, asyncio.run(together()))) == alone
     assert sum(isinstance(each, tuple) for each in alone) == 18 * with_bad
     assert with_bad or len(gate.passed) < 20  # two lookups a batch
+
+
+@pytest.fixture
+def lookups(monkeypatch):
+    """For each lookup of entities, a slow one: whether the compute thread made it, and for how many queries."""
+    made, gather = [], CpuTable.gather
+
+    def noted(table, ids):
+        if table.shape[0] == 50:
+            made.append((threading.current_thread().name == "gausscore-compute", len(ids)))
+            time.sleep(0.005)
+        return gather(table, ids)
+
+    monkeypatch.setattr(CpuTable, "gather", noted)
+    return made
+
+
+def test_a_lone_callers_brief_calls_mostly_skip_the_compute_thread_and_its_long_ones_never(inside, lookups):
+    model = GRAPH.put(inside)
+    lookups.clear()
+    for head in range(40):
+        GRAPH.check(model.score(head, 0, 2), head, 0, 2)
+    with pytest.raises(InvalidArgument, match="no finite kl score"):
+        model.score(WILD, 0, 2)
+    assert 2 <= sum(on_thread for on_thread, _ in lookups) < 20
+    lookups.clear()
+    for _ in range(3):
+        model.evaluate([[0, 0, 1]])
+    assert all(on_thread for on_thread, _ in lookups)
+
+
+def test_a_crowd_that_follows_a_lone_caller_is_batched(inside, lookups):
+    model = GRAPH.put(inside)
+
+    async def crowd():
+        async with AsyncClient(inside.target) as other:
+            await asyncio.gather(*(other.model("graph").score(head % 50, 0, 2) for head in range(100)))
+
+    for head in range(4):
+        model.score(head, 0, 2)
+    lookups.clear()
+    asyncio.run(crowd())
+    assert sum(size for _, size in lookups) == 100
+    assert max(size for _, size in lookups) > 1
 
 
 def test_cancelled_and_expired_calls_are_never_computed(inside, gate):

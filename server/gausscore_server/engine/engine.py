@@ -35,7 +35,8 @@ class Engine:
         """This process's own back end, for a caller's tensors, which are not worth sending to other ranks."""
         self.registry = Registry()
         self.store = Store(self.registry, Room(backend, limits), Folder(folder) if folder else None, telemetry)
-        self.admission = Admission(limits, Scheduler(), 1 if self.device is backend else STRETCH)
+        is_local = self.device is backend
+        self.admission = Admission(limits, Scheduler(is_local), 1 if is_local else STRETCH)
         self._folder = folder
         watch_queue(telemetry, self.admission)
         watch_models(telemetry, self.registry)

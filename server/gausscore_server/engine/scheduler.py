@@ -2,6 +2,7 @@
 
 Batches form while the device is busy, so a lone call waits for nothing. Each round gives one slice
 to every online batch and one to one long job: online calls wait a slice at most, and long jobs still finish.
+A brief call that finds the thread idle runs on the event loop, as waking the thread would cost as much again.
 """
 
 import asyncio
@@ -21,10 +22,9 @@ SLICE_SECONDS = 0.002
 _BATCH_CALLS = 256
 _BATCH_SLICES = 1.0
 _BATCH_SHARERS = 32  # however large a table is, this many like calls may share one pass over it
-_CROWD, _FULL = (
-    3,
-    12,
-)  # calls in a batch: from which more are waited for, and up to which
+_CROWD, _FULL = 3, 12  # calls in a batch: from which more are waited for, and up to which
+_BRIEF_SLICES = 0.2
+_LOOKOUT = 16  # of this many lone calls, the first goes to the thread, so that the event loop can see others come
 _GIVE_WAY_SECONDS = 0.1  # after an online call, for which long work expects another
 _BREATH_SECONDS = 0.0002
 _STUCK_SECONDS = 120
@@ -50,15 +50,34 @@ class _Batch:
         self.started = 0.0
         self.seconds = 0.0
 
+    def advance(self) -> list[Any] | Exception | None:
+        """Run one slice. Returns the work's results or its error, or None if there is more to do."""
+        start = time.perf_counter()
+        self.started = self.started or start
+        try:
+            return next(self.steps)
+        except StopIteration as stop:
+            results: list[Any] = stop.value
+            return results
+        except MemoryError:
+            return ResourceExhausted("the device ran out of memory for this call")
+        except Exception as error:
+            return error
+        finally:
+            self.seconds += time.perf_counter() - start
+
 
 class Scheduler:
-    def __init__(self) -> None:
+    def __init__(self, is_local: bool) -> None:
+        """The event loop computes only on a device that `is_local`, and never waits for another process."""
+        self._is_local = is_local
         self._loop = asyncio.get_running_loop()
         self._wake = threading.Condition(threading.Lock())
         self._waiting: dict[Hashable, deque[Job]] = {}
         self._online: dict[Hashable, _Batch] = {}
         self._long: deque[_Batch] = deque()
-        self._stopping = False
+        self._stopping = self._is_idle = False
+        self._lone = 0  # calls in a row that found the thread idle
         self._busy_since: float | None = None
         self._patience = self._last_online = 0.0
         self._thread = threading.Thread(target=self._work, name="gausscore-compute", daemon=True)
@@ -71,11 +90,16 @@ class Scheduler:
 
     def submit(self, job: Job) -> None:
         """Queue a job. Cancelling its future drops it, between slices if it has begun."""
+        self._lone = self._lone + 1 if self._is_idle else 0
+        is_brief = self._is_local and job.key is not None and job.slices < _BRIEF_SLICES
+        if is_brief and self._is_idle and self._lone % _LOOKOUT != 1:
+            return _run_here(job)
         with self._wake:
             if job.key is None:
                 self._long.append(_Batch([job]))
             else:
                 self._waiting.setdefault(job.key, deque()).append(job)
+            self._is_idle = False
             self._wake.notify()
 
     def stop(self) -> None:
@@ -106,7 +130,8 @@ class Scheduler:
         if not (self._online or self._long):
             self._gather_crowd()
         with self._wake:
-            self._wake.wait_for(lambda: self._waiting or self._online or self._long or self._stopping)
+            self._is_idle = not (self._waiting or self._online or self._long)
+            self._wake.wait_for(lambda: not self._is_idle or self._stopping)
             for key in self._waiting.keys() - self._online.keys():
                 self._form_batch(key)
         for key, batch in list(self._online.items()):
@@ -141,10 +166,8 @@ class Scheduler:
         """Run one slice, and say whether the batch is over."""
         if all(job.future.cancelled() for job in batch.jobs):
             return True
-        start = self._busy_since = time.perf_counter()
-        batch.started = batch.started or start
-        results = _advance(batch.steps)
-        batch.seconds += time.perf_counter() - start
+        self._busy_since = time.perf_counter()
+        results = batch.advance()
         self._busy_since = None
         if results is None:
             return False
@@ -160,17 +183,12 @@ class Scheduler:
         return True
 
 
-def _advance(steps: Steps[list[Any]]) -> list[Any] | Exception | None:
-    """Run one slice. Returns the work's results or its error, or None if there is more to do."""
-    try:
-        return next(steps)
-    except StopIteration as stop:
-        results: list[Any] = stop.value
-        return results
-    except MemoryError:
-        return ResourceExhausted("the device ran out of memory for this call")
-    except Exception as error:
-        return error
+def _run_here(job: Job) -> None:
+    batch = _Batch([job])
+    while (results := batch.advance()) is None:
+        pass
+    _deliver(batch, [results] if isinstance(results, Exception) else results)
+    del results  # as in `Scheduler._step`
 
 
 def _deliver(batch: _Batch, results: list[Any]) -> None:

@@ -51,7 +51,7 @@ async def top_k(ticket: Ticket, search: Search, label_bytes: int) -> Found:
     is_brief = count == 1 or (count <= _ONLINE_QUERIES and slices <= _ONLINE_SLICES)
     if is_brief and max(listed, answers) <= _SMALL:
         key = (_search_batch, question.kind, candidates is None, search.exclude_known, (search.k // 64).bit_length())
-        found = await ticket.batch(_search_batch, search, key, slices)
+        found = await ticket.batch(_search_batch, search, key, slices + (listed + 16 * answers) / _SMALL)
     else:
         found = await asyncio.to_thread(_unpack, await ticket.run(_search(search)), question.stride)
     ticket.meters.pairs.inc(pairs)
