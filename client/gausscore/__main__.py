@@ -5,6 +5,9 @@ import sys
 
 def main() -> None:
     try:
+        from gausscore_server.cli import collector
+
+        collector.relax()
         from gausscore_server.cli.app import run
 
         run()  # each command imports what it needs

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import time
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any
@@ -12,6 +11,7 @@ import typer
 
 from gausscore import AsyncClient, AsyncModel, ModelInfo
 from gausscore.errors import Error, InvalidArgument
+from gausscore_server.cli import collector
 from gausscore_server.cli.connection import Device, ModelArgument, Remote, reach
 from gausscore_server.cli.load import MAX_IN_FLIGHT, PERCENTILES, Caller, Load, closed_loop, fixed_rate
 from gausscore_server.cli.terminal import AsJson, counted, note, print_json, print_table, progress, say
@@ -57,7 +57,7 @@ def bench(
     if np.isnan([workload.rate or 0, workload.seconds, workload.warmup, workload.timeout]).any():
         raise InvalidArgument("--rate, --seconds, --warmup and --timeout must be numbers, not nan")
     with reach(model, remote, device) as (arguments, name), progress(workload.describe()):
-        gc.freeze()  # a full collection over all that is imported would show as the server's latency
+        collector.settle()  # a long pause would show as the server's latency
         info, load, busy = uvloop.run(measure(arguments, name, workload))
     if not remote.server:
         note("the server shared this process with the load; for a deployment's figures, use --server")

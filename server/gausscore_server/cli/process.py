@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import logging
 import os
 import signal
@@ -18,7 +17,7 @@ import threadpoolctl
 import uvloop
 from prometheus_client import start_http_server
 
-from gausscore_server.cli import logs, ranks
+from gausscore_server.cli import collector, logs, ranks
 from gausscore_server.engine.telemetry import Telemetry
 from gausscore_server.kernels.cpu import cores
 from gausscore_server.rpc import tracing
@@ -62,7 +61,7 @@ async def _serve(config: Config, telemetry: Telemetry, metrics_port: int, flush:
         slow.cancel()
         for number in _SIGNALS:
             loop.add_signal_handler(number, stop.set)
-        gc.freeze()  # a full collection over all that is imported would stall calls for a tenth of a second
+        collector.settle()
         if config.access.sends_tokens_in_the_clear(config.host):
             log.warning("tokens reach this server unencrypted; set --tls-certificate, unless a proxy ends TLS")
         log.info("ready", extra={"address": target, **facts})

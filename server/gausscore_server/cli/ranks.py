@@ -15,6 +15,7 @@ import joblib
 from prometheus_client import CollectorRegistry
 
 from gausscore.errors import InvalidArgument
+from gausscore_server.cli import collector
 from gausscore_server.engine.warming import check_kernels
 from gausscore_server.kernels.devices import has_gpu, open_backend
 from gausscore_server.kernels.interface import Backend
@@ -74,6 +75,7 @@ def follow(place: Place, timeout_seconds: float, device: str, drain_seconds: flo
     crew = ThreadPoolExecutor(1).submit(_join, place, device, timeout_seconds).result()
     for number in signals:
         signal.signal(number, drain)
+    collector.settle()
     crew.follow()
     while not crew.lost.wait(_SIGNAL_SECONDS):  # a signal that another thread took is handled when this one wakes
         pass
