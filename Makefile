@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Modules are compiled when they are first imported, which saves the set-up a minute if the result may be kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint proto benchmarks
 
@@ -7,6 +9,7 @@ demo: .venv/.dev
 	$(BIN)/gausscore demo
 
 test: .venv/.dev
+	$(BIN)/python -c 'import gausscore_server.kernels.cpu.backend, gausscore_server.rpc.server'  # compile once, not in each worker
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/.dev
@@ -27,5 +30,5 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable '.[$*]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[$*]'
 	touch $@
