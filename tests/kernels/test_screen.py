@@ -274,7 +274,7 @@ def test_the_gpus_own_tiles_give_the_same_counts_over_several_steps_of_features(
 
 
 def sifter(backend, case):
-    return build_screen(backend.wrap(*case.rows), case.typical)._sifter(case.queries)
+    return build_screen(backend.wrap(*case.rows), case.typical)._load(case.queries).sifter
 
 
 @pytest.fixture

@@ -119,9 +119,9 @@ def test_a_server_gives_the_same_ranks_and_lists_on_wn18rr_before_and_after(wn18
     parts = {plural: Gaussian(tables[f"{noun}_mean"], tables[f"{noun}_variance"]) for noun, plural in NOUNS}
     labels = {f"{noun}_labels": (wn18rr / f"{plural}.txt").read_text().split() for noun, plural in NOUNS}
     triples = np.array([line.split() for line in (wn18rr / "test.txt").read_text().splitlines()[:200]])
-    sifter = Screen._sifter
-    monkeypatch.setattr(Screen, "_sifter", lambda *arguments: screens.append(1) or sifter(*arguments))
-    monkeypatch.setattr(screened.Race, "run", lambda self, kind, work, ways: ways[0]())
+    load = Screen.load
+    monkeypatch.setattr(Screen, "load", lambda *arguments: screens.append(1) or load(*arguments))
+    monkeypatch.setattr(screened.Race, "choose", lambda _: 0)
 
     def answers(model):
         report = model.evaluate(triples)

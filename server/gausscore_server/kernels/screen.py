@@ -4,7 +4,9 @@ A compact copy of the rows gives each score an interval (see `codes`). Only the 
 a query's threshold are scored. A query that leaves too many of those scans directly.
 """
 
+import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,29 +18,41 @@ _MOVED_AT_ONCE = 1 << 18  # values; on a GPU, each move waits for the scans ahea
 _ENCODED_AT_ONCE = 1 << 15  # values; their features stay in the cache
 
 
+class _Loaded(NamedTuple):
+    queries: Queries
+    sifter: Sifter
+    seconds: float
+
+
 class Screen:
     """A table's compact copy, and scans through it."""
 
     def __init__(self, codebook: Codebook, sieve: Sieve, rows: int) -> None:
         self._codebook, self._sieve = codebook, sieve
-        self._loaded: list[tuple[Queries, Sifter]] = []
+        self._loaded: list[_Loaded] = []
         self.nbytes = rows * (codebook.length + 4 * ROW_TERMS)
 
     def count(self, queries: Queries, rows: range, thresholds: Floats) -> Ints:
         """As `Table.count`."""
-        return self._sifter(queries).count(rows, thresholds)
+        return self._load(queries).sifter.count(rows, thresholds)
 
     def best(self, queries: Queries, rows: range, k: int, floors: Ints, excluded: Lists) -> Ints:
         """As `Table.best`."""
-        return self._sifter(queries).best(rows, k, floors, excluded)
+        return self._load(queries).sifter.best(rows, k, floors, excluded)
 
-    def _sifter(self, queries: Queries) -> Sifter:
+    def load(self, queries: Queries) -> float:
+        """Make queries ready for all the slices of their scan. Returns the seconds that this took, now or before."""
+        return self._load(queries).seconds
+
+    def _load(self, queries: Queries) -> _Loaded:
         """The same queries come back for each slice of their scan, in turn with those of a few other scans."""
-        sifter = next((sifter for known, sifter in self._loaded if known is queries), None)
-        if sifter is None:
-            sifter = self._sieve.load(queries, self._codebook.probe(queries))
-            self._loaded = [(queries, sifter), *self._loaded[:3]]
-        return sifter
+        for loaded in self._loaded:
+            if loaded.queries is queries:
+                return loaded
+        start = time.perf_counter()
+        sifter = self._sieve.load(queries, self._codebook.probe(queries))
+        self._loaded = [_Loaded(queries, sifter, time.perf_counter() - start), *self._loaded[:3]]
+        return self._loaded[0]
 
 
 def build_screen(table: DeviceTable, typical: Queries, wanted: Callable[[], object] = lambda: True) -> Screen | None:

@@ -2,8 +2,10 @@
 
 import logging
 import threading
+import time
 import weakref
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from gausscore_server.kernels import keys
@@ -39,11 +41,11 @@ class ScreenedTable:
         self.score_pairs, self.score_all = table.score_pairs, table.score_all
         self.screen: Screen | None = None
         self._demand = 0.0
-        self._race = Race()
+        self._races: dict[Hashable, Race] = defaultdict(Race)
 
     @property
     def slice_terms(self) -> int:
-        return self.direct.slice_terms * (2 if self.screen and self._race.leader == 0 else 1)
+        return self.direct.slice_terms * (2 if self.screen else 1)
 
     @property
     def screen_bytes(self) -> int:
@@ -65,8 +67,13 @@ class ScreenedTable:
             large = self.shape[0] * (3 * self.shape[1] + 4 * ROW_TERMS) > _LARGE_BYTES
             self._want(pairs / self.shape[0] / (_LARGE_RANKINGS_FIRST if large and use == "count" else _QUERIES_FIRST))
             return through(self.direct)
-        kind = (use, count.bit_length(), pairs.bit_length() // 3, pace.giving_way)
-        return self._race.run(kind, pairs, (lambda: through(screen), lambda: through(self.direct)))
+        race = self._races[use, count.bit_length(), pairs.bit_length() // 3, pace.giving_way]
+        is_direct = race.choose()
+        loading = 0.0 if is_direct else screen.load(queries) * len(rows) / self.shape[0]  # this slice's share
+        start = time.perf_counter()
+        answers = through(self.direct if is_direct else screen)
+        race.record(is_direct, (time.perf_counter() - start + loading) / pairs)
+        return answers
 
     def _want(self, demand: float) -> None:
         if self._demand < 1 <= self._demand + demand:
