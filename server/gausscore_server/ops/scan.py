@@ -66,14 +66,15 @@ def count_lists(table: Table, queries: Queries, candidates: Lists, thresholds: F
 
 def best(table: Table, queries: Queries, rows: Rows, k: int, excluded: Lists) -> Steps[Lists]:
     """The keys of each query's k best among distinct `rows`, but for its sorted `excluded` list; best first."""
-    top = np.empty((len(queries.offset), 0), np.int64)  # ascending
+    top = np.empty((len(queries.offset), 0), np.int64)
     floors = np.full(len(top), keys.NONE)
     for run in _runs(table, queries, rows):
         yield from pause(run)
-        found = table.best(queries, rows[run], k, floors, excluded)
-        top = np.sort(np.concatenate([top, found], axis=1))[:, -k:]
-        if top.shape[1] == k:
-            floors = top[:, 0].copy()
+        top = np.concatenate([top, table.best(queries, rows[run], k, floors, excluded)], axis=1)
+        if top.shape[1] >= k:
+            top.partition(-k)
+            top, floors = top[:, -k:], top[:, -k].copy()
+    top.sort()
     real = top[:, ::-1] != keys.NONE
     return lists.from_lengths(real.sum(1), top[:, ::-1][real])
 

@@ -22,7 +22,8 @@ _pack = inline(keys.pack)
 class Reduction(NamedTuple):
     """SCORES fills `scores`. COUNTS adds to `tally[q]` the scores above and at `thresholds[q]`.
 
-    BEST keeps `tally[q]` a min-heap of the best keys outside the query's excluded list.
+    BEST keeps in `tally[q]` a min-heap of the best keys outside the query's excluded list, and then how many
+    of its places are free. Those come first, and hold the query's floor.
     """
 
     kind: int
@@ -46,9 +47,11 @@ def count(walk: Walk, thresholds: Floats) -> Ints:
 
 def best(walk: Walk, k: int, floors: Ints, excluded: Lists) -> Ints:
     """As `Table.best`."""
-    reduction, floors = Reduction(BEST, excluded_offsets=excluded.offsets, excluded=excluded.ids), floors[:, None]
-    found = np.concatenate(walk(reduction, floors.repeat(max(1, k), 1)), axis=1)
-    found[found == floors] = keys.NONE
+    start = floors[:, None].repeat(max(1, k) + 1, 1)
+    start[:, -1] = max(1, k)
+    tallies = walk(Reduction(BEST, excluded_offsets=excluded.offsets, excluded=excluded.ids), start)
+    found = np.concatenate(tallies[:, :, tallies[:, :, -1].min(initial=k) : -1], axis=1)
+    found[found == floors[:, None]] = keys.NONE
     return found
 
 
@@ -97,12 +100,16 @@ def score_of(key: int) -> np.float32:
 
 
 @subroutine
-def _offer(heap: Ints, score: np.float32, row: int, excluded: Ints) -> None:
-    """Put a row in place of a min-heap's lowest key, if it is better and not excluded."""
-    key = _pack(np.int64(np.float32(score).view(np.int32)), row)  # type: ignore[arg-type]
+def _offer(tally: Ints, score: np.float32, row: int, excluded: Ints) -> None:
+    """Put a row in a heap, if it beats the lowest key and is not excluded.
+
+    It takes the last free place, which builds the heap from its leaves at a few steps a key; or else the lowest's.
+    """
+    key, heap = _pack(np.int64(np.float32(score).view(np.int32)), row), tally[:-1]  # type: ignore[arg-type]
     if key <= heap[0] or is_member(excluded, row):
         return
-    at, child = 0, 1
+    at = tally[-1] = max(0, tally[-1] - 1)
+    child = 2 * at + 1
     while child < len(heap):
         child += child + 1 < len(heap) and heap[child + 1] < heap[child]
         if heap[child] >= key:
