@@ -39,11 +39,12 @@ def _hold(name):
 
 if __name__ == "__main__":
     from gausscore.__main__ import main
-    from gausscore_server.engine import scheduler, store
+    from gausscore_server.engine import store
     from gausscore_server.kernels.cpu.backend import CpuBackend, CpuTable
     from gausscore_server.models.tensor_file import TensorWriter
+    from gausscore_server.ops import scan
 
-    scheduler._BRIEF_SLICES = 0  # every scan is the compute thread's
+    scan._BRIEF_TERMS = -1  # every scan is the compute thread's
     _before(CpuBackend, "check", _fail_the_device)
     _before(CpuTable, "best", _disturb_a_scan)
     _before(CpuTable, "count", _disturb_a_scan)

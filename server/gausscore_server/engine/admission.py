@@ -79,13 +79,13 @@ class Ticket:
     async def run(self, steps: Steps[T], *, online: bool = False) -> T:
         """Run work by itself: as a long job or, if it takes about a slice, among the online calls."""
         if online:
-            return await self.batch(_alone, steps, key=object(), slices=1)
+            return await self.batch(_alone, steps, key=object(), slices=1, is_brief=False)
         self.reserve_long_job()
-        result: T = await self._submit(_alone, steps, None, 0)
+        result: T = await self._submit(_alone, steps, None, 0, False)
         return result
 
     async def batch(
-        self, compute: Callable[[list[Item]], Steps[list[T]]], item: Item, key: Hashable, slices: float
+        self, compute: Callable[[list[Item]], Steps[list[T]]], item: Item, key: Hashable, slices: float, is_brief: bool
     ) -> T:
         """Run an online call, together with those of the same `key` that wait with it."""
         admission, seconds = self._admission, slices * self._admission.slice_seconds
@@ -94,15 +94,17 @@ class Ticket:
         admission.online_jobs += 1
         admission.online_seconds += seconds
         try:
-            result: T = await self._submit(compute, item, key, slices)
+            result: T = await self._submit(compute, item, key, slices, is_brief)
             return result
         finally:
             admission.online_jobs -= 1
             admission.online_seconds -= seconds
 
-    def _submit(self, compute: Any, item: Any, key: Hashable | None, slices: float) -> asyncio.Future[Any]:
+    def _submit(
+        self, compute: Any, item: Any, key: Hashable | None, slices: float, is_brief: bool
+    ) -> asyncio.Future[Any]:
         future = asyncio.get_running_loop().create_future()
-        self._admission.scheduler.submit(Job(compute, item, key, slices, self.meters, future))
+        self._admission.scheduler.submit(Job(compute, item, key, slices, is_brief, self.meters, future))
         return future
 
 

@@ -36,7 +36,8 @@ class Engine:
         self.registry = Registry()
         self.store = Store(self.registry, Room(backend, limits), Folder(folder) if folder else None, telemetry)
         is_local = self.device is backend
-        self.admission = Admission(limits, Scheduler(is_local), 1 if is_local else STRETCH)
+        scheduler = Scheduler(is_cpu=is_local and backend.name == "cpu")
+        self.admission = Admission(limits, scheduler, 1 if is_local else STRETCH)
         self._folder = folder
         watch_queue(telemetry, self.admission)
         watch_models(telemetry, self.registry)

@@ -23,8 +23,8 @@ _BATCH_CALLS = 256
 _BATCH_SLICES = 1.0
 _BATCH_SHARERS = 32  # however large a table is, this many like calls may share one pass over it
 _CROWD, _FULL = 3, 12  # calls in a batch: from which more are waited for, and up to which
-_BRIEF_SLICES = 0.2
-_LOOKOUT = 16  # of this many lone calls, the first goes to the thread, so that the event loop can see others come
+# While the event loop computes, it cannot see a crowd arrive. So of this many lone calls, the first goes to the thread.
+_LOOKOUT = 16
 _GIVE_WAY_SECONDS = 0.1  # after an online call, for which long work expects another
 _BREATH_SECONDS = 0.0002
 _STUCK_SECONDS = 120
@@ -38,6 +38,7 @@ class Job:
     item: Any
     key: Hashable | None  # None for a long job, which runs alone
     slices: float
+    is_brief: bool
     meters: MethodMeters
     future: asyncio.Future[Any]
     queued: float = field(default_factory=time.perf_counter)
@@ -68,9 +69,9 @@ class _Batch:
 
 
 class Scheduler:
-    def __init__(self, is_local: bool) -> None:
-        """The event loop computes only on a device that `is_local`, and never waits for another process."""
-        self._is_local = is_local
+    def __init__(self, is_cpu: bool) -> None:
+        """The event loop computes only if the device `is_cpu`: a GPU or another rank might hang it."""
+        self._is_cpu = is_cpu
         self._loop = asyncio.get_running_loop()
         self._wake = threading.Condition(threading.Lock())
         self._waiting: dict[Hashable, deque[Job]] = {}
@@ -89,10 +90,9 @@ class Scheduler:
         return self._thread.is_alive() and (since is None or time.perf_counter() - since < _STUCK_SECONDS)
 
     def submit(self, job: Job) -> None:
-        """Queue a job. Cancelling its future drops it, between slices if it has begun."""
+        """Queue a job, or run a brief one now. Cancelling its future drops it, between slices if it has begun."""
         self._lone = self._lone + 1 if self._is_idle else 0
-        is_brief = self._is_local and job.key is not None and job.slices < _BRIEF_SLICES
-        if is_brief and self._is_idle and self._lone % _LOOKOUT != 1:
+        if job.is_brief and self._is_cpu and self._is_idle and self._lone % _LOOKOUT != 1:
             return _run_here(job)
         with self._wake:
             if job.key is None:

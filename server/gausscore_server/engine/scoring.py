@@ -1,6 +1,7 @@
 """Scores of given answers to a model's queries: small calls batch across callers, large ones run in slices."""
 
 import math
+from collections.abc import Awaitable
 from typing import NamedTuple
 
 import numpy as np
@@ -36,7 +37,7 @@ async def score(ticket: Ticket, question: Question, ids: Ints, shape: tuple[int,
         owners, answers = np.empty((2, *full), np.int64)[:, None]
         owners[...], answers[...] = np.arange(len(question)).reshape(shape), ids
         pairs = _Pairs(question, owners.ravel(), answers.ravel())
-        scores = (await ticket.batch(_score_batch, pairs, (_score_batch, question.kind), slices)).reshape(full)
+        scores = (await _score_online(ticket, pairs, slices)).reshape(full)
     ticket.meters.pairs.inc(size)
     return scores
 
@@ -51,9 +52,15 @@ async def score_candidates(ticket: Ticket, question: Question, candidates: Lists
         scores = await ticket.run(score_lists(question, candidates))
     else:
         pairs = _Pairs(question, candidates.owners(), candidates.ids)
-        scores = await ticket.batch(_score_batch, pairs, (_score_batch, question.kind), slices)
+        scores = await _score_online(ticket, pairs, slices)
     ticket.meters.pairs.inc(len(scores))
     return scores, candidates.lengths()
+
+
+def _score_online(ticket: Ticket, pairs: _Pairs, slices: float) -> Awaitable[Floats]:
+    question = pairs.question
+    is_brief = scan.is_brief(question.table, len(question), pairs=len(pairs.ids))
+    return ticket.batch(_score_batch, pairs, (_score_batch, question.kind), slices, is_brief)
 
 
 def score_lists(question: Question, candidates: Lists) -> Steps[Floats]:

@@ -20,6 +20,7 @@ _SMALL = 1 << 16  # ids in the lists of an online call, or in the results of a s
 _FEW = 256
 _EXCLUDED_AT_ONCE = 1 << 19
 _ANSWER_BYTES = 20  # a key, an id and a score
+_ANSWER_PAIRS = 4  # selecting an answer costs as much as scoring this many pairs
 
 Found = tuple[Floats, Ints, Ints]
 """The answers' scores and ids, best first, one query's after another; and how many each query has."""
@@ -39,7 +40,7 @@ class Search:
 async def top_k(ticket: Ticket, search: Search, label_bytes: int) -> Found:
     question, candidates, count = search.question, search.candidates, len(search.question)
     if isinstance(candidates, Lists):
-        pairs, slices = len(candidates.ids), scan.pair_slices(question.table, count, len(candidates.ids))
+        rows, pairs, slices = 0, len(candidates.ids), scan.pair_slices(question.table, count, len(candidates.ids))
     else:
         rows = question.answers.count if candidates is None else len(candidates)
         pairs, slices = count * rows, scan.scan_slices(question.table, count, rows)
@@ -48,10 +49,12 @@ async def top_k(ticket: Ticket, search: Search, label_bytes: int) -> Found:
     answers = min(count * search.k, pairs)
     ticket.reserve_result(answers * (_ANSWER_BYTES + label_bytes))
     listed = _size(candidates, count) + _size(search.exclude, count)
-    is_brief = count == 1 or (count <= _ONLINE_QUERIES and slices <= _ONLINE_SLICES)
-    if is_brief and max(listed, answers) <= _SMALL:
+    is_online = count == 1 or (count <= _ONLINE_QUERIES and slices <= _ONLINE_SLICES)
+    if is_online and max(listed, answers) <= _SMALL:
         key = (_search_batch, question.kind, candidates is None, search.exclude_known, (search.k // 64).bit_length())
-        found = await ticket.batch(_search_batch, search, key, slices + (listed + 16 * answers) / _SMALL)
+        sorted_known = int(question.known_lengths().sum()) if listed and search.exclude_known else 0
+        is_brief = scan.is_brief(question.table, count, rows, listed + sorted_known + _ANSWER_PAIRS * answers)
+        found = await ticket.batch(_search_batch, search, key, slices, is_brief)
     else:
         found = await asyncio.to_thread(_unpack, await ticket.run(_search(search)), question.stride)
     ticket.meters.pairs.inc(pairs)

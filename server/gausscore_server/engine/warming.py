@@ -35,7 +35,8 @@ def check_kernels(backend: Backend) -> None:
         scores = table.score_all(queries, rows)
         plain = Scoring(name).plain(np, Gaussians(query.mean[:, None], query.variance[:, None]), items)
         first = scores[:, 0].copy()
-        best = table.best(queries, rows, 1, np.full(_QUERIES, keys.NONE), Lists.empty(_QUERIES)).max(1)
+        floors = np.full(_QUERIES, keys.NONE)
+        best = table.best(queries, rows, 1, floors, Lists.empty(_QUERIES)).max(1, initial=keys.NONE)
         counts = table.count(queries, rows, first)
         if not (
             np.allclose(scores, plain, rtol=1e-5, atol=0)

@@ -1,6 +1,7 @@
 """What a back end provides: a table of Gaussians to gather rows from, and to scan with prepared queries.
 
-Arguments and results are contiguous NumPy arrays on the host. Ids are int64 and already checked.
+Arguments and results are contiguous, writable NumPy arrays on the host. Ids are int64 and already checked.
+Nothing writes to an argument; the compiled kernels' signatures ask for that type.
 """
 
 from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
@@ -21,10 +22,7 @@ SIEVE_ROWS = 32
 
 
 class Queries(NamedTuple):
-    """Q queries, prepared so that score = factor · (the sum that `form` names in `arithmetic`) + offset.
-
-    The arrays are writable, as the compiled kernels' signatures ask, though nothing writes to them.
-    """
+    """Q queries, prepared so that score = factor · (the sum that `form` names in `arithmetic`) + offset."""
 
     form: int
     factor: float

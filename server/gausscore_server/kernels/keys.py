@@ -1,7 +1,7 @@
 """A score and an id packed into one int64, so that a higher key is a better answer.
 
 The high half is the score's bits, made to order as integers; the low half is LAST_ID − id, so that
-the lower id wins a tie. Top-k lists from any tiles, threads or shards then merge by sorting integers.
+the lower id wins a tie. Top-k lists from any tiles, threads or shards then merge by comparing integers.
 """
 
 import numpy as np

@@ -46,8 +46,9 @@ class Screen:
 
     def _load(self, queries: Queries) -> _Loaded:
         """The same queries come back for each slice of their scan, in turn with those of a few other scans."""
-        for loaded in self._loaded:
+        for place, loaded in enumerate(self._loaded):
             if loaded.queries is queries:
+                self._loaded.insert(0, self._loaded.pop(place))
                 return loaded
         start = time.perf_counter()
         sifter = self._sieve.load(queries, self._codebook.probe(queries))

@@ -40,7 +40,7 @@ class ScreenedTable:
         self.write, self.copy, self.gather = table.write, table.copy, table.gather
         self.score_pairs, self.score_all = table.score_pairs, table.score_all
         self.screen: Screen | None = None
-        self._demand = 0.0
+        self._demand, self._latest = 0.0, typical
         self._races: dict[Hashable, Race] = defaultdict(Race)
 
     @property
@@ -69,7 +69,9 @@ class ScreenedTable:
             return through(self.direct)
         race = self._races[use, count.bit_length(), pairs.bit_length() // 3, pace.giving_way]
         is_direct = race.choose()
-        loading = 0.0 if is_direct else screen.load(queries) * len(rows) / self.shape[0]  # this slice's share
+        # Where one loading of the queries serves many slices, each bears its share. Else it is timed with the slice.
+        is_reused, self._latest = not rows.start or queries is self._latest, queries
+        loading = screen.load(queries) * len(rows) / self.shape[0] if is_reused and not is_direct else 0.0
         start = time.perf_counter()
         answers = through(self.direct if is_direct else screen)
         race.record(is_direct, (time.perf_counter() - start + loading) / pairs)

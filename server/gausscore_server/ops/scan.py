@@ -1,4 +1,4 @@
-"""Prepared queries against a table, in slices whose results merge: scores join, counts add, top-k lists sort."""
+"""Prepared queries against a table, in slices whose results merge: scores join, counts add, top-k lists compete."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -15,6 +15,9 @@ _READ = 4  # of reading a row
 _PAIR = 16  # of scoring a scattered pair
 _PREPARE = 400  # of preparing a query
 
+_BRIEF_TERMS = 16_000_000  # a millisecond or two on a CPU, however few cores share the work
+_LEAST_DIMENSION = 16  # a shorter row costs about as much
+
 
 def scan_slices(table: Table, queries: int, rows: int) -> float:
     """About how many slices these queries add to a scan of rows."""
@@ -24,6 +27,12 @@ def scan_slices(table: Table, queries: int, rows: int) -> float:
 def pair_slices(table: Table, queries: int, pairs: int) -> float:
     """About how many slices it takes to score pairs."""
     return (pairs * _PAIR + queries * _PREPARE) * table.shape[1] / table.slice_terms
+
+
+def is_brief(table: Table, queries: int, rows: int = 0, pairs: int = 0) -> bool:
+    """Whether it takes only a moment to prepare queries, scan rows with them, and score pairs."""
+    cost = (queries + _READ) * rows + pairs * _PAIR + queries * _PREPARE
+    return cost * max(table.shape[1], _LEAST_DIMENSION) <= _BRIEF_TERMS
 
 
 def pairs_a_slice(table: Table) -> int:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from gausscore_server.kernels.codes import ROW_TERMS
 from gausscore_server.kernels.cpu import cores, reductions, sifts
-from gausscore_server.kernels.cpu.products import LINE
+from gausscore_server.kernels.cpu.products import LINE_CODES
 from gausscore_server.kernels.cpu.reductions import Reduction
 from gausscore_server.kernels.cpu.vector import LANES
 from gausscore_server.kernels.interface import Floats, Ints, Lists, Probes, Queries
@@ -21,7 +21,7 @@ class CpuSieve:
 
     def __init__(self, mean: Floats, variance: Floats, features: int) -> None:
         self.table, tiles = (mean, variance), -(-len(mean) // LANES)
-        self.codes = np.zeros((tiles, -(-features // 2), LINE), np.int8)
+        self.codes = np.zeros((tiles, -(-features // 2), LINE_CODES), np.int8)
         self.terms = np.zeros((tiles, ROW_TERMS, LANES), np.float32)
 
     def write(self, first: int, codes: NDArray[np.int8], terms: Floats) -> None:
@@ -49,10 +49,11 @@ class CpuSifter:
 
     def _walk(self, rows: range, reduction: Reduction, start: Ints) -> Ints:
         threads = max(1, min(cores.count(), len(rows) // LANES * self._tile_bytes // _THREAD_BYTES))
-        tallies, room = start[None].repeat(threads, 0), np.empty((threads, len(start) * sifts.ROOM), np.int64)
+        tallies, states = start[None].repeat(threads, 0), np.empty((threads, sifts.STATES, len(start)), np.int64)
+        lists = np.empty((threads, len(start), sifts.LISTED), np.int64)
         counter, run = np.zeros(1, np.int64), max(1, _RUN_BYTES // self._tile_bytes)
         work = (*self._operands, rows.start, rows.stop, reduction, counter, run)
-        cores.share(lambda thread: sifts.sift(*work, tallies[thread], room[thread]), threads)
+        cores.share(lambda thread: sifts.sift(*work, tallies[thread], states[thread], lists[thread]), threads)
         return tallies
 
 

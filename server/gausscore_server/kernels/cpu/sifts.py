@@ -1,7 +1,7 @@
 """The screen's CPU kernel: a scan that scores only the rows whose interval holds a query's threshold.
 
 Each query lists its rows in doubt, and scores them a tile at a time, which also raises the threshold of top-k.
-It earns credit for each tile and pays for each row in doubt. In debt, it scans directly until it has earned that back:
+It earns credit for each tile and pays for each row in doubt. Once in debt, it rests, and scans directly for a while:
 so top-k finds its first threshold, and a query that defeats the screen costs little more than a direct one.
 """
 
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from gausscore_server.kernels import codes
 from gausscore_server.kernels.cpu.memory import claim, element, location, prefetch, stack
-from gausscore_server.kernels.cpu.products import BLOCK, LINE, block_products, one_product, widen
+from gausscore_server.kernels.cpu.products import BLOCK, LINE_CODES, block_products, one_product, widen
 from gausscore_server.kernels.cpu.reductions import COUNTS, REDUCTION, Reduction, reduce_tile, score_of
 from gausscore_server.kernels.cpu.scans import MATRIX, QUERIES
 from gausscore_server.kernels.cpu.tiles import STARTS, fetch_row
@@ -21,14 +21,14 @@ from gausscore_server.kernels.cpu.vector import LANES, above, count_bits, fma, l
 from gausscore_server.kernels.interface import Floats, Ints, Queries
 from gausscore_server.kernels.jit import inline, kernel, reads, writes
 
-_GRACE = 40  # rows: the credit that a query starts with
-_REST = 32  # tiles: how long a debt takes to repay
+_GRACE, _RETURN = 40, 12  # rows: the credit that a query starts with, and has after a rest
+_REST = 32  # tiles
 _WIDE = 16384  # codes of a tile that many queries read from the first-level cache, widened once
 _TERMS, _DOTS = codes.ROW_TERMS * LANES, 4 * LANES
 _interval = inline(codes.interval)
 
-ROOM = 4 + 2 * LANES
-"""For each query, the integers that a thread works in."""
+STATES, LISTED = 5, 2 * LANES
+"""The room that a thread needs for each query: numbers of its own, and rows in its list."""
 
 
 @inline
@@ -78,7 +78,7 @@ def _rescore(queries: Queries, q: int, table: Any, listed: Ints, reduction: Redu
 
 @kernel(
     *(QUERIES, reads(int32, 2), MATRIX, MATRIX, MATRIX, reads(int8, 3), reads(float32, 3), int64, int64, REDUCTION),
-    *(writes(int64), int64, writes(int64, 2), writes(int64)),
+    *(writes(int64), int64, *[writes(int64, 2)] * 3),
 )
 def sift(
     queries: Queries,
@@ -94,14 +94,15 @@ def sift(
     counter: Ints,
     run: int,
     tally: Ints,
-    room: Ints,
+    states: Ints,
+    lists: Ints,
 ) -> int:
     """As `scans.scan` of the rows from `first` to `stop`, for COUNTS or BEST. Returns how many pairs it scored."""
-    count, table, length, scored = len(probes), (mean, variance), tiles.shape[1] * LINE, 0
-    credit, sizes, lists = room[:count], room[count : 2 * count], room[4 * count :]
-    sifted, direct = room[2 * count : 3 * count], room[3 * count : 4 * count]
+    count, table, length, scored = len(probes), (mean, variance), tiles.shape[1] * LINE_CODES, 0
+    credit, rest, sizes = states[0], states[1], states[2]
+    sifted, direct = states[3], states[4]  # the queries that take each way through the tile at hand
     for q in range(count):
-        credit[q], sizes[q] = _GRACE, 0
+        credit[q], rest[q], sizes[q] = _GRACE, 0, 0
     income = 2 + 8 // count  # the rows that cost as much to rescore as sifting saves, which is most for a lone query
     wide, dots, starts = stack(np.int16, _WIDE), stack(np.float32, _DOTS), stack(np.int64, STARTS)
     while True:
@@ -109,18 +110,18 @@ def sift(
         if begin * LANES >= stop:
             break
         for tile in range(begin, min(begin + run, (stop + LANES - 1) // LANES)):
-            row, solvent, resting = tile * LANES, 0, 0
+            row, sifting, resting = tile * LANES, 0, 0
             real = (1 << min(LANES, stop - row)) - (1 << max(0, first - row))
             for q in range(count):
-                credit[q] += income
-                sifted[np.uint64(solvent)] = direct[np.uint64(resting)] = q
-                solvent, resting = solvent + (credit[q] >= 0), resting + (credit[q] < 0)
-            blocked = solvent - solvent % BLOCK if solvent >= 4 and length <= _WIDE else 0
+                rest[q] -= 1
+                sifted[np.uint64(sifting)] = direct[np.uint64(resting)] = q
+                sifting, resting = sifting + (rest[q] < 0), resting + (rest[q] >= 0)
+            blocked = sifting - sifting % BLOCK if sifting >= 4 and length <= _WIDE else 0
             if blocked:
                 widen(tiles, tile * length, length, wide)
             for at in range(0, _TERMS, 16):
                 prefetch(location(terms, (tile + 1) * _TERMS + at))
-            for place in range(solvent):
+            for place in range(sifting):
                 q = element(sifted, place)
                 if place >= blocked:
                     dot = to_float(one_product(tiles, tile * length, weights, q))
@@ -134,12 +135,13 @@ def sift(
                     lowest = score_of(element(tally, q * tally.shape[1]))
                     over, under = 0, _settle(dot, terms, tile * _TERMS, probes, q, lowest)[1]
                 doubtful = real & ~(over | under)
+                credit[np.uint64(q)] += income - count_bits(doubtful)
                 if doubtful:
-                    credit[q] -= count_bits(doubtful)
                     if credit[q] < 0:
-                        credit[q], direct[resting], resting = -_REST * income, q, resting + 1
+                        credit[q], rest[q] = _RETURN, _REST
+                        direct[resting], resting = q, resting + 1
                         continue
-                    listed = lists[2 * LANES * q :]
+                    listed = lists[q]
                     sizes[q] = _append(listed, sizes[q], table, row, doubtful)
                     if sizes[q] >= LANES:
                         sizes[q], scored = sizes[q] - LANES, scored + LANES
@@ -154,5 +156,5 @@ def sift(
     for q in range(count):
         if sizes[q]:
             scored += sizes[q]
-            _rescore(queries, q, table, lists[2 * LANES * q :][: sizes[q]], reduction, tally)
+            _rescore(queries, q, table, lists[q][: sizes[q]], reduction, tally)
     return scored
