@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from benchmarks import peers, wn18rr
-from benchmarks.measure import best_of, compare, duration, has_wn18rr, heading, row, skip, verdict
+from benchmarks.measure import best_of, compare, duration, has_wn18rr, heading, in_turns, row, skip, verdict
 from benchmarks.tables import Scan, random_model
 from gausscore_server.kernels.cpu import cores
 from gausscore_server.kernels.devices import has_gpu
@@ -54,7 +54,7 @@ def ranks(similarity, device, queries, rows, dimension, target):
 def arithmetic():
     """A term of KL takes three of the instructions of which a matrix product's multiply-add takes one."""
     square, scan = torch.ones(2048, 2048), Scan("kl", *random_model(15_000, 128), 256)
-    times = np.min([[best_of(way, 2)[0] for way in (scan.ranks, lambda: square @ square)] for _ in range(3)], axis=0)
+    times = in_turns([scan.ranks, lambda: square @ square], 9)
     ours, limit = np.array([256 * 15_000 * 128, 2048**3 / 3]) / times / 1e9
     peer = f"a third of a matrix product's rate, {limit:.3g} G/s"
     row("cpu: ranks, 256 × 15,000 × 128, kl", f"{ours:.3g} G terms/s", peer, f"{ours / limit:.0%}", "")
@@ -68,8 +68,8 @@ def bandwidth(device, rows, dimension, share):
         if device == "cpu":
             parts = np.array_split(values.numpy().view(np.int32), cores.count())
             ways.append(lambda: list(pool.map(np.max, parts)))
-        read = size / min(best_of(way, 9)[0] for way in ways)
-    ours = best_of(scan.top_10, 15)[0]
+        ours, *theirs = in_turns([scan.top_10, *ways], 30)
+    read = size / min(theirs)
     row(
         f"{device}: top 10, 1 × {rows:,} × {dimension}",
         f"{duration(ours)}, {size / ours / 1e9:.3g} GB/s",

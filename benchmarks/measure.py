@@ -5,6 +5,8 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks import MALLOC
 
 for name in MALLOC:  # this process keeps them for its peers; the servers that it starts run as users run them
@@ -24,6 +26,12 @@ def best_of(work, repeats=5, warm=True):
         result = work()
         times.append(time.perf_counter() - start)
     return min(times), result
+
+
+def in_turns(ways, rounds):
+    """Each way's shortest time. They take turns, so that the machine's moods fall on all."""
+    times = [[best_of(way, 1, warm=False)[0] for way in ways] for _ in range(rounds)]
+    return np.min(times, axis=0)
 
 
 def duration(seconds):

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks import peers, trained, wn18rr
-from benchmarks.measure import DOCS, best_of, compare, has_wn18rr, heading, skip
+from benchmarks.measure import DOCS, best_of, compare, has_wn18rr, heading, in_turns, skip
 from benchmarks.tables import Scan, random_model
 from gausscore import Gaussian
 from gausscore_server.kernels.devices import has_gpu
@@ -23,16 +23,16 @@ def with_screen(scan):
 
 
 def both_ways(scan, table, count, call, rounds):
-    """The best times, direct and screened, taken in turns so that the machine's moods fall on both."""
+    """The best times, direct and screened."""
     ways = [getattr(scan.first(count, each), call) for each in (scan.table, table)]
     assert np.array_equal(*(way() for way in ways))
-    return np.min([[best_of(way, 1, warm=False)[0] for way in ways] for _ in range(rounds)], axis=0)
+    return in_turns(ways, rounds)
 
 
 def beside_direct(name, scan, cases):
     table = with_screen(scan)
     for count, call, target in cases:
-        direct, ours = both_ways(scan, table, count, call, 3 if count > 16 else 30)
+        direct, ours = both_ways(scan, table, count, call, 7 if count > 16 else 30)
         work = f"{scan.device}: {call.replace('_', ' ')}, {count:,} × {table.shape[0]:,} × {table.shape[1]}, {name}"
         compare(work, ours, "direct", direct, target)
     return table
