@@ -7,41 +7,43 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from gausscore_server.kernels.cpu.vector import LANES, address, call, shuffle
+from gausscore_server.kernels.cpu.vector import HAS_AVX512, LANES, address, call, shuffle
 
-SQUARE = 8
+COLUMNS = 8 if HAS_AVX512 else 4  # half a register
+ROWS = 2 * COLUMNS
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
-_ROW = ir.VectorType(ir.FloatType(), SQUARE)
-_HALF = ir.VectorType(ir.FloatType(), SQUARE // 2)
+_HALF, _WHOLE = (ir.VectorType(ir.FloatType(), length) for length in (COLUMNS, ROWS))
 
 
-def _transpose_halves(builder: Any, rows: list[Any]) -> list[Any]:
-    """Transpose the 4 × 4 squares in the low and in the high halves of four vectors, with in-lane shuffles."""
-
-    def both(pairs: list[tuple[Any, Any]], orders: list[list[int]]) -> list[Any]:
-        return [shuffle(builder, *pair, order + [i + 4 for i in order]) for pair in pairs for order in orders]
-
-    mixed = both([(rows[0], rows[1]), (rows[2], rows[3])], [[0, 8, 1, 9], [2, 10, 3, 11]])
-    return both([(mixed[0], mixed[2]), (mixed[1], mixed[3])], [[0, 1, 8, 9], [2, 3, 10, 11]])
+def _transpose_halves(builder: Any, vectors: list[Any]) -> list[Any]:
+    """Transpose the square in the low halves of COLUMNS vectors, and that in the high, by perfect shuffles."""
+    middle = COLUMNS // 2
+    orders = [
+        [source + half + start + i for half in (0, COLUMNS) for i in range(middle) for source in (0, ROWS)]
+        for start in (0, middle)
+    ]
+    for _ in range(middle.bit_length()):
+        pairs = zip(vectors[:middle], vectors[middle:], strict=True)
+        vectors = [shuffle(builder, *pair, order) for pair in pairs for order in orders]
+    return vectors
 
 
 @intrinsic
 def transpose(_: Any, source: Any, starts: Any, lane: Any, column: Any, target: Any, at: Any) -> Any:
-    """target[at + j·LANES + i] = source[starts[lane + i] + column + j] for i, j < SQUARE, in flat indices."""
+    """target[at + j·LANES + i] = source[starts[lane + i] + column + j] for i < ROWS and j < COLUMNS; flat indices."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
         source_value, starts_value, lane, column, target_value, at = values
+        first = address(context, builder, source, source_value, column)
 
-        def half_row(i: int, j: int) -> Any:
+        def row(i: int) -> Any:
             start = builder.load(address(context, builder, starts, starts_value, builder.add(lane, _I64(i))))
-            pointer = address(context, builder, source, source_value, builder.add(start, builder.add(column, _I64(j))))
-            return builder.load(builder.bitcast(pointer, _HALF.as_pointer()), align=4)
+            return builder.load(builder.bitcast(builder.gep(first, [start]), _HALF.as_pointer()), align=4)
 
-        for j in (0, 4):
-            rows = [shuffle(builder, half_row(i, j), half_row(i + 4, j), list(range(SQUARE))) for i in range(4)]
-            for k, lanes in enumerate(_transpose_halves(builder, rows)):
-                pointer = address(context, builder, target, target_value, builder.add(at, _I64((j + k) * LANES)))
-                builder.store(lanes, builder.bitcast(pointer, _ROW.as_pointer()), align=4)
+        rows = [shuffle(builder, row(i), row(i + COLUMNS), list(range(ROWS))) for i in range(COLUMNS)]
+        for j, lanes in enumerate(_transpose_halves(builder, rows)):
+            pointer = address(context, builder, target, target_value, builder.add(at, _I64(j * LANES)))
+            builder.store(lanes, builder.bitcast(pointer, _WHOLE.as_pointer()), align=4)
 
     return types.void(source, starts, types.int64, types.int64, target, types.int64), generate
 

@@ -3,16 +3,15 @@
 from typing import Any
 
 from llvmlite import ir
-from numba import config, types
-from numba.core.codegen import get_host_cpu_features
+from numba import types
 from numba.extending import intrinsic
 
 from gausscore_server.kernels.cpu.memory import element, location, prefetch
-from gausscore_server.kernels.cpu.vector import INTS, LANES, address, ints, shuffle
+from gausscore_server.kernels.cpu.vector import HAS_AVX512, INTS, LANES, address, ints, shuffle
 from gausscore_server.kernels.jit import inline
 
 LINE_CODES = 2 * LANES  # two features of a tile's rows
-BLOCK = 4 if "+avx512bw" in (config.CPU_FEATURES or get_host_cpu_features()) else 2
+BLOCK = 4 if HAS_AVX512 else 2
 """Queries multiplied at once: as many as hide an instruction's latency, and have room in the registers."""
 _AHEAD = 32 * LINE_CODES
 

@@ -11,7 +11,7 @@ import numpy as np
 from gausscore_server.kernels import arithmetic
 from gausscore_server.kernels.arithmetic import DISTANCE, FRACTION, SPAN, WEIGHTED, Lanes
 from gausscore_server.kernels.cpu import vector
-from gausscore_server.kernels.cpu.memory import SQUARE, element, location, prefetch, stack, transpose
+from gausscore_server.kernels.cpu.memory import COLUMNS, ROWS, element, location, prefetch, stack, transpose
 from gausscore_server.kernels.cpu.vector import LANES, floats, ints, load, store
 from gausscore_server.kernels.interface import Floats, Ints, Queries
 from gausscore_server.kernels.jit import inline, subroutine
@@ -28,14 +28,15 @@ LINE = 64  # bytes
 @subroutine
 def _stage(source: Floats, starts: Ints, first: int, width: int, staged: Floats, ahead: int) -> None:
     """Transpose `width` columns of the rows at `starts`, and prefetch half as many bytes from the address `ahead`."""
-    for lane in range(0, LANES, SQUARE):
-        if width >= SQUARE:
-            for j in range(0, width, SQUARE):
-                at = min(j, width - SQUARE)  # the last square overlaps the one before it
-                _prefetch_two(ahead + 2 * (lane * width + at * SQUARE))
+    for lane in range(0, LANES, ROWS):
+        if width >= COLUMNS:
+            for j in range(0, width, COLUMNS):
+                at = min(j, width - COLUMNS)  # the last block overlaps the one before it
+                for line in range(0, 2 * ROWS * COLUMNS, LINE):
+                    prefetch(ahead + 2 * (lane * width + at * ROWS) + line)
                 transpose(source, starts, lane, first + at, staged, at * LANES + lane)
         else:
-            for i in range(lane, lane + SQUARE):
+            for i in range(lane, lane + ROWS):
                 for j in range(width):
                     staged[j * LANES + i] = element(source, starts[i] + first + j)
 

@@ -9,11 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import config, types
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, models, overload, register_model
 
 LANES = 32
+HAS_AVX512 = "+avx512bw" in (config.CPU_FEATURES or get_host_cpu_features())
+"""It changes how work is blocked, and never a result."""
 
 
 class Vector(types.Type):  # type: ignore[misc]
