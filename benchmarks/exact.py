@@ -35,14 +35,14 @@ def evaluation():
 
 def ranks(similarity, device, queries, rows, dimension, target):
     scan = Scan(similarity, *random_model(rows, dimension), queries, device)
-    ours, counts = best_of(scan.ranks)
+    counts = scan.ranks()
     contenders = {"torch.compile": peers.compiled_ranks(scan)}
     if importlib.util.find_spec("pykeops"):
         contenders["PyKeOps"] = peers.keops_ranks(scan)
-    times = {}
-    for name, work in contenders.items():
-        times[name], theirs = best_of(work)
-        assert np.abs(theirs - counts).max() <= 2 + rows // 10_000  # rounding reorders near ties
+    for work in contenders.values():
+        assert np.abs(work() - counts).max() <= 2 + rows // 10_000  # rounding reorders near ties
+    ours, *theirs = in_turns([scan.ranks, *contenders.values()], 15)
+    times = dict(zip(contenders, theirs, strict=True))
     fastest = min(times, key=times.get)
     rate = f"{queries * rows * dimension / ours / 1e9:.3g} G terms/s"
     work = f"{device}: ranks, {queries:,} × {rows:,} × {dimension}, {similarity} ({rate})"

@@ -29,8 +29,11 @@ def best_of(work, repeats=5, warm=True):
 
 
 def in_turns(ways, rounds):
-    """Each way's shortest time. They take turns, so that the machine's moods fall on all."""
-    times = [[best_of(way, 1, warm=False)[0] for way in ways] for _ in range(rounds)]
+    """Each way's shortest time. They take turns, so that the machine's moods fall on all.
+
+    Each runs twice in a row, as the threads of one may still spin when the next begins.
+    """
+    times = [[best_of(way, 2, warm=False)[0] for way in ways] for _ in range(rounds)]
     return np.min(times, axis=0)
 
 

@@ -137,7 +137,7 @@ async def during_evaluation(model):
         "p99 at 200 calls/s while an evaluation runs",
         duration(busy),
         f"idle, {duration(idle)}",
-        f"+{duration(busy - idle)}",
+        f"{(busy - idle) * 1e3:+.2f} ms",
         verdict("+5 ms", busy - idle <= 0.005),
     )
 

@@ -32,7 +32,7 @@ def both_ways(scan, table, count, call, rounds):
 def beside_direct(name, scan, cases):
     table = with_screen(scan)
     for count, call, target in cases:
-        direct, ours = both_ways(scan, table, count, call, 7 if count > 16 else 30)
+        direct, ours = both_ways(scan, table, count, call, 4 if count > 16 else 15)
         work = f"{scan.device}: {call.replace('_', ' ')}, {count:,} × {table.shape[0]:,} × {table.shape[1]}, {name}"
         compare(work, ours, "direct", direct, target)
     return table
@@ -40,7 +40,7 @@ def beside_direct(name, scan, cases):
 
 def plot(scan, table):
     counts, figure = np.array([1, 2, 4, 8, 16, 32, 64, 128, 256]), Figure(figsize=(7, 4), layout="constrained")
-    seconds = np.array([both_ways(scan, table, count, "top_10", 4) for count in counts])
+    seconds = np.array([both_ways(scan, table, count, "top_10", 3) for count in counts])
     axes = figure.add_subplot(xscale="log", xlabel="queries in a batch", ylabel="G terms a second")
     axes.plot(counts, counts[:, None] * np.prod(table.shape) / seconds / 1e9, "o-", label=["direct", "screened"])
     axes.set_xticks(counts, counts, minor=False)
