@@ -10,10 +10,10 @@ from gausscore_server import allowance
 from gausscore_server.kernels.cpu import cores, reductions, scans
 from gausscore_server.kernels.cpu.reductions import SCORES, TILE_QUERIES, Reduction
 from gausscore_server.kernels.cpu.sieve import CpuSieve
-from gausscore_server.kernels.cpu.vector import LANES
+from gausscore_server.kernels.cpu.vector import HAS_AVX512, LANES
 from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries, Rows
 
-_SLICE_TERMS = 20_000_000  # a core
+_SLICE_TERMS = 32_000_000 if HAS_AVX512 else 20_000_000  # a core
 _THREAD_TERMS = 2_000_000  # the least work that repays waking a thread
 _RUN_TERMS = 500_000  # what a thread claims at a time
 _STAGING = 3  # reading and transposing a row costs as much as this many queries
