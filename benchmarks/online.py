@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections import defaultdict
 
 import grpc
 import numpy as np
@@ -17,7 +18,7 @@ from benchmarks.measure import DOCS, compare, duration, has_wn18rr, heading, row
 from gausscore_server.cli.load import closed_loop, fixed_rate
 from tests.servers import Server
 
-SECONDS = 5
+SECONDS, ROUNDS = 2, 4  # contenders take turns, and each keeps its best round
 
 
 def caller(top_10):
@@ -30,7 +31,7 @@ def top_10_of(model):
 
 
 async def measured(call, callers):
-    await closed_loop(call, callers, 1)
+    await closed_loop(call, callers, 0.3)
     load = await closed_loop(call, callers, SECONDS)
     assert set(+load.statuses) == {"OK"}, load.errors
     return load
@@ -38,7 +39,7 @@ async def measured(call, callers):
 
 def blocking_median(call):
     marks = []
-    for number in range(3000):
+    for number in range(700):
         marks.append(time.perf_counter())
         call(number)
     return float(np.median(np.diff(marks)))
@@ -46,31 +47,25 @@ def blocking_median(call):
 
 async def beside_mosec(server, model):
     with hosted("mosec") as (_, port), server.client() as blocking:
-        peer, ours = caller(MosecCaller(port).top_10), caller(top_10_of(model))
-        for number in range(20):
-            assert await peer(number) == (await ours(number)).ids[0].tolist()
-        alone, crowd = (await measured(peer, 1)).percentile(50), (await measured(peer, 32)).calls_per_second
-        curves = {"PyKEEN behind mosec": await curve(peer, crowd)}
-        median = blocking_median(caller(top_10_of(blocking.model(model.name))))
-    compare("Median latency, one caller, `Client`", median, "mosec", alone, 4)
-    async with model.stream() as streamed:
-        for name, call, target in (("unary", ours, 8), ("on a stream", caller(top_10_of(streamed)), 12)):
-            compare(
-                f"Median latency, one caller, `AsyncClient`, {name}",
-                (await measured(call, 1)).percentile(50),
-                "mosec",
-                alone,
-                4,
-            )
-            rate = (await measured(call, 32)).calls_per_second
-            row(
-                f"Calls/s, 32 callers, {name}",
-                f"{rate:,.0f}",
-                f"mosec, {crowd:.0f}",
-                f"{rate / crowd:.3g}x",
-                verdict(f"{target}x", rate >= target * crowd),
-            )
-            curves[f"gausscore, {name}"] = await curve(call, rate)
+        async with model.stream() as streamed:
+            peer, waiting = caller(MosecCaller(port).top_10), caller(top_10_of(blocking.model(model.name)))
+            calls = {"mosec": peer, "unary": caller(top_10_of(model)), "on a stream": caller(top_10_of(streamed))}
+            for number in range(20):
+                assert await peer(number) == (await calls["unary"](number)).ids[0].tolist()
+            medians, rates = defaultdict(lambda: np.inf), defaultdict(float)
+            for _ in range(ROUNDS):
+                medians["blocking"] = min(medians["blocking"], blocking_median(waiting))
+                for name, call in calls.items():
+                    medians[name] = min(medians[name], (await measured(call, 1)).percentile(50))
+                    rates[name] = max(rates[name], (await measured(call, 32)).calls_per_second)
+            curves = {name: await curve(call, rates[name]) for name, call in calls.items()}
+    alone, crowd = medians["mosec"], rates["mosec"]
+    compare("Median latency, one caller, `Client`", medians["blocking"], "mosec", alone, 4)
+    for name, target in (("unary", 8), ("on a stream", 12)):
+        compare(f"Median latency, one caller, `AsyncClient`, {name}", medians[name], "mosec", alone, 4)
+        rate = rates[name]
+        goal = verdict(f"{target}x", rate >= target * crowd)
+        row(f"Calls/s, 32 callers, {name}", f"{rate:,.0f}", f"mosec, {crowd:.0f}", f"{rate / crowd:.3g}x", goal)
     plot(curves)
 
 
@@ -83,7 +78,9 @@ def plot(curves):
     figure = Figure(figsize=(7, 4), layout="constrained")
     axes = figure.add_subplot(xscale="log", yscale="log", xlabel="calls a second", ylabel="latency, ms")
     for name, points in curves.items():
-        (line,) = axes.plot(*points.T[:2], "o-", label=name)
+        (line,) = axes.plot(
+            *points.T[:2], "o-", label="PyKEEN behind mosec" if name == "mosec" else f"gausscore, {name}"
+        )
         axes.plot(*points.T[::2], ":", color=line.get_color())
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter("{x:g}")
@@ -93,7 +90,7 @@ def plot(curves):
 
 
 async def cpu_a_call(process, call, callers):
-    await closed_loop(call, callers, 1)
+    await closed_loop(call, callers, 0.3)
     before = sum(psutil.Process(process.pid).cpu_times()[:2])
     load = await closed_loop(call, callers, SECONDS)
     return (sum(psutil.Process(process.pid).cpu_times()[:2]) - before) / load.statuses["OK"]
@@ -104,15 +101,14 @@ async def beside_echo(server, model):
     with hosted("echo") as (process, port):
         async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
             echo = channel.unary_unary("/bare/Echo")
+
+            def score(n):
+                return model.score_candidates(heads=[n % 40_000], relations=[n % 11], candidates=lists[n % 1000])
+
+            hosts = [(process, lambda _: echo(bytes(1024))), (server.process, score)]
             for callers in (1, 32):
-                bare = await cpu_a_call(process, lambda _: echo(bytes(1024)), callers)
-                ours = await cpu_a_call(
-                    server.process,
-                    lambda n: model.score_candidates(
-                        heads=[n % 40_000], relations=[n % 11], candidates=lists[n % 1000]
-                    ),
-                    callers,
-                )
+                rounds = [[await cpu_a_call(*host, callers) for host in hosts] for _ in range(ROUNDS)]
+                bare, ours = np.min(rounds, axis=0)
                 work = f"Server CPU to score 100 candidates, {callers} in flight"
                 row(
                     work,
@@ -126,10 +122,10 @@ async def beside_echo(server, model):
 async def tails(model):
     """The p99 of an idle server, and then of one that evaluates."""
     call = caller(top_10_of(model))
-    idle = (await fixed_rate(call, 200, SECONDS)).percentile(99)
+    idle = (await fixed_rate(call, 200, 5)).percentile(99)
     evaluation = asyncio.create_task(model.evaluate(np.tile(wn18rr.triples("train"), (2, 1))))
     await asyncio.sleep(2)
-    busy = (await fixed_rate(call, 200, SECONDS)).percentile(99)
+    busy = (await fixed_rate(call, 200, 5)).percentile(99)
     assert not evaluation.done()
     evaluation.cancel()
     with contextlib.suppress(asyncio.CancelledError):
@@ -138,7 +134,7 @@ async def tails(model):
 
 
 async def during_evaluation(model):
-    idle, busy = np.min([await tails(model) for _ in range(4)], axis=0)  # a stall of the machine spoils a round
+    idle, busy = np.min([await tails(model) for _ in range(ROUNDS)], axis=0)
     row(
         "p99 at 200 calls/s while an evaluation runs",
         duration(busy),
