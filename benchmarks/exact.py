@@ -7,18 +7,17 @@ import numpy as np
 import torch
 
 from benchmarks import peers, wn18rr
-from benchmarks.measure import best_of, compare, duration, has_wn18rr, heading, in_turns, row, skip, verdict
+from benchmarks.measure import best_of, compare, duration, has_wn18rr, heading, in_turns, row, verdict
 from benchmarks.tables import Scan, random_model
 from gausscore_server.kernels.cpu import cores
-from gausscore_server.kernels.devices import has_gpu
 from tests.servers import Server
 
 
-def evaluation():
+def evaluation(device="cpu", batches=peers.CPU_BATCHES):
     test, known = wn18rr.triples("test"), [wn18rr.triples("train"), wn18rr.triples("valid")]
-    model, filters = wn18rr.pykeen_model(), [torch.as_tensor(each) for each in known]
-    peer, mrr, name_of_peer = peers.pykeen_evaluation(model, torch.as_tensor(test), filters)
-    with Server() as server, server.client() as client:
+    model, filters = wn18rr.pykeen_model().to(device), [torch.as_tensor(each) for each in known]
+    peer, mrr, name_of_peer = peers.pykeen_evaluation(model, torch.as_tensor(test), filters, batches)
+    with Server("--device", device) as server, server.client() as client:
         handle = wn18rr.put(client, entity_labels=wn18rr.labels("entities"), relation_labels=wn18rr.labels("relations"))
         # A set of candidates, here all entities, keeps the screen out of it.
         everyone = np.arange(len(wn18rr.labels("entities")))
@@ -30,25 +29,28 @@ def evaluation():
         ):
             ours, report = best_of(work)
             assert abs(report.both.mrr - mrr) < 2e-4
-            compare(f"Filtered evaluation of WN18RR through gRPC, {name}", ours, name_of_peer, peer, target)
+            title = f"Filtered evaluation of WN18RR through gRPC, {name}"
+            compare(title, ours, name_of_peer, peer, target if device == "cpu" else None)
+
+
+def assert_close_ranks(scan, counts):
+    assert np.abs(scan.ranks() - counts).max() <= 2 + scan.table.shape[0] // 10_000  # rounding reorders near ties
 
 
 def ranks(similarity, device, queries, rows, dimension, target):
     scan = Scan(similarity, *random_model(rows, dimension), queries, device)
-    counts = scan.ranks()
     contenders = {"torch.compile": peers.compiled_ranks(scan)}
     if importlib.util.find_spec("pykeops"):
         contenders["PyKeOps"] = peers.keops_ranks(scan)
     for work in contenders.values():
-        assert np.abs(work() - counts).max() <= 2 + rows // 10_000  # rounding reorders near ties
+        assert_close_ranks(scan, work())
     ours, *theirs = in_turns([scan.ranks, *contenders.values()], 15)
     times = dict(zip(contenders, theirs, strict=True))
     fastest = min(times, key=times.get)
     rate = f"{queries * rows * dimension / ours / 1e9:.3g} G terms/s"
-    work = f"{device}: ranks, {queries:,} × {rows:,} × {dimension}, {similarity} ({rate})"
+    work = f"Ranks, {queries:,} × {rows:,} × {dimension}, {similarity} ({rate})"
     compare(work, ours, fastest, times[fastest], target)
-    if device == "cuda" and similarity == "kl":
-        compare(work, ours, "PyKEEN", best_of(peers.pykeen_ranks(scan, batch=8), repeats=2)[0], 50)
+    return scan, work, ours
 
 
 def arithmetic():
@@ -57,7 +59,7 @@ def arithmetic():
     times = in_turns([scan.ranks, lambda: square @ square], 9)
     ours, limit = np.array([256 * 15_000 * 128, 2048**3 / 3]) / times / 1e9
     peer = f"a third of a matrix product's rate, {limit:.3g} G/s"
-    row("cpu: ranks, 256 × 15,000 × 128, kl", f"{ours:.3g} G terms/s", peer, f"{ours / limit:.0%}", "")
+    row("Ranks, 256 × 15,000 × 128, kl", f"{ours:.3g} G terms/s", peer, f"{ours / limit:.0%}", "")
 
 
 def bandwidth(device, rows, dimension, share):
@@ -71,7 +73,7 @@ def bandwidth(device, rows, dimension, share):
         ours, *theirs = in_turns([scan.top_10, *ways], 30)
     read = size / min(theirs)
     row(
-        f"{device}: top 10, 1 × {rows:,} × {dimension}",
+        f"Top 10, 1 × {rows:,} × {dimension}",
         f"{duration(ours)}, {size / ours / 1e9:.3g} GB/s",
         f"reading memory, {read / 1e9:.3g} GB/s",
         f"{size / ours / read:.0%}",
@@ -87,9 +89,3 @@ if __name__ == "__main__":
         ranks(similarity, "cpu", 64, 15_000, 128, 6)
     if has_wn18rr("the evaluation"):
         evaluation()
-    if has_gpu():
-        bandwidth("cuda", 4_000_000, 128, 0.8)
-        for similarity in ("kl", "expected_likelihood"):
-            ranks(similarity, "cuda", 1024, 262_144, 128, 2)
-    else:
-        skip("the GPU's targets", "there is no GPU")

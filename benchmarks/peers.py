@@ -9,6 +9,8 @@ from pykeen.triples import KGInfo
 
 from benchmarks.measure import best_of
 
+CPU_BATCHES, GPU_BATCHES = (1, 2, 4), (4, 16, 64, 256)
+
 
 def kg2e(entities, relations):
     """PyKEEN's KG2E with the exact KL similarity and these tables."""
@@ -23,14 +25,15 @@ def kg2e(entities, relations):
     return model.eval()
 
 
-def pykeen_evaluation(model, triples, known):
+def pykeen_evaluation(model, triples, known, batches=CPU_BATCHES):
     """The seconds that PyKEEN's evaluator takes, and its MRR, at the batch size that is best on a pilot run."""
 
     def evaluate(some, batch):
         options = {"batch_size": batch, "additional_filter_triples": known, "use_tqdm": False}
         return best_of(lambda: RankBasedEvaluator().evaluate(model, some, **options), repeats=1, warm=False)
 
-    batch = min((1, 2, 4), key=lambda batch: min(evaluate(triples[:48], batch)[0] for _ in range(2)))
+    pilot = triples[: 12 * max(batches)]
+    batch = min(batches, key=lambda batch: min(evaluate(pilot, batch)[0] for _ in range(2)))
     seconds, results = evaluate(triples, batch)
     return seconds, results.get_metric("mrr"), f"PyKEEN at batch size {batch}"
 
@@ -58,7 +61,6 @@ def _compiled(scan, reduce):
         divergences = _divergence(scan.similarity, m[:, None], a[:, None], w[:, None], t, b)
         return reduce(divergences, divergences.gather(1, tails[:, None]))
 
-    torch.compiler.reset()
     operands, compiled = _operands(scan), torch.compile(work, dynamic=False)
     return lambda: compiled(*operands).cpu().numpy()
 
@@ -92,15 +94,18 @@ def keops_ranks(scan):
     return work
 
 
-def pykeen_ranks(scan, batch):
-    model, triples = (
-        kg2e(scan.entities, scan.relations).to(scan.device),
-        torch.as_tensor(scan.triples, device=scan.device),
-    )
+def pykeen_ranks(scan):
+    """The seconds that PyKEEN takes, at the batch size that is best on a pilot run, and its counts."""
+    model = kg2e(scan.entities, scan.relations).to(scan.device)
+    triples = torch.as_tensor(scan.triples, device=scan.device)
 
     @torch.inference_mode()
     def count(some):
         scores = model.score_t(some[:, :2])
         return (scores > scores.gather(1, some[:, 2:])).sum(1)
 
-    return lambda: torch.cat([count(some) for some in triples.split(batch)]).cpu().numpy()
+    def timed(some, batch):
+        return best_of(lambda: torch.cat([count(each) for each in some.split(batch)]).cpu().numpy(), 1, warm=False)
+
+    batch = min((1, 4, 16), key=lambda batch: min(timed(triples[:16], batch)[0] for _ in range(2)))
+    return timed(triples, batch)

@@ -5,11 +5,10 @@ import time
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks import peers, trained, wn18rr
-from benchmarks.measure import DOCS, best_of, compare, has_wn18rr, heading, in_turns, skip
+from benchmarks import trained, wn18rr
+from benchmarks.measure import DOCS, compare, has_wn18rr, heading, in_turns
 from benchmarks.tables import Scan, random_model
 from gausscore import Gaussian
-from gausscore_server.kernels.devices import has_gpu
 from gausscore_server.kernels.screened import screened
 
 
@@ -33,7 +32,7 @@ def beside_direct(name, scan, cases):
     table = with_screen(scan)
     for count, call, target in cases:
         direct, ours = both_ways(scan, table, count, call, 4 if count > 16 else 15)
-        work = f"{scan.device}: {call.replace('_', ' ')}, {count:,} × {table.shape[0]:,} × {table.shape[1]}, {name}"
+        work = f"{call.replace('_', ' ').capitalize()}, {count:,} × {table.shape[0]:,} × {table.shape[1]}, {name}"
         compare(work, ours, "direct", direct, target)
     return table
 
@@ -48,15 +47,6 @@ def plot(scan, table):
     axes.minorticks_off()
     axes.legend()
     figure.savefig(DOCS / "scans.svg", metadata={"Date": None})
-
-
-def beside_peers(scan):
-    ours = scan.first(1024, with_screen(scan))
-    for call, peer in ((ours.ranks, peers.compiled_ranks), (ours.top_10, peers.compiled_top_10)):
-        work, seconds = f"cuda: {call.__name__.replace('_', ' ')}, 1,024 × 1,000,000 × 128", best_of(call)[0]
-        compare(work, seconds, "torch.compile", best_of(peer(scan))[0], 8)
-        if call == ours.ranks:
-            compare(work, seconds, "PyKEEN", best_of(peers.pykeen_ranks(scan, batch=4), repeats=1)[0], 200)
 
 
 def scan_of(similarity, model, device="cpu"):
@@ -82,13 +72,8 @@ if __name__ == "__main__":
             ("the example", "kl", trained.by_the_example("kl", 8)),
             ("the example", "expected_likelihood", trained.by_the_example("expected_likelihood", 3)),
         ):
-            beside_direct(f"WN18RR by {name}, {similarity}", scan_of(similarity, trained.enlarged(*model)), usual)
+            large = trained.enlarged(*model, wn18rr.triples("test"), copies=25)
+            beside_direct(f"WN18RR by {name}, {similarity}", scan_of(similarity, large), usual)
     beside_direct(
         "made to defeat the screen", scan_of("expected_likelihood", hostile()), [(*case[:2], 0.91) for case in usual]
     )
-    if has_gpu():
-        large = scan_of("kl", trained.synthetic("kl", 1_000_000, 128), "cuda")
-        beside_direct("trained, kl", large, [(1, "top_10", 2), (1024, "top_10", None), (1024, "ranks", None)])
-        beside_peers(large)
-    else:
-        skip("the GPU's targets", "there is no GPU")

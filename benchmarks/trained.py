@@ -10,7 +10,6 @@ from safetensors.numpy import load_file
 
 import gausscore.torch
 import gausscore_server
-from benchmarks import wn18rr
 from benchmarks.measure import WN18RR
 from examples.train_kg2e import Table, main, save, smooth_noise
 from gausscore import Gaussian
@@ -56,12 +55,15 @@ def _cached(name, make):
     return [Gaussian(tables[f"{noun}_mean"], tables[f"{noun}_variance"]) for noun in ("entity", "relation")]
 
 
-def synthetic(similarity, count, dimension):
+def synthetic(similarity, count, dimension, device="cpu"):
     """A model trained on a made-up graph, and some of its training triples."""
     triples, name = graph(count, 2 * count), f"{similarity}-{count}-{dimension}"
-    return *_cached(
-        name, lambda path: save(train(similarity, count, dimension, torch.from_numpy(triples)), path)
-    ), triples[:1024]
+
+    def make(path):
+        with torch.device(device):
+            save(train(similarity, count, dimension, torch.as_tensor(triples)), path)
+
+    return *_cached(name, make), triples[:1024]
 
 
 def by_the_example(similarity, epochs):
@@ -70,9 +72,9 @@ def by_the_example(similarity, epochs):
     return _cached(f"wn18rr-{similarity}", lambda path: main([*options, str(path)]))
 
 
-def enlarged(entities, relations, copies=25):
-    """A WN18RR model with each entity repeated, the copies' means moved by a third of their usual size."""
+def enlarged(entities, relations, triples, copies):
+    """A model with each entity repeated, the copies' means moved by a third of their usual size."""
     mean, variance = (np.tile(part, (copies, 1)) for part in (entities.mean, entities.variance))
     added = mean[len(entities.mean) :]
     added += np.random.default_rng(0).standard_normal(added.shape, np.float32) * entities.mean.std() / 3
-    return Gaussian(mean, variance), relations, wn18rr.triples("test")
+    return Gaussian(mean, variance), relations, triples
