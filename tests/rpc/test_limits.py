@@ -132,7 +132,7 @@ def test_callers_that_stall_fill_the_queue_no_further_than_its_limit_and_are_dro
     ("limit", "ask"),
     [
         ("max-long-jobs", lambda model: model.evaluate([[0, 0, 1]])),
-        ("max-queue-seconds", lambda model: model.top_k(heads=IDS[:16], relations=0, k=1)),
+        ("max-queue-seconds", lambda model: model.top_k(heads=IDS[:64], relations=0, k=1)),
     ],
 )
 def test_work_that_a_busy_device_cannot_take_is_refused_without_waiting_for_it(capped, limited, switches, limit, ask):
