@@ -98,6 +98,9 @@ class Sifter(Protocol):
 class Sieve(Protocol):
     """A table's rows as `codes` encodes them, on its device."""
 
+    gain: int
+    """About how many times as many terms as its table it gets through."""
+
     def write(self, first: int, codes: NDArray[np.int8], terms: Floats, /) -> None:
         """Set the rows from `first` on: a multiple of SIEVE_ROWS of them, or all that remain."""
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from gausscore_server.kernels.codes import ROW_TERMS, Codebook
 from gausscore_server.kernels.interface import SIEVE_ROWS, DeviceTable, Floats, Ints, Lists, Queries, Sieve, Sifter
+from gausscore_server.kernels.recent import Recent
 
 _SAMPLE_ROWS = 4096
 _MOVED_AT_ONCE = 1 << 18  # values; on a GPU, each move waits for the scans ahead of it
@@ -19,7 +20,6 @@ _ENCODED_AT_ONCE = 1 << 15  # values; their features stay in the cache
 
 
 class _Loaded(NamedTuple):
-    queries: Queries
     sifter: Sifter
     seconds: float
 
@@ -28,32 +28,26 @@ class Screen:
     """A table's compact copy, and scans through it."""
 
     def __init__(self, codebook: Codebook, sieve: Sieve, rows: int) -> None:
-        self._codebook, self._sieve = codebook, sieve
-        self._loaded: list[_Loaded] = []
+        self._codebook, self._sieve, self.gain = codebook, sieve, sieve.gain
+        self._recent = Recent[_Loaded]()
         self.nbytes = rows * (codebook.length + 4 * ROW_TERMS)
 
     def count(self, queries: Queries, rows: range, thresholds: Floats) -> Ints:
         """As `Table.count`."""
-        return self._load(queries).sifter.count(rows, thresholds)
+        return self._recent.get(queries, self._load).sifter.count(rows, thresholds)
 
     def best(self, queries: Queries, rows: range, k: int, floors: Ints, excluded: Lists) -> Ints:
         """As `Table.best`."""
-        return self._load(queries).sifter.best(rows, k, floors, excluded)
+        return self._recent.get(queries, self._load).sifter.best(rows, k, floors, excluded)
 
     def load(self, queries: Queries) -> float:
         """Make queries ready for all the slices of their scan. Returns the seconds that this took, now or before."""
-        return self._load(queries).seconds
+        return self._recent.get(queries, self._load).seconds
 
     def _load(self, queries: Queries) -> _Loaded:
-        """The same queries come back for each slice of their scan, in turn with those of a few other scans."""
-        for place, loaded in enumerate(self._loaded):
-            if loaded.queries is queries:
-                self._loaded.insert(0, self._loaded.pop(place))
-                return loaded
         start = time.perf_counter()
         sifter = self._sieve.load(queries, self._codebook.probe(queries))
-        self._loaded = [_Loaded(queries, sifter, time.perf_counter() - start), *self._loaded[:3]]
-        return self._loaded[0]
+        return _Loaded(sifter, time.perf_counter() - start)
 
 
 def build_screen(table: DeviceTable, typical: Queries, wanted: Callable[[], object] = lambda: True) -> Screen | None:

@@ -45,7 +45,7 @@ class ScreenedTable:
 
     @property
     def slice_terms(self) -> int:
-        return self.direct.slice_terms * (2 if self.screen else 1)
+        return self.direct.slice_terms * (self.screen.gain if self.screen else 1)
 
     @property
     def screen_bytes(self) -> int:

@@ -19,6 +19,8 @@ _THREAD_BYTES, _RUN_BYTES = 8_000_000, 2_000_000  # times queries: the least tha
 class CpuSieve:
     """Tiles of LANES rows. Within one, each pair of features is a cache line, a row after a row."""
 
+    gain = 2
+
     def __init__(self, mean: Floats, variance: Floats, features: int) -> None:
         self.table, tiles = (mean, variance), -(-len(mean) // LANES)
         self.codes = np.zeros((tiles, -(-features // 2), LINE_CODES), np.int8)

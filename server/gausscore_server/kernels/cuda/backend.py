@@ -3,31 +3,22 @@
 A call makes one upload and one download for each group size among its queries, which mostly means one of each.
 """
 
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from torch.nn.functional import pad
 
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.arithmetic import DISTANCE
-from gausscore_server.kernels.cuda import launches
 from gausscore_server.kernels.cuda.device import Device, Gpu, Interpreter, upload
 from gausscore_server.kernels.cuda.jit import INTERPRETED
-from gausscore_server.kernels.cuda.launches import Scan, listed
+from gausscore_server.kernels.cuda.launches import Batch, limits_of, listed
 from gausscore_server.kernels.cuda.sieve import CudaSieve
 from gausscore_server.kernels.cuda.tiles import QUAD
 from gausscore_server.kernels.interface import MEAN, VARIANCE, Floats, Ints, Lists, Queries, Rows
+from gausscore_server.kernels.recent import Recent
 from gausscore_server.kernels.screen import build_screen
 
 _STAGED_FLOATS = 2**22  # written at a time
-
-
-def _groups(group: Ints) -> Iterator[slice | Ints]:
-    """The places that share each group size, which is one number for a whole launch."""
-    sizes = np.flatnonzero(np.bincount(group))
-    for size in sizes:
-        yield slice(None) if len(sizes) == 1 else np.flatnonzero(group == size)
 
 
 class CudaTable:
@@ -38,6 +29,7 @@ class CudaTable:
         self._device = device
         self.shape: tuple[int, int] = (count, dimension)
         self.slice_terms = device.slice_terms
+        self._recent = Recent[list[tuple[slice | Ints, Batch]]]()
         with device.loading():
             self._cells = torch.zeros((-(-dimension // QUAD), count, 2, QUAD), dtype=torch.float32, device=device.place)
 
@@ -68,40 +60,47 @@ class CudaTable:
         return parts[MEAN], parts[VARIANCE]
 
     def score_pairs(self, queries: Queries, owners: Ints, ids: Ints) -> Floats:
-        scores, groups = np.empty(len(ids), np.float32), queries.group[owners]
+        scores = np.empty(len(ids), np.float32)
         with self._device.scanning():
-            for which in _groups(groups):
-                group = int(groups[which][0])
-                scores[which] = launches.pairs(self._device, self._cells, queries, group, owners[which], ids[which])
+            for which, batch in self._batches(queries, ids):
+                if isinstance(which, slice):
+                    return batch.pairs(owners, ids)
+                if len(own := np.flatnonzero(queries.group[owners] == batch.group)):
+                    scores[own] = batch.pairs(which.searchsorted(owners[own]), ids[own])
         return scores
 
     def score_all(self, queries: Queries, rows: Rows) -> Floats:
         scores = np.empty((len(queries.offset), len(rows)), np.float32)
         with self._device.scanning():
-            for which, scan in self._scans(queries, rows):
-                scores[which] = scan.scores()
+            for which, batch in self._batches(queries, rows):
+                scores[which] = batch.scores(rows)
         return scores
 
     def count(self, queries: Queries, rows: Rows, thresholds: Floats) -> Ints:
         counts = np.zeros((len(thresholds), 2), np.int64)
         with self._device.scanning():
-            for which, scan in self._scans(queries, rows):
-                counts[which] = scan.counts(thresholds[which])
+            for which, batch in self._batches(queries, rows):
+                counts[which] = batch.counts(rows, thresholds[which])
         return counts
 
     def best(self, queries: Queries, rows: Rows, k: int, floors: Ints, excluded: Lists) -> Ints:
         k = max(1, min(k, len(rows)))
-        found = np.full((len(floors), k), keys.NONE, np.int64)
-        limits = np.stack([floors, excluded.offsets[:-1], excluded.offsets[1:]], axis=1)
+        found, limits = np.full((len(floors), k), keys.NONE, np.int64), limits_of(floors, excluded)
         with self._device.scanning():
-            for which, scan in self._scans(queries, rows):
-                found[which] = scan.best(k, limits[which], excluded.ids)
+            for which, batch in self._batches(queries, rows):
+                found[which] = batch.best(rows, k, limits[which], excluded.ids)
         return found
 
-    def _scans(self, queries: Queries, rows: Rows) -> Iterator[tuple[slice | Ints, Scan]]:
-        if len(rows):
-            for which in _groups(queries.group):
-                yield which, Scan(self._device, self._cells, queries.take(which), rows)
+    def _batches(self, queries: Queries, rows: Rows) -> list[tuple[slice | Ints, Batch]]:
+        return self._recent.get(queries, self._split) if len(rows) else []
+
+    def _split(self, queries: Queries) -> list[tuple[slice | Ints, Batch]]:
+        """The queries of each group size, which is one number for a whole launch, and their places."""
+        sizes = set(queries.group.tolist())
+        if len(sizes) == 1:
+            return [(slice(None), Batch(self._device, self._cells, queries))]
+        places = (np.flatnonzero(queries.group == size) for size in sizes)
+        return [(which, Batch(self._device, self._cells, queries.take(which))) for which in places]
 
 
 class CudaBackend:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from itertools import accumulate
 from typing import Any, Protocol
 
 import numpy as np
@@ -46,16 +45,14 @@ class Device(Protocol):
 
 def upload(device: Device, *arrays: NDArray[Any]) -> list[torch.Tensor]:
     """Flat copies of arrays on the device, made by one transfer that the caller does not wait for."""
-    starts = [0, *accumulate(array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays)]
-    places = [slice(start, start + array.nbytes) for start, array in zip(starts, arrays, strict=False)]
-    staged = torch.empty(
-        starts[-1] + _ALIGNMENT, dtype=torch.uint8, device="cpu", pin_memory=device.place.type != "cpu"
-    )
-    host = staged.numpy()
-    for place, array in zip(places, arrays, strict=True):
-        host[place].view(array.dtype).reshape(array.shape)[...] = array
-    sent = staged.to(device.place, non_blocking=True)
-    return [sent[place].view(_TYPES[array.dtype]) for place, array in zip(places, arrays, strict=True)]
+    sizes = [size for array in arrays for size in (array.nbytes, _ALIGNMENT - array.nbytes % _ALIGNMENT)]
+    staged = torch.empty(sum(sizes), dtype=torch.uint8, device="cpu", pin_memory=device.place.type != "cpu")
+    host, start = staged.numpy(), 0
+    for array, gap in zip(arrays, sizes[1::2], strict=True):
+        np.ndarray(array.shape, array.dtype, host, start)[...] = array
+        start += array.nbytes + gap
+    pieces = staged.to(device.place, non_blocking=True).split_with_sizes(sizes)[::2]
+    return [piece.view(_TYPES[array.dtype]) for piece, array in zip(pieces, arrays, strict=True)]
 
 
 def _index(name: str, present: int) -> int:
@@ -90,11 +87,16 @@ class Gpu:
 
     @contextmanager
     def _on(self, stream: torch.cuda.Stream) -> Iterator[None]:
-        try:
-            with torch.cuda.device(self.place), torch.cuda.stream(stream):
+        """As `torch.cuda.stream`, which takes several times as long."""
+        with torch.cuda.device(self.place.index):
+            before = torch.cuda.current_stream(self.place.index)
+            torch.cuda.set_stream(stream)
+            try:
                 yield
-        except torch.OutOfMemoryError as error:
-            raise MemoryError(f"{self.name} is out of memory: {error}") from None
+            except torch.OutOfMemoryError as error:
+                raise MemoryError(f"{self.name} is out of memory: {error}") from None
+            finally:
+                torch.cuda.set_stream(before)
 
     def scanning(self) -> AbstractContextManager[None]:
         return self._on(self._scans)

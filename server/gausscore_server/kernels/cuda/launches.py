@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numba import float32
 from numpy.typing import NDArray
 
 from gausscore_server.kernels import keys
@@ -13,95 +14,106 @@ from gausscore_server.kernels.cuda import scans
 from gausscore_server.kernels.cuda.device import Device, upload
 from gausscore_server.kernels.cuda.jit import Kernel
 from gausscore_server.kernels.cuda.tiles import QUAD
-from gausscore_server.kernels.interface import Floats, Ints, Queries, Rows
+from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries, Rows
+from gausscore_server.kernels.jit import kernel, reads, writes
 
-_NARROW_QUERIES = 2  # up to here, reading the table once a query costs less than a mostly empty wide tile
+_NARROW_QUERIES = 4  # up to here, reading the table once a query costs less than a mostly empty wide tile
 _FEWEST_BINS = 2048  # selecting among fewer keys would save less than a second step costs
 _BLOCK: int = scans.BLOCK.value
+_NO_IDS = np.zeros(1, np.int64)
 
 
 def listed(rows: Rows) -> Ints:
     """The ids of `rows` or, for a run, one that the kernels may read and ignore."""
-    return np.zeros(1, np.int64) if isinstance(rows, range) else rows
+    return _NO_IDS if isinstance(rows, range) else rows
+
+
+def limits_of(floors: Ints, excluded: Lists) -> Ints:
+    """As `scans.allowed_keys` reads them."""
+    return np.array([floors, excluded.offsets[:-1], excluded.offsets[1:]]).T
 
 
 def as_quads(queries: Queries) -> Floats:
     """The queries as `tiles` reads them. Against a table's zeros, what fills the last quad changes no sum."""
     count, dimension = queries.mean.shape
-    padded = np.empty((count, 3, dimension + -dimension % QUAD), np.float32)
-    for part, (values, filler) in enumerate(((queries.mean, 0), (queries.a, queries.form != DISTANCE), (queries.w, 0))):
-        padded[:, part, :dimension], padded[:, part, dimension:] = values, filler
-    whole = padded.view(f"V{QUAD * padded.itemsize}")  # NumPy moves a quad as quickly as a float
-    return whole.transpose(2, 0, 1).copy().view(np.float32)
+    quads = np.empty((-(-dimension // QUAD), count, 3, QUAD), np.float32)
+    quads[-1] = np.array([[0], [queries.form != DISTANCE], [0]], np.float32)
+    _interleave(queries.mean, queries.a, queries.w, quads)
+    return quads
 
 
-def _send(device: Device, cells: torch.Tensor, queries: Queries, group: int, *arrays: NDArray[Any]) -> list[Any]:
-    """The arguments that every kernel begins with, as a tuple, then `arrays` on the device."""
-    operands, offsets, *sent = upload(device, as_quads(queries), queries.offset, *arrays)
-    quads, height = cells.shape[:2]
-    return [(cells, height, quads, operands, offsets, float(queries.factor), group, len(queries.offset)), *sent]
+@kernel(*[reads(float32, 2)] * 3, writes(float32, 4))
+def _interleave(mean: Floats, a: Floats, w: Floats, quads: Floats) -> None:
+    for quad, cells in enumerate(quads):
+        for q in range(len(mean)):
+            for j in range(min(QUAD, mean.shape[1] - QUAD * quad)):
+                at = q, np.uint64(QUAD * quad + j)
+                cells[q, 0, j], cells[q, 1, j], cells[q, 2, j] = mean[at], a[at], w[at]
 
 
-def _launch_pairs(device: Device, kernel: Kernel, form: int, size: int, *arguments: Any) -> None:
-    tile = device.fit(scans.PAIRS, 1, size)
-    device.launch(kernel, form, tile, tile.programs(1, size), *arguments, size)
+class Batch:
+    """At least one query, all of one group size. They go to the device with their first launch, and stay.
 
+    Each method is that of `Table`, for at least one row.
+    """
 
-def pairs(device: Device, cells: torch.Tensor, queries: Queries, group: int, owners: Ints, ids: Ints) -> Floats:
-    """`Table.score_pairs`, for owners of one group size."""
-    leading, *sent = _send(device, cells, queries, group, owners, ids)
-    scores = cells.new_empty(len(ids))
-    _launch_pairs(device, scans.score_pairs, queries.form, len(ids), *leading, *sent, scores)
-    return scores.cpu().numpy()
-
-
-class Scan:
-    """At least one query, all of one group size, against at least one row. Each method is that of `Table`."""
-
-    def __init__(self, device: Device, cells: torch.Tensor, queries: Queries, rows: Rows) -> None:
-        self._device, self._cells, self._rows = device, cells, rows
-        self._count, self._group = len(queries.offset), int(queries.group[0])
-        narrow = self._count <= _NARROW_QUERIES or self._group == 1
-        self._tile = device.fit(scans.NARROW if narrow else scans.WIDE, self._count, len(rows))
-        self._width = self._count + -self._count % self._tile.queries
-        self._padded = np.minimum(np.arange(self._width), self._count - 1)
+    def __init__(self, device: Device, cells: torch.Tensor, queries: Queries) -> None:
+        self._device, self._cells = device, cells
+        self._count, self.group = len(queries.offset), int(queries.group[0])
+        self._tile = scans.NARROW if self._count <= _NARROW_QUERIES or self.group == 1 else scans.WIDE
+        self._width = self._count + -self._count % device.fit(self._tile, self._count, 1).queries
+        self._padded = np.arange(self._width).clip(max=self._count - 1) if self._width > self._count else slice(None)
         self._queries = queries.take(self._padded) if self._width > self._count else queries
+        self._leading: tuple[Any, ...] = ()  # the arguments that every kernel begins with
 
-    def scores(self) -> Floats:
-        leading, ids, _ = self._send()
-        scores = self._cells.new_empty((self._count, len(self._rows)))
-        self._launch(leading, scans.SCORES, scores, ids, ids, ids, 1)
+    def pairs(self, owners: Ints, ids: Ints) -> Floats:
+        sent, scores = self._send(owners, ids), self._cells.new_empty(len(ids))
+        self._launch_pairs(scans.score_pairs, len(ids), *sent, scores)
         return scores.cpu().numpy()
 
-    def counts(self, thresholds: Floats) -> Ints:
-        leading, ids, (sent, tally) = self._send(thresholds[self._padded], np.zeros((self._width, 2), np.int64))
-        self._launch(leading, scans.COUNTS, sent, tally, ids, ids, 1)
+    def scores(self, rows: Rows) -> Floats:
+        (ids,), scores = self._send(listed(rows)), self._cells.new_empty((self._count, len(rows)))
+        self._scan(rows, ids, scans.SCORES, scores, ids, ids, ids, 1)
+        return scores.cpu().numpy()
+
+    def counts(self, rows: Rows, thresholds: Floats) -> Ints:
+        ids, sent, tally = self._send(listed(rows), thresholds[self._padded], np.zeros((self._width, 2), np.int64))
+        self._scan(rows, ids, scans.COUNTS, sent, tally, ids, ids, 1)
         return tally.cpu().numpy().reshape(-1, 2)[: self._count]
 
-    def best(self, k: int, limits: Ints, excluded: Ints) -> Ints:
-        """Exactly k keys a query, for k up to the number of rows. `scans` tells how, and what `limits` holds."""
-        rows = len(self._rows)
-        blocks = -(-min(rows, max(2 * math.isqrt(k * rows), _FEWEST_BINS)) // _BLOCK)
-        bins, depth = blocks * _BLOCK, -(-rows // (blocks * _BLOCK))
-        leading, _, filters = self._send(limits[self._padded], excluded)
+    def best(self, rows: Rows, k: int, limits: Ints, excluded: Ints) -> Ints:
+        """Exactly k keys a query, for k up to the number of rows. `scans` tells how."""
+        blocks = -(-min(len(rows), max(2 * math.isqrt(k * len(rows)), _FEWEST_BINS)) // _BLOCK)
+        bins, depth = blocks * _BLOCK, -(-len(rows) // (blocks * _BLOCK))
+        ids, *filters = self._send(listed(rows), limits[self._padded], excluded)
         tally = self._cells.new_full((self._width, bins), keys.NONE, dtype=torch.int64)
-        self._launch(leading, scans.BEST, self._cells, tally, *filters, blocks)
+        self._scan(rows, ids, scans.BEST, self._cells, tally, *filters, blocks)
         best, best_bins = tally[: self._count].topk(k, sorted=False)
         if depth > 1:
             found = tally.new_empty((self._count, k * depth))
-            arguments = (*leading, *filters, best, best_bins, k, bins, depth, found)
-            _launch_pairs(self._device, scans.rescan, self._queries.form, found.numel(), *arguments)
+            arguments = (ids, _first(rows), len(rows), *filters, best, best_bins, k, bins, depth, found)
+            self._launch_pairs(scans.rescan, found.numel(), *arguments)
             best = found.topk(k, sorted=False).values
         return best.cpu().numpy()
 
-    def _send(self, *arrays: NDArray[Any]) -> tuple[tuple[Any, ...], torch.Tensor, list[torch.Tensor]]:
-        """The arguments that `scan` and `rescan` begin with, then the rows' ids and `arrays` on the device."""
-        leading, ids, *sent = _send(self._device, self._cells, self._queries, self._group, listed(self._rows), *arrays)
-        first = self._rows.start if isinstance(self._rows, range) else scans.LISTED.value
-        return (*leading, ids, first, len(self._rows)), ids, sent
+    def _send(self, *arrays: NDArray[Any]) -> list[torch.Tensor]:
+        if self._leading:
+            return upload(self._device, *arrays)
+        queries, (quads, height) = self._queries, self._cells.shape[:2]
+        operands, offsets, *sent = upload(self._device, as_quads(queries), queries.offset, *arrays)
+        self._leading = (self._cells, height, quads, operands, offsets, float(queries.factor), self.group, self._width)
+        return sent
 
-    def _launch(self, leading: tuple[Any, ...], reduction: Any, *trailing: Any) -> None:
-        """Run `scan`. An array that this reduction never touches may be any of the right type."""
-        programs = self._tile.programs(self._width, len(self._rows))
-        arguments = (*leading, self._count, reduction.value, *trailing)
-        self._device.launch(scans.scan, self._queries.form, self._tile, programs, *arguments)
+    def _scan(self, rows: Rows, ids: torch.Tensor, reduction: Any, *trailing: Any) -> None:
+        """An array that this reduction never touches may be any of the right type."""
+        tile = self._device.fit(self._tile, self._count, len(rows))
+        arguments = (*self._leading, ids, _first(rows), len(rows), self._count, reduction.value, *trailing)
+        self._device.launch(scans.scan, self._queries.form, tile, tile.programs(self._width, len(rows)), *arguments)
+
+    def _launch_pairs(self, kernel: Kernel, size: int, *arguments: Any) -> None:
+        tile = self._device.fit(scans.PAIRS, 1, size)
+        self._device.launch(kernel, self._queries.form, tile, tile.programs(1, size), *self._leading, *arguments, size)
+
+
+def _first(rows: Rows) -> int:
+    return rows.start if isinstance(rows, range) else int(scans.LISTED.value)

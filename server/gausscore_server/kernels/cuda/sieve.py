@@ -1,5 +1,6 @@
 """The GPU's `Sieve`. Queries go up once for all the slices of their scan, and only answers come down."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +12,13 @@ from gausscore_server.kernels.codes import ROW_TERMS
 from gausscore_server.kernels.cuda import scans, sifts
 from gausscore_server.kernels.cuda.device import Device, upload
 from gausscore_server.kernels.cuda.jit import ALIGNMENT
-from gausscore_server.kernels.cuda.launches import as_quads
+from gausscore_server.kernels.cuda.launches import as_quads, limits_of
 from gausscore_server.kernels.interface import Floats, Ints, Lists, Probes, Queries, Table
 
 # A query gives up if it leaves more than _GRACE rows and one in _SHARE. A scattered pair is bound by memory,
 # and costs about a dozen of a scan's.
 _GRACE, _SHARE = 16, 24
-_SEED_ROWS = 400  # for each of k answers: the rows scanned directly to find a first threshold
+_SEED = 4  # times √(k·rows) are scanned directly for a first threshold, which balances their cost with the rescoring's
 _ALIGNMENT, _DEPTH, _WORD = ALIGNMENT.value, sifts.DEPTH.value, sifts.WORD.value
 
 
@@ -28,6 +29,8 @@ class Sifted(NamedTuple):
 
 class CudaSieve:
     """Codes row by row, each padded to the widest load."""
+
+    gain = 4
 
     def __init__(self, table: Table, device: Device, cells: torch.Tensor, features: int) -> None:
         self.table, self.device, self.cells = table, device, cells
@@ -71,8 +74,9 @@ class CudaSifter:
     def best(self, rows: range, k: int, floors: Ints, excluded: Lists) -> Ints:
         found = []
         if floors.min() == keys.NONE:
-            found.append(self._table.best(self._queries, rows[: _SEED_ROWS * k], k, floors, excluded))
-            if not (rows := rows[_SEED_ROWS * k :]):
+            seed = _SEED * math.isqrt(k * len(rows))
+            found.append(self._table.best(self._queries, rows[:seed], k, floors, excluded))
+            if not (rows := rows[seed:]):
                 return found[0]
             floors = np.maximum(floors, np.sort(found[0])[:, -k]) if found[0].shape[1] >= k else floors
         sifted, rest = self.sift_best(rows, k, floors, excluded)
@@ -92,15 +96,16 @@ class CudaSifter:
 
     def sift_best(self, rows: range, k: int, floors: Ints, excluded: Lists) -> Sifted:
         """An empty floor unpacks to NaN, which settles no row."""
-        limits = np.stack([floors, excluded.offsets[:-1], excluded.offsets[1:]], axis=1)
         with self._device.scanning():
-            bars, tally, *filters = self._send(keys.unpack(floors)[0], np.inf, limits, excluded.ids)
+            bars, tally, *filters = self._send(
+                keys.unpack(floors)[0], np.inf, limits_of(floors, excluded), excluded.ids
+            )
             found = tally.new_full((self._count, _most(rows)), keys.NONE)
             self._launch(rows, bars, tally, scans.BEST.value, *filters, found)
-            best = found.topk(min(k, _most(rows)), sorted=False).values
-            doubtful = tally.view(self._count, -1)[:, sifts.DOUBTFUL.value, None]
-            both = torch.cat([doubtful, best], dim=1).cpu().numpy()
-        return Sifted(both[:, 1:], np.flatnonzero(both[:, 0] > _most(rows)))
+            tallies = tally.cpu().numpy().reshape(self._count, -1)
+            found = found[:, : tallies[:, sifts.FOUND.value].max()]  # mostly a few, so the wait repays itself
+            best = (found.topk(k, sorted=False).values if found.shape[1] > k else found).cpu().numpy()
+        return Sifted(best, np.flatnonzero(tallies[:, sifts.DOUBTFUL.value] > _most(rows)))
 
     def _send(self, lows: Floats, highs: Floats | float, *arrays: Ints) -> list[torch.Tensor]:
         """The queries' bars and an empty tally on the device, then `arrays`."""
