@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from benchmarks import peers, wn18rr
-from benchmarks.measure import best_of, compare, duration, has_wn18rr, heading, in_turns, row, verdict
+from benchmarks.measure import best_of, compare, duration, has_wn18rr, heading, in_turns, rounded, row, verdict
 from benchmarks.tables import Scan, random_model
 from gausscore_server.kernels.cpu import cores
 from tests.servers import Server
@@ -47,7 +47,7 @@ def ranks(similarity, device, queries, rows, dimension, target):
     ours, *theirs = in_turns([scan.ranks, *contenders.values()], 15)
     times = dict(zip(contenders, theirs, strict=True))
     fastest = min(times, key=times.get)
-    rate = f"{queries * rows * dimension / ours / 1e9:.3g} G terms/s"
+    rate = f"{rounded(queries * rows * dimension / ours / 1e9)} G terms/s"
     work = f"Ranks, {queries:,} × {rows:,} × {dimension}, {similarity} ({rate})"
     compare(work, ours, fastest, times[fastest], target)
     return scan, work, ours
@@ -74,8 +74,8 @@ def bandwidth(device, rows, dimension, share):
     read = size / min(theirs)
     row(
         f"Top 10, 1 × {rows:,} × {dimension}",
-        f"{duration(ours)}, {size / ours / 1e9:.3g} GB/s",
-        f"reading memory, {read / 1e9:.3g} GB/s",
+        f"{duration(ours)}, {rounded(size / ours / 1e9)} GB/s",
+        f"reading memory, {rounded(read / 1e9)} GB/s",
         f"{size / ours / read:.0%}",
         verdict(f"{share:.0%}", size / ours >= share * read),
     )

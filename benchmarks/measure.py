@@ -37,6 +37,11 @@ def in_turns(ways, rounds):
     return np.min(times, axis=0)
 
 
+def rounded(value):
+    """To three digits, with no exponent."""
+    return f"{float(f'{value:.3g}'):,g}"
+
+
 def duration(seconds):
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
     return f"{seconds * scale:.3g} {unit}"

@@ -94,7 +94,7 @@ def assert_methods_agree(table, queries, rows, scores):
 @every_form
 @pytest.mark.parametrize("dimension", [1, 2, 3, 4, 17, 64, 65, 131])
 def test_scores_match_the_oracle_in_any_dimension(backend, form, dimension):
-    case = Case(form, 5, 37, dimension)
+    case = Case(form, 9, 37, dimension)
     case.assert_close(case.table(backend).score_all(case.queries, range(37)))
 
 
@@ -108,7 +108,7 @@ def test_long_sums_keep_their_accuracy(backend):
     "decades", [(-12, 12), (-12, -11), (11, 12), (-6, -5), (5, 6), (-1.5, -1.4), (1.8, 1.9)], ids=str
 )
 def test_scores_match_the_oracle_at_extreme_variances(backend, form, decades):
-    case = Case(form, 4, 21, 34, decades)
+    case = Case(form, 9, 21, 34, decades)
     case.assert_close(case.table(backend).score_all(case.queries, range(21)))
 
 
@@ -131,7 +131,7 @@ def test_a_pair_has_the_same_bits_in_every_method_and_group(backend, form):
 
 @pytest.mark.parametrize("decades", [(-12, 12), (-1, 0.5)], ids=str)
 def test_a_pair_has_the_same_bits_in_any_batch_and_row_list(backend, decades):
-    case = Case(FRACTION, 7, 70, 6, decades)
+    case = Case(FRACTION, 9, 70, 6, decades)
     table = case.table(backend)
     scores = table.score_all(case.queries, range(70))
     for which, rows in [([3], range(31, 66)), ([6, 0, 2], case.random.permutation(70)[:33])]:
@@ -139,7 +139,7 @@ def test_a_pair_has_the_same_bits_in_any_batch_and_row_list(backend, decades):
 
 
 @pytest.mark.usefixtures("gpu_tiles")
-@pytest.mark.parametrize(("queries", "rows"), [(1, 1), (2, 257), (3, 255), (16, 256), (17, 513)])
+@pytest.mark.parametrize(("queries", "rows"), [(1, 1), (2, 257), (9, 255), (16, 256), (17, 513)])
 def test_nothing_is_lost_or_repeated_at_the_edges_of_tiles(backend, queries, rows):
     case = Case(WEIGHTED, queries, rows + 3, 3)
     table = case.table(backend)
@@ -189,10 +189,10 @@ def test_best_finds_leaders_that_lie_together_or_at_a_fixed_stride(backend, peri
 
 @pytest.mark.parametrize("rows", [50, 5000])
 def test_best_returns_only_what_lies_above_the_floor(backend, rows):
-    case = Case(WEIGHTED, 4, rows, 3)
+    case = Case(WEIGHTED, 9, rows, 3)
     table = case.table(backend)
     full = best(table, case.queries, range(rows), 20)
-    kept = [0, 1, 7, 19]
+    kept = [0, 1, 2, 7, 9, 10, 11, 12, 19]
     scores, ids = map(np.array, zip(*(row[n] for row, n in zip(full, kept, strict=True)), strict=True))
     floors = keys.pack(scores.view(np.int32).astype(np.int64), ids)
     expected = [row[: min(n, 10)] for row, n in zip(full, kept, strict=True)]

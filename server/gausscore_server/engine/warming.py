@@ -41,6 +41,7 @@ def check_kernels(backend: Backend) -> None:
         if not (
             np.allclose(scores, plain, rtol=1e-5, atol=0)
             and np.array_equal(table.score_pairs(queries, np.arange(_QUERIES), np.zeros(_QUERIES, np.int64)), first)
+            and (table.score_all(queries.take(np.zeros(_BATCH, np.int64)), rows) == scores[0]).all()
             and np.array_equal(counts.sum(1), (scores >= first[:, None]).sum(1))
             and np.array_equal(keys.unpack(best)[1], scores.argmax(1))
             and _screen_agrees(table, queries.take(slice(1)), first[:1], counts[:1], best[:1])

@@ -4,9 +4,9 @@ import math
 
 # The slower way is retried, in case it was unlucky or the queries have changed: so often that it costs
 # this share of the time, but once in _SOONEST to _LATEST calls, and more often while there have been few.
-_SHARE, _SOONEST, _LATEST = 0.02, 3, 64
+_SHARE, _SOONEST, _LATEST = 0.02, 3, 256
 _MEMORY = 6  # comparisons
-_STALL = 3.0  # a larger ratio counts as this one, since it may be a stall of the machine
+_STALL = 8.0  # a larger ratio counts as this one, since it may be a stall of the machine
 
 
 class Race:
