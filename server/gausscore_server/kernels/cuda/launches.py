@@ -17,7 +17,7 @@ from gausscore_server.kernels.cuda.tiles import QUAD
 from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries, Rows
 from gausscore_server.kernels.jit import kernel, reads, writes
 
-_NARROW_QUERIES = 6  # up to here, reading the table once a query costs less than a mostly empty wide tile
+_NARROW_QUERIES = 8  # up to here, reading the table once a query costs less than a mostly empty wide tile
 _FEWEST_BINS = 2048  # selecting among fewer keys would save less than a second step costs
 _BLOCK: int = scans.BLOCK.value
 _NO_IDS = np.zeros(1, np.int64)
