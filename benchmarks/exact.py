@@ -13,10 +13,10 @@ from gausscore_server.kernels.cpu import cores
 from tests.servers import Server
 
 
-def evaluation(device="cpu", batches=peers.CPU_BATCHES):
+def evaluation(device="cpu"):
     test, known = wn18rr.triples("test"), [wn18rr.triples("train"), wn18rr.triples("valid")]
     model, filters = wn18rr.pykeen_model().to(device), [torch.as_tensor(each) for each in known]
-    peer, mrr, name_of_peer = peers.pykeen_evaluation(model, torch.as_tensor(test), filters, batches)
+    peer, mrr, name_of_peer = peers.pykeen_evaluation(model, torch.as_tensor(test), filters)
     with Server("--device", device) as server, server.client() as client:
         handle = wn18rr.put(client, entity_labels=wn18rr.labels("entities"), relation_labels=wn18rr.labels("relations"))
         # A set of candidates, here all entities, keeps the screen out of it.

@@ -41,6 +41,6 @@ if __name__ == "__main__":
         direct()
         screened()
         if has_wn18rr("the evaluation"):
-            exact.evaluation("cuda", peers.GPU_BATCHES)
+            exact.evaluation("cuda")
     else:
         skip("the GPU's targets", "there is no GPU")

@@ -9,7 +9,7 @@ from pykeen.triples import KGInfo
 
 from benchmarks.measure import best_of
 
-CPU_BATCHES, GPU_BATCHES = (1, 2, 4), (4, 16, 64, 256)
+EVALUATOR_BATCHES = {"cpu": (1, 2, 4), "cuda": (4, 16, 64, 256)}
 
 
 def kg2e(entities, relations):
@@ -25,16 +25,25 @@ def kg2e(entities, relations):
     return model.eval()
 
 
-def pykeen_evaluation(model, triples, known, batches=CPU_BATCHES):
-    """The seconds that PyKEEN's evaluator takes, and its MRR, at the batch size that is best on a pilot run."""
+def _at_best_batch(work, triples, batches, pilot):
+    """The batch size at which `work` is fastest on the first `pilot` triples; and its seconds and result on all."""
+
+    def timed(some, batch, repeats):
+        return best_of(lambda: work(some, batch), repeats, warm=False)
+
+    batch = min(batches, key=lambda batch: timed(triples[:pilot], batch, 2)[0])
+    return batch, *timed(triples, batch, 1)
+
+
+def pykeen_evaluation(model, triples, known):
+    """The seconds that PyKEEN's evaluator takes at its best batch size, and its MRR."""
 
     def evaluate(some, batch):
         options = {"batch_size": batch, "additional_filter_triples": known, "use_tqdm": False}
-        return best_of(lambda: RankBasedEvaluator().evaluate(model, some, **options), repeats=1, warm=False)
+        return RankBasedEvaluator().evaluate(model, some, **options)
 
-    pilot = triples[: 12 * max(batches)]
-    batch = min(batches, key=lambda batch: min(evaluate(pilot, batch)[0] for _ in range(2)))
-    seconds, results = evaluate(triples, batch)
+    batches = EVALUATOR_BATCHES[model.device.type]
+    batch, seconds, results = _at_best_batch(evaluate, triples, batches, pilot=12 * max(batches))
     return seconds, results.get_metric("mrr"), f"PyKEEN at batch size {batch}"
 
 
@@ -95,7 +104,7 @@ def keops_ranks(scan):
 
 
 def pykeen_ranks(scan):
-    """The seconds that PyKEEN takes, at the batch size that is best on a pilot run, and its counts."""
+    """The seconds that PyKEEN takes at its best batch size, and its counts."""
     model = kg2e(scan.entities, scan.relations).to(scan.device)
     triples = torch.as_tensor(scan.triples, device=scan.device)
 
@@ -104,8 +113,7 @@ def pykeen_ranks(scan):
         scores = model.score_t(some[:, :2])
         return (scores > scores.gather(1, some[:, 2:])).sum(1)
 
-    def timed(some, batch):
-        return best_of(lambda: torch.cat([count(each) for each in some.split(batch)]).cpu().numpy(), 1, warm=False)
+    def ranks(some, batch):
+        return torch.cat([count(each) for each in some.split(batch)]).cpu().numpy()
 
-    batch = min((1, 4, 16), key=lambda batch: min(timed(triples[:16], batch)[0] for _ in range(2)))
-    return timed(triples, batch)
+    return _at_best_batch(ranks, triples, (1, 4, 16), pilot=16)[1:]
