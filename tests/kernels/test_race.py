@@ -28,10 +28,10 @@ def test_both_ways_are_tried_and_then_the_faster_leads(run, times, faster):
     assert [call for call, way in enumerate(ways[2:], 3) if way != faster] == [3, 6, 12, 24, 48]
 
 
-@pytest.mark.parametrize("slower", [3, 8])
-def test_a_much_slower_way_costs_under_five_percent(run, slower):
+@pytest.mark.parametrize(("slower", "calls"), [(3, 960), (8, 4000)])
+def test_a_much_slower_way_costs_under_five_percent(run, slower, calls):
     times = (slower, 1)
-    assert 1 < sum(times[way] for way in run(4000, times)) / 4000 < 1.05
+    assert 1 < sum(times[way] for way in run(calls, times)) / calls < 1.05
 
 
 def test_a_way_that_was_unlucky_at_first_soon_wins(run):
