@@ -9,7 +9,7 @@ from benchmarks import trained, wn18rr
 from benchmarks.measure import DOCS, compare, has_wn18rr, heading, in_turns
 from benchmarks.tables import Scan, random_model
 from gausscore import Gaussian
-from gausscore_server.kernels.screened import screened
+from gausscore_server.index.screen.table import screened
 
 
 def with_screen(scan):

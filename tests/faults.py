@@ -39,7 +39,7 @@ def _hold(name):
 
 if __name__ == "__main__":
     from gausscore.__main__ import main
-    from gausscore_server.engine import store
+    from gausscore_server.engine.store import store
     from gausscore_server.kernels.cpu.backend import CpuBackend, CpuTable
     from gausscore_server.models.tensor_file import TensorWriter
     from gausscore_server.ops import scan

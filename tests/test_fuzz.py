@@ -15,7 +15,7 @@ import gausscore
 from gausscore.v1 import codec, tensor_pb2
 from gausscore_server.cli.key_files import KeyReader, Layout
 from gausscore_server.engine.limits import Limits
-from gausscore_server.engine.room import Room
+from gausscore_server.engine.store.budget import MemoryBudget
 from gausscore_server.kernels.devices import open_backend
 from gausscore_server.models.file import load_model
 from tests.operating import METHODS, TWO_CORES, call, cap_memory, contents, request_class, write_model
@@ -213,7 +213,7 @@ def damage_header(draw, data):
 
 
 def test_a_truncated_or_corrupt_model_file_is_refused_or_is_still_the_same_model(tmp_path):
-    path, room = tmp_path / "m.safetensors", Room(open_backend("cpu"), Limits(max_model_bytes=1 << 24))
+    path, room = tmp_path / "m.safetensors", MemoryBudget(open_backend("cpu"), Limits(max_model_bytes=1 << 24))
     labels = {"entity_labels": [f"é{i}" for i in range(20)], "relation_labels": ["r", "s"]}
     version = write_model(path, known=np.array([[0, 0, 1], [2, 1, 3]]), **labels)
     whole = path.read_bytes()

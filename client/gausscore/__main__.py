@@ -5,9 +5,9 @@ import sys
 
 def main() -> None:
     try:
-        from gausscore_server.cli import collector
+        from gausscore_server.process import gc_tuning
 
-        collector.relax()
+        gc_tuning.relax()
         from gausscore_server.cli.app import run
 
         run()  # each command imports what it needs

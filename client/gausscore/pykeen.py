@@ -16,7 +16,7 @@ from pykeen.utils import prepare_filter_triples
 from gausscore import _kg2e
 from gausscore._client import Client
 from gausscore._inputs import as_keys
-from gausscore._mirror import Mirror, copy_known
+from gausscore._snapshots import RemoteSnapshot, copy_known
 from gausscore.errors import FailedPrecondition, InvalidArgument
 from gausscore.gaussian import Gaussian
 
@@ -37,7 +37,7 @@ class Evaluator(RankBasedEvaluator):  # type: ignore[misc]
         if self.mode is not None:
             raise InvalidArgument(f"mode is {self.mode!r}, but KG2E is transductive; leave it out", "mode")
         client = Client(server) if isinstance(server, str) else server
-        self._mirror = None if client is None else Mirror(client, patience)
+        self._mirror = None if client is None else RemoteSnapshot(client, patience)
         self._process = os.getpid()
         if server is None:
             _embedded()  # a missing package shows now, and not after the training
@@ -96,14 +96,14 @@ class Evaluator(RankBasedEvaluator):  # type: ignore[misc]
             self._mirror.close()
 
     @contextlib.contextmanager
-    def _connect(self, device: torch.device) -> Iterator[Mirror]:
+    def _connect(self, device: torch.device) -> Iterator[RemoteSnapshot]:
         if self._mirror is None:
             # Once the kernels are loaded a server starts in milliseconds, so none holds memory between evaluations.
             with _embedded()(device=str(device) if device.type == "cuda" else "cpu") as client:
-                yield Mirror(client, patience=0)
+                yield RemoteSnapshot(client, patience=0)
             return
         if self._process != os.getpid():  # a forked job gets a model of its own
-            self._mirror, self._process = Mirror(self._mirror.client, self._mirror.patience), os.getpid()
+            self._mirror, self._process = RemoteSnapshot(self._mirror.client, self._mirror.patience), os.getpid()
         yield self._mirror
 
 

@@ -10,8 +10,8 @@ from typing import Any
 
 from gausscore._client import Client
 from gausscore._inputs import as_gaussian, as_keys, as_labels, as_numbers, as_rows, unrolled
-from gausscore._mirror import LOST, Mirror, copy_known
 from gausscore._model import Model
+from gausscore._snapshots import LOST, RemoteSnapshot, copy_known
 from gausscore.errors import Cancelled, Error, FailedPrecondition, InvalidArgument
 from gausscore.gaussian import Gaussian
 from gausscore.results import Report, TopK
@@ -48,7 +48,7 @@ class Validator:
         """
         if unknown := set(evaluation) - set(inspect.signature(Model.evaluate).parameters):
             raise InvalidArgument(f"{min(unknown)} is an option of neither Validator nor Model.evaluate", min(unknown))
-        self._mirror = Mirror(client, patience)
+        self._mirror = RemoteSnapshot(client, patience)
         self._description = {
             "similarity": similarity,
             "exact": exact,

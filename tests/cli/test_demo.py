@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gausscore_server.cli import atlas, fitting
+from gausscore_server.cli.demo import atlas, fitting
 from tests.commands import gausscore
 
 

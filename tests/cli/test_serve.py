@@ -191,9 +191,9 @@ def test_the_log_is_json_with_request_ids_and_holds_no_value_of_a_caller(tmp_pat
 def test_blas_and_torch_get_as_many_threads_as_the_quota_allows():
     script = """
 import os, threadpoolctl, uvloop
-from gausscore_server.cli import process
+from gausscore_server.process import serving
 uvloop.run = lambda serving: serving.close()
-process.run(None, -1, "", 5)
+serving.run(None, -1, "", 5)
 print(os.environ["OMP_NUM_THREADS"], *(pool["num_threads"] for pool in threadpoolctl.threadpool_info()))
 """
     environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}

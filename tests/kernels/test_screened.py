@@ -9,7 +9,8 @@ from safetensors.numpy import load_file
 
 import gausscore_server
 from gausscore import Gaussian
-from gausscore_server.kernels import keys, screened
+from gausscore_server.index.screen import table as screened
+from gausscore_server.kernels import keys
 from gausscore_server.kernels.cpu.backend import CpuTable
 from gausscore_server.kernels.interface import Lists
 from gausscore_server.kernels.screen import Screen
@@ -121,7 +122,7 @@ def test_a_server_gives_the_same_ranks_and_lists_on_wn18rr_before_and_after(wn18
     triples = np.array([line.split() for line in (wn18rr / "test.txt").read_text().splitlines()[:200]])
     load = Screen.load
     monkeypatch.setattr(Screen, "load", lambda *arguments: screens.append(1) or load(*arguments))
-    monkeypatch.setattr(screened.Race, "choose", lambda _: 0)
+    monkeypatch.setattr(screened.PathChooser, "choose", lambda _: 0)
 
     def answers(model):
         report = model.evaluate(triples)

@@ -51,5 +51,5 @@ def test_each_call_is_a_span_under_its_callers_without_its_values(collector):
 
 
 def test_without_an_endpoint_opentelemetry_is_never_imported():
-    script = "import sys, gausscore_server.cli.process; print('opentelemetry' in sys.modules)"
+    script = "import sys, gausscore_server.process.serving; print('opentelemetry' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False\n"

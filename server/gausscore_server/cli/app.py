@@ -6,9 +6,19 @@ import sys
 import typer
 
 from gausscore.errors import Error
-from gausscore_server.cli import bench, demo, evaluate, health, import_pykeen, import_tables, models, predict, serve
+from gausscore_server.cli.commands import (
+    bench,
+    demo,
+    evaluate,
+    health,
+    import_pykeen,
+    import_tables,
+    models,
+    predict,
+    serve,
+)
 from gausscore_server.cli.options import spread_groups
-from gausscore_server.cli.terminal import printable
+from gausscore_server.cli.output import printable
 
 _INTERRUPTED = 130  # the status that Typer exits with after Ctrl-C
 

@@ -14,7 +14,7 @@ from gausscore.errors import InvalidArgument
 from gausscore.v1.targets import is_local
 from gausscore_server.cli.files import read_text
 from gausscore_server.cli.options import panel
-from gausscore_server.cli.terminal import progress
+from gausscore_server.cli.output import progress
 
 DEFAULT_SERVER = "localhost:50051"
 ModelArgument = Annotated[

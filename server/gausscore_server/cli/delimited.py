@@ -18,7 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gausscore.errors import InvalidArgument, quote
-from gausscore_server.cli.terminal import counted
+from gausscore_server.cli.output import counted
 
 DELIMITERS = {"tab": "\t", "comma": ",", "semicolon": ";", "space": " "}
 Knows = Callable[[str], bool]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gausscore_server.cli.terminal import counted, note, print_json, say
+from gausscore_server.cli.output import counted, note, print_json, say
 
 if TYPE_CHECKING:
     from gausscore_server.models.model import Catalogue

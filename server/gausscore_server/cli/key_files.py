@@ -17,7 +17,7 @@ from gausscore.errors import InvalidArgument, quote
 from gausscore_server.cli.delimited import Knows, Sheet
 from gausscore_server.cli.files import UTF8, read_text
 from gausscore_server.cli.options import panel
-from gausscore_server.cli.terminal import note
+from gausscore_server.cli.output import note
 
 ROLES = ("head", "relation", "tail")
 _HEADINGS = [

@@ -6,7 +6,7 @@ from pathlib import Path
 from gausscore.errors import InvalidArgument, quote
 from gausscore_server.cli.delimited import DELIMITERS, Dialect
 from gausscore_server.cli.files import read_text
-from gausscore_server.cli.terminal import counted, note
+from gausscore_server.cli.output import counted, note
 
 _WORD = r"(entity|entities|relation|item|node|label|name|id|index)s?"
 _HEADER = re.compile(rf'[\s",;#]*{_WORD}([\s",;_-]+{_WORD}){{0,3}}[\s",;]*', re.IGNORECASE)

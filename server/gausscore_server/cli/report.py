@@ -2,7 +2,7 @@
 
 from gausscore import Metrics, Report
 from gausscore.results import Group
-from gausscore_server.cli.terminal import counted, print_table, say
+from gausscore_server.cli.output import counted, print_table, say
 
 _SIDES = ("head", "tail", "both")
 

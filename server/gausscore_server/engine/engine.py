@@ -7,16 +7,16 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from gausscore.errors import InvalidArgument
-from gausscore_server.engine.admission import Admission
-from gausscore_server.engine.folder import Folder
 from gausscore_server.engine.gauges import watch_device, watch_models, watch_queue
 from gausscore_server.engine.limits import Limits
-from gausscore_server.engine.registry import Registry
-from gausscore_server.engine.room import Room
-from gausscore_server.engine.scheduler import Scheduler
-from gausscore_server.engine.store import Store
+from gausscore_server.engine.scheduling.admission import Admission
+from gausscore_server.engine.scheduling.scheduler import Scheduler
+from gausscore_server.engine.store.budget import MemoryBudget
+from gausscore_server.engine.store.folder import Folder
+from gausscore_server.engine.store.registry import Registry
+from gausscore_server.engine.store.store import Store
+from gausscore_server.engine.store.warming import check_kernels
 from gausscore_server.engine.telemetry import Telemetry
-from gausscore_server.engine.warming import check_kernels
 from gausscore_server.kernels.interface import Backend
 from gausscore_server.models.tensor_file import remove_abandoned
 from gausscore_server.shards.backend import ShardedBackend
@@ -34,7 +34,7 @@ class Engine:
         self.device = backend.local if isinstance(backend, ShardedBackend) else backend
         """This process's own back end, for a caller's tensors, which are not worth sending to other ranks."""
         self.registry = Registry()
-        self.store = Store(self.registry, Room(backend, limits), Folder(folder) if folder else None, telemetry)
+        self.store = Store(self.registry, MemoryBudget(backend, limits), Folder(folder) if folder else None, telemetry)
         is_local = self.device is backend
         scheduler = Scheduler(is_cpu=is_local and backend.name == "cpu")
         self.admission = Admission(limits, scheduler, 1 if is_local else STRETCH)

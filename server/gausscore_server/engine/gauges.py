@@ -1,7 +1,7 @@
 """The metrics that are read off the engine's parts at each scrape."""
 
-from gausscore_server.engine.admission import Admission
-from gausscore_server.engine.registry import Registry, Resident
+from gausscore_server.engine.scheduling.admission import Admission
+from gausscore_server.engine.store.registry import Registry, Resident
 from gausscore_server.engine.telemetry import Samples, Telemetry
 from gausscore_server.kernels.interface import Backend
 

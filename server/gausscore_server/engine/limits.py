@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gausscore_server import allowance
+from gausscore_server import memory_limit
 
 GIB = 1 << 30
 
@@ -13,7 +13,7 @@ class Limits:
     """One request's tensors. The tables of an upload stream in, and do not count."""
     max_result_bytes: int = 2 * GIB
     """One result."""
-    max_queue_bytes: int = min(6 * GIB, allowance.memory().total // 4)
+    max_queue_bytes: int = min(6 * GIB, memory_limit.memory().total // 4)
     """The requests and results of all calls in progress. Working on them takes more, and models need the rest."""
     max_queue_calls: int = 1024
     """Calls in progress."""

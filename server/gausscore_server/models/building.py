@@ -14,7 +14,7 @@ from gausscore_server.kernels.keys import LAST_ID
 from gausscore_server.models.known import Known
 from gausscore_server.models.labels import Labels
 from gausscore_server.models.model import Catalogue, Settings
-from gausscore_server.models.survey import PAGE_ROWS, Survey
+from gausscore_server.models.pages import PAGE_ROWS, PageStats
 from gausscore_server.models.vocabulary import Vocabulary, resolve_triples
 from gausscore_server.ops.gaussians import BFLOAT16, Array, refuse, to_mean, to_variance
 from gausscore_server.ops.similarities import SIMILARITIES
@@ -100,8 +100,8 @@ class Builder:
         self.counts = self.shapes["entities"][0], self.shapes.get("relations", (0,))[0] // settings.rows_a_relation
 
     @cached_property
-    def surveys(self) -> dict[str, Survey]:
-        return {table: Survey.blank(*shape) for table, shape in self.shapes.items()}
+    def surveys(self) -> dict[str, PageStats]:
+        return {table: PageStats.blank(*shape) for table, shape in self.shapes.items()}
 
     @property
     def nbytes(self) -> int:

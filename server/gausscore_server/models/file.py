@@ -13,7 +13,7 @@ from gausscore_server.kernels.interface import MEAN, VARIANCE
 from gausscore_server.models.building import NO_TRIPLES, Builder, Column
 from gausscore_server.models.labels import Labels
 from gausscore_server.models.model import Catalogue, Model, Settings
-from gausscore_server.models.survey import Survey
+from gausscore_server.models.pages import PageStats
 from gausscore_server.models.tensor_file import StoredTensor, TensorWriter, read_header
 from gausscore_server.ops.gaussians import Array
 
@@ -41,7 +41,7 @@ class Sliceable(Protocol):
 class ReadsFiles(Protocol):
     """A table whose rows lie in other processes, and so had better not pass through this one."""
 
-    def read(self, path: Path, settings: Settings, column: Column, survey: Survey) -> None:
+    def read(self, path: Path, settings: Settings, column: Column, survey: PageStats) -> None:
         """Do for a whole column of a model file what `Builder.add` does for a block."""
 
 

@@ -12,7 +12,7 @@ from gausscore.errors import InvalidArgument
 from gausscore_server.kernels.interface import VARIANCE, Ints, Table
 from gausscore_server.kernels.ranges import LARGEST
 from gausscore_server.models.known import Known
-from gausscore_server.models.survey import Survey
+from gausscore_server.models.pages import PageStats
 from gausscore_server.models.vocabulary import Vocabulary
 from gausscore_server.ops.gaussians import Gaussians
 from gausscore_server.ops.similarities import SIMILARITIES, Scoring
@@ -45,7 +45,7 @@ class Catalogue:
     entities: Vocabulary
     relations: Vocabulary
     known: Known
-    surveys: dict[str, Survey]
+    surveys: dict[str, PageStats]
 
     @cached_property
     def version(self) -> str:

@@ -12,7 +12,7 @@ from gausscore_server.models.file import TENSORS, ModelWriter, columns_of
 from gausscore_server.models.known import Known
 from gausscore_server.models.labels import Labels
 from gausscore_server.models.model import Model, relation_rows
-from gausscore_server.models.survey import PAGE_ROWS
+from gausscore_server.models.pages import PAGE_ROWS
 from gausscore_server.models.tensor_file import read_header
 from gausscore_server.models.vocabulary import Vocabulary, resolve_triples
 from gausscore_server.ops import lists

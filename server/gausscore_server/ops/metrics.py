@@ -14,7 +14,7 @@ from gausscore_server.kernels.interface import Ints
 from gausscore_server.kernels.jit import inline, writes
 from gausscore_server.ops.gaussians import Array
 from gausscore_server.ops.matrix import Matrix, row_kernel
-from gausscore_server.ops.ranks import Doubles, Standings, row_values, summarise
+from gausscore_server.ops.ranks import Doubles, RankCounts, row_values, summarise
 from gausscore_server.ops.steps import Steps, pause
 
 _FIRST = np.ones(1, np.uint8)  # the labels, as far as they need go, of a row whose positive is column 0
@@ -59,7 +59,7 @@ def _survey_negatives(scores: Array, labels: Array | None, best: Any) -> Any:
 
 @row_kernel(lambda _: (writes(int64, 2), writes(float64, 2)))
 def _count(scores: Array, labels: Array, counter: Ints, run: int, standings: Ints, sums: Doubles) -> None:
-    """Fill the five fields of each row's `Standings`, and the sums of its positive and of its negative scores."""
+    """Fill the five fields of each row's `RankCounts`, and the sums of its positive and of its negative scores."""
     while True:
         first = claim(counter, run)
         if first >= len(scores):
@@ -89,9 +89,9 @@ def measure(matrix: Matrix, ks: list[int], ties: str, per_row: bool = False) -> 
     for rows in matrix.parts(cost(matrix, ties)):
         yield from pause(rows)
         size = rows.stop - rows.start
-        fields, sums = np.empty((len(Standings._fields), size), np.int64), np.empty((2, size))
+        fields, sums = np.empty((len(RankCounts._fields), size), np.int64), np.empty((2, size))
         matrix.run(_count, rows, fields, sums)
-        standings = Standings(*fields)
+        standings = RankCounts(*fields)
         if standings.candidates.min() == _FLAGGED:
             matrix.refuse_row(rows.start + int(standings.candidates.argmin()))
         ranked = np.flatnonzero(standings.positives)

@@ -16,7 +16,7 @@ Doubles = NDArray[np.float64]
 MAX_KS = 100
 
 
-class Standings(NamedTuple):
+class RankCounts(NamedTuple):
     """Where each row's best positive stands; every field is (n,)."""
 
     above: Ints  # negatives with a higher score, g
@@ -26,12 +26,12 @@ class Standings(NamedTuple):
     candidates: Ints  # positives and negatives
 
     @staticmethod
-    def of_targets(above: Ints, level: Ints, candidates: Ints) -> "Standings":
+    def of_targets(above: Ints, level: Ints, candidates: Ints) -> "RankCounts":
         """Rows with one positive each."""
-        return Standings(above, level, np.ones_like(above), np.ones_like(above), candidates)
+        return RankCounts(above, level, np.ones_like(above), np.ones_like(above), candidates)
 
-    def take(self, which: Ints) -> "Standings":
-        return Standings(*(field[which] for field in self))
+    def take(self, which: Ints) -> "RankCounts":
+        return RankCounts(*(field[which] for field in self))
 
 
 def check_ks(ks: Iterable[int]) -> list[int]:
@@ -44,7 +44,7 @@ def check_ks(ks: Iterable[int]) -> list[int]:
     return ks
 
 
-def ranks(standings: Standings, ties: str) -> Doubles:
+def ranks(standings: RankCounts, ties: str) -> Doubles:
     """Each row's rank. Under "expected" it is the mean over tie orders, which is the realistic rank."""
     divisor = {"optimistic": np.inf, "pessimistic": 1.0}.get(ties, standings.sharing + 1.0)
     return np.asarray(1 + standings.above + standings.level / divisor, np.float64)
@@ -68,7 +68,7 @@ def _average_over_orders(above: Ints, level: Ints, sharing: Ints, ks: Ints, valu
             values[2 + k :, row] = 1.0
 
 
-def row_values(standings: Standings, ties: str, ks: list[int]) -> Doubles:
+def row_values(standings: RankCounts, ties: str, ks: list[int]) -> Doubles:
     """(2 + len(ks), n): each row's rank, its reciprocal rank, and its hit at each k. Metrics are their means."""
     rank, cutoffs = ranks(standings, ties), np.array(ks, np.int64)
     values = np.vstack([rank, 1 / rank, rank <= cutoffs[:, None]])
@@ -78,7 +78,7 @@ def row_values(standings: Standings, ties: str, ks: list[int]) -> Doubles:
     return values
 
 
-def summarise(standings: Standings, values: Doubles, ties: str, ks: list[int]) -> Metrics:
+def summarise(standings: RankCounts, values: Doubles, ties: str, ks: list[int]) -> Metrics:
     """The metrics of rows with these `row_values`."""
     rank_sum, reciprocal_sum, *hit_sums = values.sum(1).tolist()
     chance = float(((standings.candidates + 1) / (standings.positives + 1)).sum())

@@ -13,8 +13,8 @@ from gausscore.errors import Cancelled, DeadlineExceeded, InvalidArgument
 from gausscore.v1 import frames
 from gausscore.v1.codec import CHUNK_BYTES, Assembly, Buffer, Packer
 from gausscore.v1.model_service_pb2 import ModelRef
-from gausscore_server.engine.admission import Ticket
 from gausscore_server.engine.engine import Engine
+from gausscore_server.engine.scheduling.admission import Ticket
 from gausscore_server.models.model import Model
 
 T = TypeVar("T")
@@ -108,7 +108,7 @@ class Exchange:
                 assembly.add(await self.wire.chunk())
             self.buffer = assembly.buffer
 
-    async def aside(self, work: Callable[[], T], size: int | None = None) -> T:
+    async def offload(self, work: Callable[[], T], size: int | None = None) -> T:
         """Do work that grows with `size`, the request's by default: here if it is light, else on a worker thread."""
         return work() if (self.size if size is None else size) <= _LIGHT_BYTES else await asyncio.to_thread(work)
 

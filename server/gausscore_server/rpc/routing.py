@@ -14,8 +14,8 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 
 from gausscore.errors import Cancelled, DeadlineExceeded, Error, Internal, ResourceExhausted, Unavailable
 from gausscore.v1 import messages
-from gausscore_server.engine.admission import Ticket
 from gausscore_server.engine.engine import Engine
+from gausscore_server.engine.scheduling.admission import Ticket
 from gausscore_server.engine.telemetry import MethodMeters
 from gausscore_server.rpc import tracing
 from gausscore_server.rpc.access import Access

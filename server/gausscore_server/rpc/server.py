@@ -20,8 +20,8 @@ from gausscore_server.kernels.interface import Backend
 from gausscore_server.rpc.access import Access
 from gausscore_server.rpc.addresses import free_address
 from gausscore_server.rpc.health import Health
+from gausscore_server.rpc.methods import add_services
 from gausscore_server.rpc.routing import Router
-from gausscore_server.rpc.services import add_services
 
 log = logging.getLogger(__name__)
 

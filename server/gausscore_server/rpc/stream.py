@@ -9,8 +9,8 @@ from gausscore.v1 import query_service_pb2 as pb
 from gausscore.v1.codec import Packer
 from gausscore_server.engine.engine import Engine
 from gausscore_server.engine.telemetry import MethodMeters
-from gausscore_server.rpc import queries
 from gausscore_server.rpc.exchange import Exchange, TimeLimit, Wire
+from gausscore_server.rpc.handlers import queries
 from gausscore_server.rpc.routing import Handler, Record, Router, abort
 
 SERVICE = pb.DESCRIPTOR.services_by_name["QueryService"]

@@ -7,7 +7,7 @@ import weakref
 from collections import Counter
 
 from gausscore_server.kernels.interface import DeviceTable, Floats
-from gausscore_server.shards.crew import Crew
+from gausscore_server.shards.group import RankGroup
 from gausscore_server.shards.shard import HEARTBEAT, LOADS, Shard
 from gausscore_server.shards.table import ShardedTable
 
@@ -17,7 +17,7 @@ _BEAT_SECONDS = 0.25
 class ShardedBackend:
     """`memory`, `check` and a table's finaliser wait for no rank: the heartbeat does that for them."""
 
-    def __init__(self, crew: Crew) -> None:
+    def __init__(self, crew: RankGroup) -> None:
         self.local, self.name = crew.shard.backend, crew.shard.backend.name
         self._crew, self._ranks = crew, range(crew.shard.place.size)
         self._numbers = itertools.count()

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from gausscore.errors import FailedPrecondition, Unavailable
 from gausscore_server.shards.channel import Channel, Route
-from gausscore_server.shards.place import Place
+from gausscore_server.shards.rank_info import RankInfo
 from gausscore_server.shards.shard import HEARTBEAT, LOADS, SCANS
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _FOREVER = timedelta(days=3650)
 _LEADER_SLACK = 3  # rank 0's heartbeat shares the GIL with long steps, such as indexing a model's labels
 
 
-def join(place: Place, device: str, timeout_seconds: float) -> dict[str, Channel]:
+def join(place: RankInfo, device: str, timeout_seconds: float) -> dict[str, Channel]:
     """Wait for every rank, and return the channels by name. A rank that stays silent for the timeout is lost."""
     if place.on_one_machine:
         interface = next(name for name, own in psutil.net_if_addrs().items() if _LOOPBACK in (a.address for a in own))
@@ -48,7 +48,7 @@ def join(place: Place, device: str, timeout_seconds: float) -> dict[str, Channel
         raise Unavailable(f"rank {place.rank} cannot join the others: {str(error).splitlines()[0]}") from None
 
 
-def _open_store(place: Place) -> Any:
+def _open_store(place: RankInfo) -> Any:
     """torchrun's store, or rank 0's where torchrun shares none. Left to itself, either listens on every interface."""
     host, port = _LOOPBACK if place.on_one_machine else os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     hosts = place.rank == 0 and os.environ["TORCHELASTIC_USE_AGENT_STORE"] != "True"
@@ -60,7 +60,7 @@ def _open_store(place: Place) -> Any:
     )
 
 
-def _start_afresh(store: Any, place: Place, build: str) -> Any:
+def _start_afresh(store: Any, place: RankInfo, build: str) -> Any:
     """A part of the store that is this start's alone, once all ranks have come with the same `build`.
 
     torchrun's store outlives a restart, and Gloo would dial the dead ranks' addresses in it. Machines count
@@ -80,7 +80,7 @@ def _start_afresh(store: Any, place: Place, build: str) -> Any:
     return dist.PrefixStore(token, store)  # type: ignore[attr-defined]
 
 
-def _open_nccl(place: Place, device: str) -> Route:
+def _open_nccl(place: RankInfo, device: str) -> Route:
     """NCCL connects two ranks on their first transfer, which takes longer than a scan may; so make one each way."""
     torch.cuda.set_device(device)
     group, byte = dist.new_group(backend="nccl", timeout=_LONG), torch.zeros(1, dtype=torch.uint8, device=device)

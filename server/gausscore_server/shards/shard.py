@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 from gausscore.errors import Error, Internal, InvalidArgument, for_status
+from gausscore_server.index.screen.table import screened
 from gausscore_server.kernels.interface import Backend, Floats, Ints, Lists, Queries, Rows, Table
-from gausscore_server.kernels.screened import screened
 from gausscore_server.models.building import check_rows, check_shapes
 from gausscore_server.models.file import TENSORS, columns_of, disk_errors
 from gausscore_server.models.model import Settings
-from gausscore_server.models.survey import PAGE_ROWS, Survey
+from gausscore_server.models.pages import PAGE_ROWS, PageStats
 from gausscore_server.models.tensor_file import read_header
-from gausscore_server.shards.layout import Share
-from gausscore_server.shards.place import Place
+from gausscore_server.shards.partition import Partition
+from gausscore_server.shards.rank_info import RankInfo
 
 log = logging.getLogger(__name__)
 
@@ -27,9 +27,9 @@ _OK, _OUT_OF_MEMORY = "OK", "OUT_OF_MEMORY"
 class Shard:
     """A command is a method's name and its arguments. Tables go by number, and `Rows` are local."""
 
-    def __init__(self, backend: Backend, place: Place) -> None:
+    def __init__(self, backend: Backend, place: RankInfo) -> None:
         self.backend, self.place, self.tables = backend, place, dict[int, Table]()
-        self._share = Share(place.rank, place.size)
+        self._share = Partition(place.rank, place.size)
 
     def heartbeat(self, dropped: list[int]) -> tuple[int, int, list[tuple[int, int]]]:
         """The bytes in use, this rank's part of those that are free, and each table's number and screen bytes."""
@@ -54,7 +54,7 @@ class Shard:
     ) -> tuple[Any, Floats]:
         """Read, check and write whole pages of the column `key` of a model file. Returns their digests and extents."""
         table, scoring, (name, part) = self.tables[number], Settings(*settings), key
-        survey = Survey.blank(len(rows), table.shape[1])
+        survey = PageStats.blank(len(rows), table.shape[1])
         with disk_errors(f"read it on rank {self.place.rank}"), Path(path).open("rb") as file:
             tensors = read_header(file)[1]
             columns = {(column.table, column.part): column for column in columns_of(tensors)}
@@ -98,7 +98,7 @@ class Shard:
 _COMMANDS = {name: method for name, method in vars(Shard).items() if not name.startswith("_")}
 
 
-def obey(shard: Shard, command: list[Any]) -> list[Any]:
+def execute(shard: Shard, command: list[Any]) -> list[Any]:
     """A command's outcome: a status, then the result or the error. A failure too is a reply, so ranks keep in step."""
     try:
         return [_OK, _COMMANDS[command[0]](shard, *command[1:])]

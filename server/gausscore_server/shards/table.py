@@ -11,10 +11,10 @@ from gausscore_server.kernels import keys
 from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries, Rows
 from gausscore_server.models.building import Column
 from gausscore_server.models.model import Settings
-from gausscore_server.models.survey import PAGE_ROWS, Survey
+from gausscore_server.models.pages import PAGE_ROWS, PageStats
 from gausscore_server.ops.steps import parts
-from gausscore_server.shards.crew import Crew
-from gausscore_server.shards.layout import Share
+from gausscore_server.shards.group import RankGroup
+from gausscore_server.shards.partition import Partition
 from gausscore_server.shards.shard import LOADS, SCANS, Shard
 
 T = TypeVar("T")
@@ -28,11 +28,11 @@ class ShardedTable:
     """Only the ranks that hold some of a call's rows work on it. One page or less needs no exchange at all."""
 
     def __init__(
-        self, crew: Crew, number: int, shape: tuple[int, int], allocate: "Callable[..., ShardedTable]"
+        self, crew: RankGroup, number: int, shape: tuple[int, int], allocate: "Callable[..., ShardedTable]"
     ) -> None:
         self.number, self.shape = number, shape
         self._crew, self._allocate, size = crew, allocate, crew.shard.place.size
-        self._shares = [Share(rank, size) for rank in range(min(size, -(-shape[0] // PAGE_ROWS)))]
+        self._shares = [Partition(rank, size) for rank in range(min(size, -(-shape[0] // PAGE_ROWS)))]
         self._excluded: tuple[Lists | None, list[Lists]] = None, []
 
     @property
@@ -54,7 +54,7 @@ class ShardedTable:
     def _write(self, part: int, rows: Rows, values: Floats) -> None:
         self._ask(LOADS, Shard.write, rows, lambda share, own: (part, own, values[share.places(rows)]))
 
-    def read(self, path: Path, settings: Settings, column: Column, survey: Survey) -> None:
+    def read(self, path: Path, settings: Settings, column: Column, survey: PageStats) -> None:
         """Have each rank read, check and survey its own pages of a model file's column."""
         source = (str(path.absolute()), astuple(settings), (column.table, column.part), self.shape)
         step = max(1, _READ_VALUES // (PAGE_ROWS * self.shape[1])) * PAGE_ROWS * self._shares[0].size
@@ -81,7 +81,7 @@ class ShardedTable:
         return mean, variance
 
     def score_pairs(self, queries: Queries, owners: Ints, ids: Ints) -> Floats:
-        def arguments(share: Share, own: Rows) -> tuple[Queries, Ints, Rows]:
+        def arguments(share: Partition, own: Rows) -> tuple[Queries, Ints, Rows]:
             theirs = owners[share.places(ids)]
             if len(own) < len(queries.offset):  # then a query for each pair is less to send than all queries
                 return queries.take(theirs), np.arange(len(own)), own
@@ -111,8 +111,12 @@ class ShardedTable:
         return np.concatenate([*found.values()] or [np.full((len(floors), 1), keys.NONE)], axis=1)
 
     def _ask(
-        self, channel: str, method: Callable[..., T], rows: Rows, arguments: Callable[[Share, Rows], tuple[Any, ...]]
-    ) -> dict[Share, T]:
+        self,
+        channel: str,
+        method: Callable[..., T],
+        rows: Rows,
+        arguments: Callable[[Partition, Rows], tuple[Any, ...]],
+    ) -> dict[Partition, T]:
         """Call a method on the ranks that hold any of `rows`. `arguments` gets a share, and its local ids of them."""
         held = ((share, share.local(rows)) for share in self._shares)
         calls = {share.rank: (self.number, *arguments(share, own)) for share, own in held if len(own)}

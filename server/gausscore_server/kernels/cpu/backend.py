@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import psutil
 
-from gausscore_server import allowance
+from gausscore_server import memory_limit
 from gausscore_server.kernels.cpu import cores, reductions, scans
 from gausscore_server.kernels.cpu.reductions import SCORES, TILE_QUERIES, Reduction
 from gausscore_server.kernels.cpu.sieve import CpuSieve
@@ -91,7 +91,7 @@ class CpuBackend:
         return CpuTable(mean, variance)
 
     def memory(self) -> tuple[int, int]:
-        return psutil.Process().memory_info().rss, allowance.memory().available
+        return psutil.Process().memory_info().rss, memory_limit.memory().available
 
     def check(self) -> None:
         """A CPU does not fail while its process lives."""

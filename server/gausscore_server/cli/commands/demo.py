@@ -1,0 +1,95 @@
+"""`gausscore demo`: fit a small model, serve it, and show what it answers."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from gausscore import Model
+from gausscore_server.cli.commands.bench import LOAD_COLUMNS, Workload, load_row, measure
+from gausscore_server.cli.connection import Device
+from gausscore_server.cli.demo import atlas
+from gausscore_server.cli.demo.fitting import fit
+from gausscore_server.cli.files import check_paths
+from gausscore_server.cli.output import print_table, progress, say
+from gausscore_server.cli.report import print_report
+
+_NAME = "atlas"
+_LOADS = {"1 caller": (1, False), "32 callers": (32, False), "32 callers, one stream": (32, True)}
+
+
+def demo(
+    save: Annotated[Path | None, typer.Option(help="Also write the model to this .safetensors file.")] = None,
+    device: Device = "auto",
+) -> None:
+    """Fit a small model of cities and countries, serve it, and show its answers, metrics and latencies."""
+    check_paths([], save)
+    learned, held_out = atlas.facts()
+    model = _fit(learned)
+    say(f"Fitted Gaussians for {len(model['entity_labels'])} places and languages to {len(learned)} facts.")
+    with progress("Starting a private gRPC server; the first run compiles its kernels"):
+        from gausscore_server.rpc.embedded import embedded
+
+    with embedded(device=device) as client:
+        handle = client.put_model(_NAME, similarity="kl", **model)
+        say(f"Serving it over gRPC on {handle.info().device}.")
+        _heading("Questions whose answers were held out of training")
+        _show_answers(handle, held_out[::2])
+        _heading(f"All {len(held_out)} held-out facts, each ranked among all entities")
+        print_report(handle.evaluate(held_out))
+        _heading("Top 10 for one query a call, with client and server in this one process")
+        _show_latencies(client.target)
+    say()
+    if save:
+        _save(save, **model)
+        say(f"Next: gausscore predict {save} --head Kyoto --relation language --keep-known")
+    else:
+        say("Next: keep this model with `gausscore demo --save atlas.safetensors`, or `gausscore import` your own.")
+
+
+def _fit(facts: list[atlas.Fact]) -> dict[str, Any]:
+    """A model of these facts, as arguments of `put_model`."""
+    labels = np.array(facts)
+    entity_labels, ends = np.unique(labels[:, [0, 2]], return_inverse=True)
+    relation_labels, middles = np.unique(labels[:, 1], return_inverse=True)
+    triples = np.insert(ends.reshape(-1, 2), 1, middles, axis=1)
+    entities, relations = fit(triples)
+    names = {"entity_labels": entity_labels.tolist(), "relation_labels": relation_labels.tolist()}
+    return {"entities": entities, "relations": relations, "known": triples, **names}
+
+
+def _heading(text: str) -> None:
+    typer.secho(f"\n{text}\n", bold=True)
+
+
+def _show_answers(model: Model, facts: list[atlas.Fact]) -> None:
+    heads, relations, truths = zip(*facts, strict=True)
+    best = model.top_k(heads=heads, relations=relations, k=2)
+    answers = zip(heads, relations, truths, best.labels or (), best.scores, strict=True)
+    print_table(
+        ["QueryBatch", "Best answer", ">Score", "Runner-up", ">Score", "Right?"],
+        (
+            [f"{relation} of {head}", first, f"{high:.1f}", second, f"{low:.1f}", "yes" if first == truth else "no"]
+            for head, relation, truth, (first, second), (high, low) in answers
+        ),
+    )
+
+
+def _show_latencies(target: str) -> None:
+    import uvloop
+
+    rows = []
+    for title, (callers, stream) in _LOADS.items():
+        workload = Workload(callers=callers, stream=stream, seconds=0.5, warmup=0.1)
+        _, load, _ = uvloop.run(measure({"target": target}, _NAME, workload))
+        rows.append([title, *load_row(load)[:4]])
+    print_table(["Load", *LOAD_COLUMNS[:4]], rows)
+
+
+def _save(path: Path, entities: Any, relations: Any, **rest: Any) -> None:
+    from gausscore_server.models.file import TENSORS, save_model
+    from gausscore_server.models.model import Settings
+
+    arrays = entities.mean, entities.spread, relations.mean, relations.spread
+    save_model(path, Settings("kl"), dict(zip(TENSORS.values(), arrays, strict=True)), **rest)

@@ -1,0 +1,33 @@
+"""`gausscore models`: what a server holds."""
+
+from dataclasses import asdict
+
+from gausscore import Client, ModelInfo
+from gausscore_server.cli.connection import Remote
+from gausscore_server.cli.imported import describe_scoring
+from gausscore_server.cli.output import AsJson, print_json, print_table, say
+
+_COLUMNS = ["Name", "Version", "Scoring", ">Entities", ">Relations", ">Dim", ">Known", ">Size", "Device", "Storage"]
+
+
+def models(*, as_json: AsJson = False, remote: Remote) -> None:
+    """List a server's models, and the files that it refused."""
+    with Client(**remote.client_arguments()) as client:
+        held = client.models()
+    if as_json:
+        print_json({"models": [asdict(info) for info in held], "refused": held.problems})
+        return
+    if held:
+        print_table(_COLUMNS, map(_row, held))
+    else:
+        say(f"The server at {client.target} holds no models.")
+    for name, problem in held.problems.items():
+        say(f"Refused {name}: {problem}")
+
+
+def _row(info: ModelInfo) -> list[str]:
+    from rich.filesize import decimal
+
+    scoring = describe_scoring(info.similarity, info.exact, info.scale, info.inverse_relations)
+    counts = (f"{count:,}" for count in (info.entities, info.relations, info.dimension, info.known_triples))
+    return [info.name, info.version, scoring, *counts, decimal(info.bytes), info.device, info.storage]

@@ -1,0 +1,1 @@
+"""The small graph that `gausscore demo` trains on."""

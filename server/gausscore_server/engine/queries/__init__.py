@@ -1,0 +1,1 @@
+"""The work of each call that reads a model or a caller's tensors."""

@@ -1,0 +1,112 @@
+"""Admitting or refusing calls, so that the queue stays bounded in calls, in bytes and in work."""
+
+import asyncio
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from gausscore.errors import InvalidArgument, ResourceExhausted
+from gausscore_server.engine.limits import Limits
+from gausscore_server.engine.scheduling.scheduler import SLICE_SECONDS, Job, Scheduler
+from gausscore_server.engine.telemetry import MethodMeters
+from gausscore_server.ops.steps import Steps
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+
+
+class Admission:
+    """What the calls in progress hold. Only the event loop touches it."""
+
+    def __init__(self, limits: Limits, scheduler: Scheduler, stretch: int = 1) -> None:
+        self.limits, self.scheduler, self.slice_seconds = limits, scheduler, SLICE_SECONDS * stretch
+        self.calls = self.bytes = self.online_jobs = self.long_jobs = 0
+        self.online_seconds = 0.0
+
+    def admit(self, meters: MethodMeters) -> "Ticket":
+        if self.calls >= self.limits.max_queue_calls:
+            raise self.full("calls in progress", "max_queue_calls")
+        self.calls += 1
+        return Ticket(self, meters)
+
+    def full(self, what: str, limit: str) -> ResourceExhausted:
+        return ResourceExhausted(f"the server is busy: its {what} are at {self.limits.cite(limit)}; try again shortly")
+
+
+class Ticket:
+    """One admitted call: its share of the server's memory, held until `release`, and its way to the device."""
+
+    __slots__ = ("_admission", "_bytes", "_is_long", "limits", "meters")
+
+    def __init__(self, admission: Admission, meters: MethodMeters) -> None:
+        self._admission, self.limits, self.meters = admission, admission.limits, meters
+        self._bytes, self._is_long = 0, False
+
+    def release(self) -> None:
+        self._admission.calls -= 1
+        self._admission.bytes -= self._bytes
+        self._admission.long_jobs -= self._is_long
+
+    def reserve_request(self, size: int) -> None:
+        self._reserve(size, "request", "max_request_bytes")
+
+    def reserve_result(self, size: int) -> None:
+        """Claim a result's bytes before anything is allocated."""
+        self._reserve(size, "result", "max_result_bytes")
+
+    def reserve_long_job(self) -> None:
+        """Claim a place among the long jobs. The call keeps it, so that it is never refused halfway."""
+        if not self._is_long:
+            if self._admission.long_jobs >= self.limits.max_long_jobs:
+                raise self._admission.full("long jobs", "max_long_jobs")
+            self._admission.long_jobs += 1
+            self._is_long = True
+
+    def _reserve(self, size: int, what: str, limit: str) -> None:
+        admission = self._admission
+        if size > getattr(self.limits, limit):
+            raise InvalidArgument(
+                f"the {what} would take {size:,} bytes, over {self.limits.cite(limit)}; split the call"
+            )
+        if admission.bytes + size > self.limits.max_queue_bytes:
+            if self._bytes + size > self.limits.max_queue_bytes:
+                raise InvalidArgument(
+                    f"the call would take {self._bytes + size:,} bytes, over {self.limits.cite('max_queue_bytes')}"
+                )
+            raise admission.full("queued bytes", "max_queue_bytes")
+        admission.bytes += size
+        self._bytes += size
+
+    async def run(self, steps: Steps[T], *, online: bool = False) -> T:
+        """Run work by itself: as a long job or, if it takes about a slice, among the online calls."""
+        if online:
+            return await self.batch(_alone, steps, key=object(), slices=1, is_brief=False)
+        self.reserve_long_job()
+        result: T = await self._submit(_alone, steps, None, 0, False)
+        return result
+
+    async def batch(
+        self, compute: Callable[[list[Item]], Steps[list[T]]], item: Item, key: Hashable, slices: float, is_brief: bool
+    ) -> T:
+        """Run an online call, together with those of the same `key` that wait with it."""
+        admission, seconds = self._admission, slices * self._admission.slice_seconds
+        if admission.online_jobs and admission.online_seconds > self.limits.max_queue_seconds:
+            raise admission.full("queued seconds of work", "max_queue_seconds")
+        admission.online_jobs += 1
+        admission.online_seconds += seconds
+        try:
+            result: T = await self._submit(compute, item, key, slices, is_brief)
+            return result
+        finally:
+            admission.online_jobs -= 1
+            admission.online_seconds -= seconds
+
+    def _submit(
+        self, compute: Any, item: Any, key: Hashable | None, slices: float, is_brief: bool
+    ) -> asyncio.Future[Any]:
+        future = asyncio.get_running_loop().create_future()
+        self._admission.scheduler.submit(Job(compute, item, key, slices, is_brief, self.meters, future))
+        return future
+
+
+def _alone(items: list[Steps[T]]) -> Steps[list[T]]:
+    return [(yield from items[0])]

@@ -1,0 +1,1 @@
+"""Ways to answer a query while reading less of a table."""

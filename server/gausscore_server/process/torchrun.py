@@ -1,0 +1,100 @@
+"""`gausscore serve` as one of torchrun's ranks: rank 0 is the server, and the others only hold rows.
+
+A rank that loses another exits with status 1, upon which torchrun restarts them all.
+"""
+
+import logging
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from typing import NoReturn
+
+import joblib
+from prometheus_client import CollectorRegistry
+
+from gausscore.errors import InvalidArgument
+from gausscore_server.engine.store.warming import check_kernels
+from gausscore_server.kernels.devices import has_gpu, open_backend
+from gausscore_server.kernels.interface import Backend
+from gausscore_server.process import gc_tuning
+from gausscore_server.shards.backend import ShardedBackend
+from gausscore_server.shards.group import RankGroup
+from gausscore_server.shards.rank_info import RankInfo
+from gausscore_server.shards.shard import Shard
+
+log = logging.getLogger(__name__)
+_SIGNAL_SECONDS = 0.25
+_LINGER_SECONDS = 2.0  # for health to turn unready, and for the calls in progress to be told why they failed
+
+
+def share_cores(place: RankInfo) -> None:
+    """Give this rank its part of the machine. It must come before anything counts the cores."""
+    os.environ.setdefault("LOKY_MAX_CPU_COUNT", str(max(1, joblib.cpu_count() // place.local_size)))
+
+
+def choose_device(place: RankInfo, wanted: str) -> str:
+    """This rank's device, when every rank is asked for `wanted`."""
+    if wanted == "cuda" or (wanted == "auto" and has_gpu()):
+        return f"cuda:{place.local_rank}"
+    if wanted.startswith("cuda:") and place.local_size > 1:
+        raise InvalidArgument(
+            f"device is {wanted!r}, but each of this machine's {place.local_size} ranks needs a GPU of its own;"
+            " use cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES"
+        )
+    return wanted
+
+
+def lead(place: RankInfo, timeout_seconds: float, metrics: CollectorRegistry, device: str) -> Backend:
+    """Rank 0's back end, once every rank has joined."""
+    crew = _join(place, device, timeout_seconds)
+    metrics.register(crew)
+
+    def exit_when_lost() -> None:
+        crew.lost.wait()
+        _report_loss(crew)
+        time.sleep(_LINGER_SECONDS)
+        os._exit(1)
+
+    threading.Thread(target=exit_when_lost, name="gausscore-exit", daemon=True).start()
+    return ShardedBackend(crew)
+
+
+def follow(place: RankInfo, timeout_seconds: float, device: str, drain_seconds: float) -> NoReturn:
+    """Serve rank 0 until it is gone. After a signal that lasts `drain_seconds` at most, while it ends its calls."""
+    signals, stopping = (signal.SIGTERM, signal.SIGINT), threading.Event()
+
+    def drain(*_: object) -> None:
+        stopping.set()
+        threading.Timer(drain_seconds, os._exit, [0]).start()
+
+    for number in signals:
+        signal.signal(number, lambda *_: os._exit(0))
+    # On another thread, since Python handles no signal while this one waits within torch.
+    crew = ThreadPoolExecutor(1).submit(_join, place, device, timeout_seconds).result()
+    for number in signals:
+        signal.signal(number, drain)
+    gc_tuning.settle()
+    crew.follow()
+    while not crew.lost.wait(_SIGNAL_SECONDS):  # a signal that another thread took is handled when this one wakes
+        pass
+    time.sleep(_SIGNAL_SECONDS)  # rank 0 may have had its signal, and left, before this one's came
+    if not stopping.is_set():
+        _report_loss(crew)
+    os._exit(0 if stopping.is_set() else 1)
+
+
+def _join(place: RankInfo, device: str, timeout_seconds: float) -> RankGroup:
+    from gausscore_server.shards.joining import join
+
+    backend = open_backend(choose_device(place, device))
+    if place.rank:  # the engine checks rank 0's
+        check_kernels(backend)
+    crew = RankGroup(Shard(backend, place), join(place, backend.name, timeout_seconds))
+    log.info("joined", extra={"rank": place.rank, "ranks": place.size, "device": backend.name, "pid": os.getpid()})
+    return crew
+
+
+def _report_loss(crew: RankGroup) -> None:
+    log.error("a rank is lost, so this one exits", extra={"rank": crew.shard.place.rank, "reason": crew.reason})

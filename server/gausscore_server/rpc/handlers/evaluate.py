@@ -1,0 +1,85 @@
+"""Evaluate: the request in, progress while it runs, and the report out."""
+
+import asyncio
+
+from gausscore.v1 import evaluation_pb2 as pb
+from gausscore.v1 import scoring_pb2
+from gausscore.v1.codec import Buffer, Packer, unpack
+from gausscore.v1.messages import enum_name, write_metrics
+from gausscore_server.engine.queries.evaluation import CandidateSet, Evaluation, Progress, evaluate
+from gausscore_server.engine.queries.report import Bootstrap, Group, Report
+from gausscore_server.models.model import Model
+from gausscore_server.ops.ranks import check_ks, ranks
+from gausscore_server.rpc.exchange import Exchange
+from gausscore_server.rpc.handlers.fields import read_optional
+
+_PROGRESS_SECONDS = 0.2
+
+
+async def run_evaluation(exchange: Exchange, request: pb.EvaluateRequest) -> pb.EvaluateResponse:
+    model, progress = exchange.model(request.model), Progress()
+    evaluation = await exchange.offload(lambda: _read(model, request, exchange.buffer))
+    running = asyncio.create_task(evaluate(exchange.ticket, evaluation, progress))
+    try:
+        while not running.done():
+            await asyncio.wait([running], timeout=_PROGRESS_SECONDS)
+            if progress.total:
+                await exchange.wire.send(pb.EvaluateResponse(progress=pb.Progress(**vars(progress))))
+    finally:
+        running.cancel()
+    return await asyncio.to_thread(_write, running.result(), exchange.packer)
+
+
+def _read(model: Model, request: pb.EvaluateRequest, buffer: Buffer) -> Evaluation:
+    given = {side: read_optional(request, f"{side}_negatives", buffer) for side in ("head", "tail")}
+    bootstrap = request.bootstrap
+    confidence = bootstrap.confidence if bootstrap.HasField("confidence") else 0.95
+    return Evaluation(
+        model=model,
+        triples=unpack(request.triples, buffer, "triples"),
+        known=[unpack(tensor, buffer, "known") for tensor in request.known],
+        filtered=not request.raw,
+        side=enum_name(pb.Side, request.side, "side", "both"),
+        ties=enum_name(scoring_pb2.Ties, request.ties, "ties", "realistic"),
+        ks=check_ks(request.ks),
+        candidates=[
+            CandidateSet(
+                enum_name(pb.Side, each.side, "candidates.side", "both"),
+                read_optional(each, "relation", buffer),
+                unpack(each.entities, buffer, "candidates"),
+            )
+            for each in request.candidates
+        ],
+        negatives={side: keys for side, keys in given.items() if keys is not None},
+        skip_unknown=request.skip_unknown,
+        by_relation=request.by_relation,
+        bootstrap=Bootstrap(bootstrap.samples, confidence, bootstrap.seed) if request.HasField("bootstrap") else None,
+    )
+
+
+def _write(report: Report, packer: Packer) -> pb.EvaluateResponse:
+    message = pb.Report(
+        version=report.version,
+        metrics={side: write_metrics(metrics) for side, metrics in report.metrics.items()},
+        by_relation=map(_write_group, report.by_relation),
+        by_relation_type=map(_write_group, report.by_relation_type),
+        known=report.known,
+        skipped_known=report.skipped_known,
+    )
+    packer.put(message.skipped, report.skipped)
+    for side, standings in report.standings.items():
+        packer.put(message.ranks[side].ranks, ranks(standings, report.ties))
+        packer.put(message.ranks[side].candidates, standings.candidates)
+        packer.put(message.ranks[side].optimistic, standings.above + 1)
+        packer.put(message.ranks[side].pessimistic, standings.above + standings.level + 1)
+    for side, given in report.intervals.items():
+        written = message.intervals[side]
+        pairs = [(written.mrr, given.mrr), (written.mean_rank, given.mean_rank)]
+        for interval, ends in [*pairs, *((written.hits[k], ends) for k, ends in given.hits.items())]:
+            interval.low, interval.high = ends
+    return pb.EvaluateResponse(report=message)
+
+
+def _write_group(group: Group) -> pb.Group:
+    metrics = {side: write_metrics(each) for side, each in group.metrics.items()}
+    return pb.Group(name=group.name, relation_type=group.relation_type, metrics=metrics)

@@ -1,0 +1,114 @@
+"""Score, ScoreCandidates and TopK."""
+
+import numpy as np
+
+from gausscore.errors import InvalidArgument
+from gausscore.v1 import query_service_pb2 as pb
+from gausscore.v1.codec import Array, Buffer, unpack
+from gausscore.v1.messages import whole_number
+from gausscore_server.engine.queries import scoring
+from gausscore_server.engine.queries.top_k import Search, top_k
+from gausscore_server.kernels.interface import Ints, Lists
+from gausscore_server.models.model import Model
+from gausscore_server.models.queries import QueryBatch
+from gausscore_server.ops import lists
+from gausscore_server.ops.gaussians import Gaussians
+from gausscore_server.rpc.exchange import Exchange
+from gausscore_server.rpc.handlers.fields import read_gaussians
+
+_LABEL_BYTES = 100  # as a Python string, on its way out
+
+
+async def score(exchange: Exchange, request: pb.ScoreRequest) -> pb.ScoreResponse:
+    model = exchange.model(request.model)
+
+    def read() -> tuple[QueryBatch, Ints]:
+        question = _read_question(model, request.queries, exchange.buffer)
+        field = f"{question.side}s"
+        return question, question.answers.resolve(unpack(request.answers, exchange.buffer, field), field)
+
+    scores = await scoring.score(exchange.ticket, *await exchange.offload(read))
+    response = pb.ScoreResponse(version=model.version)
+    await exchange.offload(lambda: exchange.packer.put(response.scores, scores), scores.size)
+    return response
+
+
+async def score_candidates(exchange: Exchange, request: pb.ScoreCandidatesRequest) -> pb.ScoreCandidatesResponse:
+    model = exchange.model(request.model)
+
+    def read() -> tuple[QueryBatch, Lists | Ints]:
+        question = _read_vector(model, request.queries, exchange.buffer)
+        return question, _read_lists(question, request.candidates, exchange.buffer, "candidates")
+
+    scores, lengths = await scoring.score_candidates(exchange.ticket, *await exchange.offload(read))
+    response = pb.ScoreCandidatesResponse(version=model.version)
+    exchange.packer.put(response.lengths, lengths)
+    await exchange.offload(lambda: exchange.packer.put(response.scores, scores), scores.size)
+    return response
+
+
+async def find_top_k(exchange: Exchange, request: pb.TopKRequest) -> pb.TopKResponse:
+    model = exchange.model(request.model)
+
+    def read() -> Search:
+        question = _read_vector(model, request.queries, exchange.buffer)
+        candidates, exclude = (
+            _read_lists(question, getattr(request, name), exchange.buffer, name) if request.HasField(name) else None
+            for name in ("candidates", "exclude")
+        )
+        return Search(question, whole_number(request.k, "k"), candidates, exclude, not request.include_known)
+
+    search = await exchange.offload(read)
+    labels = None if request.omit_labels else search.question.answers.labels
+    scores, ids, lengths = await top_k(exchange.ticket, search, _LABEL_BYTES if labels else 0)
+
+    def write() -> pb.TopKResponse:
+        response, packer = pb.TopKResponse(version=model.version), exchange.packer
+        packer.put(response.lengths, lengths)
+        packer.put(response.ids, ids)
+        packer.put(response.scores, scores)
+        if labels:
+            packer.put(response.labels, labels.texts(ids))
+        return response
+
+    return await exchange.offload(write, len(ids) * (16 if labels else 1))
+
+
+def _read_question(model: Model, message: pb.Queries, buffer: Buffer) -> QueryBatch:
+    named: dict[str, Array | Gaussians] = {}
+    for descriptor, value in message.ListFields():
+        name = descriptor.name
+        if name != "relations" and value.HasField("gaussians"):
+            named[name] = read_gaussians(value.gaussians, buffer, name)
+        else:
+            named[name] = unpack(value if name == "relations" else value.keys, buffer, name)
+    return QueryBatch.ask(model, **named)
+
+
+def _read_vector(model: Model, message: pb.Queries, buffer: Buffer) -> QueryBatch:
+    question = _read_question(model, message, buffer)
+    if len(question.shape) > 1:
+        raise InvalidArgument(f"the queries have shape {question.shape}; this call takes one query or a vector of them")
+    return QueryBatch.join([question])
+
+
+def _read_lists(question: QueryBatch, message: pb.KeyLists, buffer: Buffer, field: str) -> Lists | Ints:
+    keys = unpack(message.keys, buffer, field).reshape(-1)
+    if not message.HasField("lengths"):
+        return question.answers.resolve(keys, field)
+    lengths = unpack(message.lengths, buffer, f"{field}.lengths").reshape(-1)
+    if len(lengths) != len(question):
+        problem = f"{field} has {len(lengths)} lists for {len(question)} queries; it needs one for each"
+        raise InvalidArgument(problem, field)
+    if lengths.dtype.kind not in "iu" or lengths.min(initial=0) < 0 or lengths.sum(dtype=np.float64) != len(keys):
+        problem = f"{field}.lengths must be whole numbers from 0 that add up to its {len(keys)} keys"
+        raise InvalidArgument(problem, field)
+    offsets = lists.from_lengths(lengths.astype(np.int64, copy=False), keys).offsets
+    try:
+        return Lists(offsets, question.answers.resolve(keys, field))
+    except InvalidArgument as error:
+        if not error.index:
+            raise
+        query = int(offsets.searchsorted(error.index[0], "right")) - 1
+        place = query, error.index[0] - int(offsets[query])
+        raise question.answers.unknown(keys[error.index], field, place) from None

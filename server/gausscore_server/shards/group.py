@@ -1,0 +1,77 @@
+"""The ranks at work together: rank 0 asks and the others follow, until any of them is lost."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from prometheus_client.core import CounterMetricFamily
+from prometheus_client.registry import Collector
+
+from gausscore.errors import Unavailable
+from gausscore_server.shards.shard import Shard, execute, results
+
+if TYPE_CHECKING:
+    from gausscore_server.shards.channel import Channel
+
+T = TypeVar("T")
+
+
+class RankGroup(Collector):
+    """A crew that has lost a rank never answers again: its processes end, and torchrun starts new ones."""
+
+    def __init__(self, shard: Shard, channels: "dict[str, Channel]") -> None:
+        self.shard, self.lost = shard, threading.Event()
+        self.reason = ""
+        self.screen_bytes: Mapping[int, int] = {}
+        """Of each table by its number, over all ranks, as of the last heartbeat."""
+        self._channels, self._locks = channels, {name: threading.Lock() for name in channels}
+
+    def ask(self, name: str, method: Callable[..., T], arguments: Mapping[int, Sequence[Any]]) -> dict[int, T]:
+        """On rank 0: call a method of `Shard` on these ranks at once, each with its arguments. All answer, or none."""
+        commands = {rank: [method.__name__, *each] for rank, each in arguments.items()}
+        self.check()
+        if commands.keys() <= {0}:
+            return results({rank: execute(self.shard, command) for rank, command in commands.items()})
+        with self._locks[name]:
+            self.check()
+            try:
+                self._channels[name].send_commands(commands)
+                own = execute(self.shard, commands[0]) if 0 in commands else None
+                outcomes: dict[int, Any] = {0: own, **self._channels[name].receive_replies()}
+            except Exception as error:
+                self.lose(error)
+        self.check()
+        return results({rank: outcomes[rank] for rank in commands})
+
+    def follow(self) -> None:
+        """On the other ranks: start to carry out rank 0's commands."""
+        for name, channel in self._channels.items():
+            threading.Thread(target=self._follow, args=[channel], name=f"gausscore-{name}", daemon=True).start()
+
+    def _follow(self, channel: "Channel") -> None:
+        try:
+            while True:
+                command = channel.receive_command()
+                channel.send_reply(command and execute(self.shard, command))
+        except Exception as error:
+            self.lose(error)
+
+    def lose(self, error: Exception) -> None:
+        self.reason = self.reason or f"{type(error).__name__}: {error}".splitlines()[0]
+        self.lost.set()
+
+    def check(self) -> None:
+        if self.lost.is_set():
+            raise Unavailable("one of the server's ranks has failed; try again once they have restarted")
+
+    def collect(self) -> Iterator[CounterMetricFamily]:
+        for name, counter, meaning in (
+            ("collectives", "collectives", "Scatters and gathers among the ranks."),
+            ("transfers", "transfers", "Point-to-point transfers, of what did not fit a collective's frame."),
+            ("sent_bytes", "sent", "Bytes from rank 0 to the other ranks."),
+            ("received_bytes", "received", "Bytes from the other ranks to rank 0."),
+        ):
+            family = CounterMetricFamily(f"gausscore_shard_{name}", meaning, labels=["channel"])
+            for label, channel in self._channels.items():
+                family.add_metric([label], getattr(channel, counter))
+            yield family
