@@ -16,6 +16,7 @@ def test_whatever_a_kernel_inlines_from_another_file_is_part_of_its_cache_key():
         if "kernels.jit import" in path.read_text():
             module = importlib.import_module(".".join(path.relative_to(root.parent).with_suffix("").parts))
             compiled = [each for each in vars(module).values() if is_jitted(each) or isinstance(each, _Intrinsic)]
-            origins |= {each.__module__ for each in compiled} - {module.__name__}
+            own = {Path(importlib.import_module(each.__module__).__file__) for each in compiled}
+            assert own <= jit.sources(path)
+            origins |= own - {path}
     assert origins
-    assert {Path(importlib.import_module(name).__file__) for name in origins} <= set(jit._FILES)

@@ -1,6 +1,8 @@
 """How this package compiles with Numba: ahead of use, without the GIL, cached on disk."""
 
+import re
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -9,10 +11,7 @@ import xxhash
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Numba's cache notices a change only in the file of the cached function, not in what that inlines.
-# So whatever is inlined into another file's kernel lives in this package, whose hash joins each kernel's name.
-_FILES = sorted(path for path in Path(__file__).parent.rglob("*.py") if path.parent.name != "cuda")
-_SOURCES = xxhash.xxh32_hexdigest(b"".join(path.read_bytes() for path in _FILES))
+_PACKAGE = Path(__file__).parent
 # Kernels allocate nothing, so they can do without reference counts, which cost an atomic operation a slice.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
 
@@ -31,10 +30,28 @@ def kernel(*arguments: Any) -> Callable[[Function], Function]:
     """Compile a function now, for these argument types alone, so that nothing compiles while serving."""
 
     def compile_now(function: Function) -> Function:
-        function.__qualname__ += f"_{_SOURCES}"
+        # Numba's cache notices a change only in the file of the cached function, not in what that inlines.
+        files = sorted(sources(Path(function.__code__.co_filename)))
+        function.__qualname__ += "_" + xxhash.xxh32_hexdigest(b"".join(path.read_bytes() for path in files))
         return cast(Function, numba.njit([arguments], cache=True, **_OPTIONS)(function))
 
     return compile_now
+
+
+def sources(path: Path) -> set[Path]:
+    """A module's file, and those of the modules in this package that it imports, directly or through others."""
+    found, waiting = {path}, [path]
+    while waiting:
+        waiting += (new := _imports(waiting.pop()) - found)
+        found |= new
+    return found
+
+
+@cache
+def _imports(path: Path) -> set[Path]:
+    lines = re.findall(r"^from gausscore_server\.kernels([\w.]*) import (\([^)]*|.*)", path.read_text("utf-8"), re.M)
+    named = [f"{module}.{name}" for module, names in lines for name in ("", *re.findall(r"\w+", names))]
+    return {file for name in named if (file := _PACKAGE / f"{name.strip('.').replace('.', '/')}.py").is_file()}
 
 
 def inline(function: Function) -> Function:
