@@ -15,7 +15,7 @@ from google.protobuf import message_factory
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from gausscore import Gaussian, v1
-from gausscore.v1.messages import streaming
+from gausscore.v1.methods import Method
 from gausscore_server.cli.app import app
 from gausscore_server.models.file import save_model
 from gausscore_server.models.model import Settings
@@ -69,7 +69,7 @@ def call(channel, name, messages, **options):
     except grpc.RpcError:
         received = []
     parse = message_factory.GetMessageClass(method.output_type).FromString
-    assert streaming(method)[1] or len(received) <= 1
+    assert Method.of(method).streams_out or len(received) <= 1
     return replies.code().name, replies.details(), dict(replies.trailing_metadata() or ()), list(map(parse, received))
 
 

@@ -7,33 +7,30 @@ from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
 
 import grpc
-from google.protobuf import message_factory
-from google.protobuf.descriptor import MethodDescriptor
 
 from gausscore import errors
 from gausscore.v1 import frames, messages, query_service_pb2
 from gausscore.v1.codec import Assembly, Buffer, Packer
+from gausscore.v1.methods import METHODS, Method
 
 T = TypeVar("T")
 P = ParamSpec("P")
 
-STREAM = query_service_pb2.DESCRIPTOR.services_by_name["QueryService"].methods_by_name["Stream"]
-STREAM_FIELDS = {"Score": "score", "ScoreCandidates": "score_candidates", "TopK": "top_k"}
-"""The unary methods that can travel on a stream instead, and their fields in its messages."""
+STREAM = METHODS["Stream"]
 
 
 @dataclass(slots=True)
 class Call(Generic[T]):
     """A request, and how to `read` its response and that response's payload into a result."""
 
-    method: MethodDescriptor
+    method: Method
     request: Any
     read: Callable[[Any, Buffer], T]
     packer: Packer | None = None
     timeout: float | None = None
     long: bool = False
     """It may rightly take long, or have a large response: it has no default deadline, and streams."""
-    home: bool = False
+    sticky: bool = False
     """It goes to the one server that takes this client's uploads, and not to any replica."""
     on_progress: Callable[[int, int], object] | None = None
 
@@ -49,7 +46,7 @@ class Call(Generic[T]):
 
     def on_stream(self, number: int = 0, timeout: float | None = None) -> "Call[T]":
         """This unary call as one on the `Stream` method."""
-        field = STREAM_FIELDS[self.method.name]
+        field = str(self.method.stream_field)
         request = query_service_pb2.StreamRequest(id=number, timeout_seconds=timeout or 0, **{field: self.request})
 
         def read(response: query_service_pb2.StreamResponse, buffer: Buffer) -> T:
@@ -57,7 +54,7 @@ class Call(Generic[T]):
                 raise messages.read_failure(response.failure)
             return self.read(getattr(response, field), buffer)
 
-        return Call(STREAM, request, read, self.packer, self.timeout, self.long, self.home)
+        return Call(STREAM, request, read, self.packer, self.timeout, self.long, self.sticky)
 
 
 class Inbox:
@@ -85,11 +82,9 @@ class Inbox:
         return None
 
 
-def stub(channel: Any, method: MethodDescriptor) -> Any:
+def stub(channel: Any, method: Method) -> Any:
     """The callable for a method on a blocking or an asyncio channel."""
-    kind = messages.cardinality(method)
-    request, response = (message_factory.GetMessageClass(each) for each in (method.input_type, method.output_type))
-    path = f"/{method.containing_service.full_name}/{method.name}"
+    kind, request, response = method.cardinality, method.request_class, method.response_class
 
     def serialise(message: Any) -> Any:
         return message if isinstance(message, bytes) else request.SerializeToString(message)
@@ -97,7 +92,7 @@ def stub(channel: Any, method: MethodDescriptor) -> Any:
     def parse(data: bytes) -> Any:
         return frames.unwrap(data) or response.FromString(data)
 
-    return getattr(channel, kind)(path, serialise, parse if kind.endswith("stream") else response.FromString)
+    return getattr(channel, kind)(method.path, serialise, parse if kind.endswith("stream") else response.FromString)
 
 
 def translate(error: Any, target: str) -> errors.Error:

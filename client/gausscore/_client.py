@@ -7,7 +7,7 @@ from gausscore._calls import Call, operation
 from gausscore._connection import Connection, Tls
 from gausscore._inputs import as_known, as_labels
 from gausscore._leases import Leases
-from gausscore._model import METHODS, AsyncModel, Handle, Model, ModelHandle
+from gausscore._model import AsyncModel, Handle, Model, ModelHandle
 from gausscore._options import as_real, model_ref
 from gausscore._replies import read_info
 from gausscore._requests import put_gaussian, put_keys
@@ -20,6 +20,7 @@ from gausscore.v1 import model_service_pb2 as pb
 from gausscore.v1 import scoring_pb2
 from gausscore.v1.codec import Buffer, Packer
 from gausscore.v1.messages import enum_code
+from gausscore.v1.methods import METHODS
 
 T = TypeVar("T")
 
@@ -68,7 +69,7 @@ class _Client(TensorCalls, Generic[Handle]):
             models.problems = dict(sorted(response.problems.items()))
             return models
 
-        return Call(METHODS["ListModels"], pb.ListModelsRequest(), read, None, timeout, home=True)
+        return Call(METHODS["ListModels"], pb.ListModelsRequest(), read, None, timeout, sticky=True)
 
     @operation
     def put_model(
@@ -120,7 +121,7 @@ class _Client(TensorCalls, Generic[Handle]):
                 self._leases.keep(name, info.lease_seconds)
             return self._handle(self._transport, name, info.version, True, info.storage)
 
-        return Call(METHODS["PutModel"], request, read, packer, timeout, long=True, home=True)
+        return Call(METHODS["PutModel"], request, read, packer, timeout, long=True, sticky=True)
 
     @operation
     def delete_model(self, name: str, version: str | None = None, *, timeout: float | None = None) -> Call[None]:
@@ -131,7 +132,7 @@ class _Client(TensorCalls, Generic[Handle]):
             self._leases.drop(name)
 
         request = pb.DeleteModelRequest(model=model_ref(name, version))
-        return Call(METHODS["DeleteModel"], request, read, None, timeout, home=True)
+        return Call(METHODS["DeleteModel"], request, read, None, timeout, sticky=True)
 
 
 class Client(_Client[Model]):

@@ -11,7 +11,7 @@ from gausscore._calls import Call
 from gausscore._options import as_timeout
 from gausscore.errors import InvalidArgument
 from gausscore.v1.codec import CHUNK_BYTES
-from gausscore.v1.messages import CHANGING
+from gausscore.v1.methods import METHODS
 from gausscore.v1.targets import is_local
 
 _RETRIES = {
@@ -24,7 +24,7 @@ _RETRIES = {
 _METHOD_CONFIG = [
     {"name": [{}], "retryPolicy": _RETRIES},
     # Repeating one of these, after its reply was lost, could undo or misreport another caller's change.
-    {"name": [{"service": "gausscore.v1.ModelService", "method": method} for method in sorted(CHANGING)]},
+    {"name": [{"service": each.service, "method": each.name} for each in METHODS.values() if not each.retry]},
 ]
 # Retries stop once some hundreds of calls have failed lately, so that they never add much to an overload.
 _THROTTLE = {"maxTokens": 1000, "tokenRatio": 0.5}
@@ -86,12 +86,12 @@ class Connection:
         files = Tls() if tls is True else tls or None
         return Connection(target, token or None, files, as_timeout(timeout), wait_for_ready)
 
-    def open(self, api: Any, home: bool) -> Any:
-        """A channel from `grpc` or `grpc.aio`: to one server if `home`, else over all of the target's addresses."""
+    def open(self, api: Any, sticky: bool) -> Any:
+        """A channel from `grpc` or `grpc.aio`: to one server if `sticky`, else over all of the target's addresses."""
         config = {
             "methodConfig": _METHOD_CONFIG,
             "retryThrottling": _THROTTLE,
-            "loadBalancingConfig": [{"pick_first" if home else "round_robin": {}}],
+            "loadBalancingConfig": [{"pick_first" if sticky else "round_robin": {}}],
         }
         options = {**_OPTIONS, "grpc.service_config": json.dumps(config)}
         if is_local(self.target):
@@ -113,4 +113,4 @@ class Connection:
 
 def is_retried(call: Call[Any]) -> bool:
     """Whether gRPC sends a call again if no server takes it."""
-    return call.method.name not in CHANGING and not (call.packer and call.packer.size)
+    return call.method.retry and not (call.packer and call.packer.size)

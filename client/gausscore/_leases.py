@@ -10,8 +10,8 @@ from gausscore._connection import Connection
 from gausscore._transports import BlockingTransport
 from gausscore.errors import Error, NotFound
 from gausscore.v1 import model_service_pb2 as pb
+from gausscore.v1.methods import METHODS
 
-_GET_MODEL = pb.DESCRIPTOR.services_by_name["ModelService"].methods_by_name["GetModel"]
 _RENEWALS = 4  # in a lease's time, so it outlasts a few that fail
 
 
@@ -86,7 +86,7 @@ class _Renewer:
             for name, lease in leases.items():
                 request, timeout = pb.GetModelRequest(model=pb.ModelRef(name=name)), lease.seconds / _RENEWALS
                 try:
-                    transport.send(Call(_GET_MODEL, request, lambda *_: None, timeout=timeout, home=True))
+                    transport.send(Call(METHODS["GetModel"], request, lambda *_: None, timeout=timeout, sticky=True))
                 except NotFound:
                     self.drop(name, lease)
                 except Error:

@@ -17,18 +17,20 @@ from gausscore.gaussian import Gaussian
 from gausscore.results import ModelContents, ModelInfo
 from gausscore.v1 import model_service_pb2 as pb
 from gausscore.v1.codec import Buffer, Packer
+from gausscore.v1.methods import METHODS
 
 T = TypeVar("T")
 Handle = TypeVar("Handle", bound="ModelHandle[Any]")
-METHODS = pb.DESCRIPTOR.services_by_name["ModelService"].methods_by_name
 
 
 class ModelHandle(ModelQueries, Generic[Handle]):
     """A model's name and, if the handle is pinned, its version. `storage` is known on a handle from an upload."""
 
-    def __init__(self, transport: Any, name: str, version: str | None, home: bool, storage: str | None = None) -> None:
+    def __init__(
+        self, transport: Any, name: str, version: str | None, sticky: bool, storage: str | None = None
+    ) -> None:
         self.name, self.version, self.storage = name, version, storage
-        self._transport, self._home = transport, home
+        self._transport, self._sticky = transport, sticky
         self._ref = model_ref(name, version)
 
     def __repr__(self) -> str:
@@ -41,7 +43,7 @@ class ModelHandle(ModelQueries, Generic[Handle]):
         def read(response: pb.GetModelResponse, _: Buffer) -> ModelInfo:
             return read_info(response.model)
 
-        return Call(METHODS["GetModel"], pb.GetModelRequest(model=self._ref), read, None, timeout, home=self._home)
+        return Call(METHODS["GetModel"], pb.GetModelRequest(model=self._ref), read, None, timeout, sticky=self._sticky)
 
     @operation
     def embeddings(
@@ -57,7 +59,7 @@ class ModelHandle(ModelQueries, Generic[Handle]):
         def read(response: pb.GetEmbeddingsResponse, buffer: Buffer) -> Gaussian:
             return read_gaussian(response.gaussians, buffer)
 
-        return Call(METHODS["GetEmbeddings"], request, read, packer, timeout, home=self._home)
+        return Call(METHODS["GetEmbeddings"], request, read, packer, timeout, sticky=self._sticky)
 
     @operation
     def read(self, *, timeout: float | None = None) -> Call[ModelContents]:
@@ -67,7 +69,7 @@ class ModelHandle(ModelQueries, Generic[Handle]):
             return read_contents(response.contents, buffer)
 
         request = pb.ReadModelRequest(model=self._ref)
-        return Call(METHODS["ReadModel"], request, read, None, timeout, long=True, home=self._home)
+        return Call(METHODS["ReadModel"], request, read, None, timeout, long=True, sticky=self._sticky)
 
     @operation
     def update(
@@ -96,7 +98,7 @@ class ModelHandle(ModelQueries, Generic[Handle]):
             info = read_info(response.model)
             return type(self)(self._transport, info.name, info.version, True, info.storage)
 
-        return Call(METHODS["UpdateModel"], request, read, packer, timeout, long=True, home=True)
+        return Call(METHODS["UpdateModel"], request, read, packer, timeout, long=True, sticky=True)
 
     @contextlib.contextmanager
     def _through(self, stream: BlockingStream | AsyncStream) -> Iterator[Any]:
@@ -117,7 +119,7 @@ class Model(ModelHandle["Model"]):
 
     def stream(self) -> contextlib.AbstractContextManager["Model"]:
         """This model, with its queries sharing one gRPC stream, at about half the cost a call."""
-        return self._through(BlockingStream(self._transport, self._home))
+        return self._through(BlockingStream(self._transport, self._sticky))
 
 
 class AsyncModel(ModelHandle["AsyncModel"]):
@@ -133,5 +135,5 @@ class AsyncModel(ModelHandle["AsyncModel"]):
     @contextlib.asynccontextmanager
     async def stream(self) -> AsyncIterator["AsyncModel"]:
         """This model, with its queries sharing one gRPC stream, at about half the cost a call."""
-        with self._through(AsyncStream(self._transport, self._home)) as handle:
+        with self._through(AsyncStream(self._transport, self._sticky)) as handle:
             yield handle

@@ -16,9 +16,9 @@ from gausscore.v1 import evaluation_pb2, scoring_pb2
 from gausscore.v1 import query_service_pb2 as pb
 from gausscore.v1.codec import Buffer, Packer
 from gausscore.v1.messages import enum_code, whole_number
+from gausscore.v1.methods import METHODS
 from gausscore.v1.model_service_pb2 import ModelRef
 
-_METHODS = pb.DESCRIPTOR.services_by_name["QueryService"].methods_by_name
 _SHORT_SCANS = 64  # a call that scans for more queries than this is a long one,
 _SHORT_RESULTS = 1 << 16  # and so is one with more results than this
 
@@ -31,12 +31,12 @@ class ModelQueries:
     """
 
     _ref: ModelRef
-    _home: bool
+    _sticky: bool
 
     def _call(
         self, method: str, request: Any, read: Any, packer: Packer, timeout: float | None, long: bool
     ) -> Call[Any]:
-        return Call(_METHODS[method], request, read, packer, timeout, long, self._home)
+        return Call(METHODS[method], request, read, packer, timeout, long, self._sticky)
 
     @operation
     def score(self, heads: Any, relations: Any, tails: Any, *, timeout: float | None = None) -> Call[Scores]:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from gausscore._calls import STREAM, STREAM_FIELDS, Call, Inbox, translate
+from gausscore._calls import STREAM, Call, Inbox, translate
 from gausscore._transports import BlockingTransport
 from gausscore.errors import Cancelled, DeadlineExceeded, Error, Unavailable
 from gausscore.v1.codec import CHUNK_BYTES
@@ -62,8 +62,8 @@ class _Stream:
     So does a query whose stream loses its server, since the usual way retries, and finds another replica.
     """
 
-    def __init__(self, transport: Any, home: bool) -> None:
-        self._transport, self._home = transport, home
+    def __init__(self, transport: Any, sticky: bool) -> None:
+        self._transport, self._sticky = transport, sticky
         self._numbers = itertools.count()
         self._line: _Line | None = None
         self._closed = False
@@ -82,7 +82,7 @@ class _Stream:
         return call, timeout
 
     def _start(self, requests: Any) -> Any:
-        return self._transport.stub(STREAM, self._home)(requests, **self._transport.connection.arguments(None))
+        return self._transport.stub(STREAM, self._sticky)(requests, **self._transport.connection.arguments(None))
 
     def _ended(self, error: grpc.RpcError | None) -> Error:
         failure = translate(error, self._transport.connection.target) if error else None
@@ -90,7 +90,7 @@ class _Stream:
         return Unavailable("the server ended the stream") if failure is None or type(failure) is Cancelled else failure
 
     def _carries(self, call: Call[Any]) -> bool:
-        return not self._closed and call.method.name in STREAM_FIELDS and not call.is_large()
+        return not self._closed and bool(call.method.stream_field) and not call.is_large()
 
     def _hang_up(self) -> None:
         self._closed = True
@@ -105,8 +105,8 @@ def _remainder(call: Call[T], timeout: float | None, start: float) -> Call[T]:
 
 
 class BlockingStream(_Stream):
-    def __init__(self, transport: BlockingTransport, home: bool) -> None:
-        super().__init__(transport, home)
+    def __init__(self, transport: BlockingTransport, sticky: bool) -> None:
+        super().__init__(transport, sticky)
         self._lock, self._process = threading.Lock(), os.getpid()
 
     def send(self, call: Call[T]) -> T:

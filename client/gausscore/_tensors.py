@@ -17,8 +17,8 @@ from gausscore.v1 import scoring_pb2
 from gausscore.v1 import tensor_service_pb2 as pb
 from gausscore.v1.codec import Array, Buffer, Packer
 from gausscore.v1.messages import enum_code, read_metrics
+from gausscore.v1.methods import METHODS
 
-_METHODS = pb.DESCRIPTOR.services_by_name["TensorService"].methods_by_name
 _SHORT_SCORES = 1 << 20  # a call for more scores than this is a long one, however small its request
 
 
@@ -131,7 +131,7 @@ class TensorCalls:
             value = read_array(response.row_values, buffer) if per_row else response.value
             return Loss(value, read_array(response.gradient, buffer) if gradient else None)
 
-        return Call(_METHODS["Loss"], request, read, _put_matrix(request, scores, labels), timeout)
+        return Call(METHODS["Loss"], request, read, _put_matrix(request, scores, labels), timeout)
 
     @operation
     def metrics(
@@ -157,7 +157,7 @@ class TensorCalls:
             ranks, candidates = read_array(response.ranks, buffer), read_array(response.candidates, buffer)
             return replace(found, ranks=ranks, candidates=candidates)
 
-        return Call(_METHODS["Metrics"], request, read, _put_matrix(request, scores, labels), timeout)
+        return Call(METHODS["Metrics"], request, read, _put_matrix(request, scores, labels), timeout)
 
     @operation
     def train_step(
@@ -198,7 +198,7 @@ class TensorCalls:
         def read(response: pb.TrainStepResponse, buffer: Buffer) -> TrainStep:
             return TrainStep(response.loss, read_metrics(response.metrics), _read_gradients(response, buffer))
 
-        return Call(_METHODS["TrainStep"], request, read, packer, timeout)
+        return Call(METHODS["TrainStep"], request, read, packer, timeout)
 
 
 def _scoring(kind: str, exact: bool) -> dict[str, Any]:
@@ -216,7 +216,7 @@ def _compare(
     shapes = [put_gaussian(packer, getattr(request, name), each, name)[:-1] for name, each in given.items()]
     if request.HasField("backward"):
         packer.put(request.backward.weights, as_numbers(weights, "weights"))
-    return Call(_METHODS[method], request, read, packer, timeout, broadcast_size(shapes) > _SHORT_SCORES)
+    return Call(METHODS[method], request, read, packer, timeout, broadcast_size(shapes) > _SHORT_SCORES)
 
 
 def _put_matrix(request: Any, scores: Any, labels: Any) -> Packer:

@@ -8,13 +8,12 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import grpc
-from google.protobuf.descriptor import MethodDescriptor
 
-from gausscore._calls import STREAM_FIELDS, Call, Inbox, stub, translate
+from gausscore._calls import Call, Inbox, stub, translate
 from gausscore._connection import Connection, is_retried
 from gausscore._forks import PING, gate, starting_asyncio
 from gausscore.errors import Cancelled, Error, Internal, ResourceExhausted
-from gausscore.v1.messages import streaming
+from gausscore.v1.methods import Method
 
 T = TypeVar("T")
 _QUIET_SECONDS = 1.0  # no server restarts faster
@@ -28,7 +27,7 @@ class _Transport:
         self.connection = connection
         self.closed = False
         self._channels: dict[tuple[object, bool], Any] = {}
-        self._stubs: dict[tuple[object, bool, MethodDescriptor], Any] = {}
+        self._stubs: dict[tuple[object, bool, Method], Any] = {}
         self._answered = {False: 0.0, True: 0.0}  # when each channel last got a response
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -37,54 +36,54 @@ class _Transport:
     def _owner(self) -> object:
         raise NotImplementedError
 
-    def _open(self, home: bool) -> Any:
+    def _open(self, sticky: bool) -> Any:
         raise NotImplementedError
 
     def _guard(self, invoke: Any, channel: Any, streams: tuple[bool, bool]) -> Any:
         return invoke
 
-    def _channel(self, home: bool) -> Any:
+    def _channel(self, sticky: bool) -> Any:
         self._check_open()
-        key = self._owner(), home
-        return self._channels.get(key) or self._channels.setdefault(key, self._open(home))
+        key = self._owner(), sticky
+        return self._channels.get(key) or self._channels.setdefault(key, self._open(sticky))
 
     def _check_open(self) -> None:
         if self.closed:
             raise Cancelled("the client is closed")
 
-    def stub(self, method: MethodDescriptor, home: bool) -> Any:
+    def stub(self, method: Method, sticky: bool) -> Any:
         self._check_open()
-        key = self._owner(), home, method
+        key = self._owner(), sticky, method
         if key not in self._stubs:
-            channel = self._channel(home)
-            self._stubs[key] = self._guard(stub(channel, method), channel, streaming(method))
+            channel = self._channel(sticky)
+            self._stubs[key] = self._guard(stub(channel, method), channel, (method.streams_in, method.streams_out))
         return self._stubs[key]
 
     def _ping(self, call: Call[T]) -> Callable[[], Any] | None:
         """What waits for a connection, ahead of a call that would fail at once while the channel finds its server."""
-        if is_retried(call) or time.monotonic() - self._answered[call.home] < _QUIET_SECONDS:
+        if is_retried(call) or time.monotonic() - self._answered[call.sticky] < _QUIET_SECONDS:
             return None
-        channel = self._channel(call.home)
+        channel = self._channel(call.sticky)
         ping = self._guard(channel.unary_unary(PING), channel, (False, False))
         timeout = min(_CONNECT_SECONDS, self.connection.deadline(call) or _CONNECT_SECONDS)
         return lambda: ping(b"", timeout=timeout, wait_for_ready=True)
 
     def _start(self, call: Call[T]) -> tuple[Call[T], Any]:
         """The call as it travels, and what its stub returns."""
-        if call.method.name in STREAM_FIELDS and call.is_large():
+        if call.method.stream_field and call.is_large():
             call = call.on_stream()
-        request = call.requests() if streaming(call.method)[0] else call.request
+        request = call.requests() if call.method.streams_in else call.request
         arguments = self.connection.arguments(self.connection.deadline(call))
-        return call, self.stub(call.method, call.home)(request, **arguments)
+        return call, self.stub(call.method, call.sticky)(request, **arguments)
 
     def _read(self, call: Call[T], response: Any) -> T:
         if response is None:
             raise Internal("the server ended the call without a whole response")
-        self._answered[call.home] = time.monotonic()
+        self._answered[call.sticky] = time.monotonic()
         return call.read(*response)
 
     def _failure(self, call: Call[T], error: Any) -> Error:
-        if error.code() == grpc.StatusCode.CANCELLED and call.method.name in STREAM_FIELDS and not self.closed:
+        if error.code() == grpc.StatusCode.CANCELLED and call.method.stream_field and not self.closed:
             # gRPC itself cancels calls when more of them arrive than the server can even read.
             return ResourceExhausted("the server is busy: it turned the call away unread; try again shortly")
         return translate(error, self.connection.target)
@@ -98,9 +97,9 @@ class BlockingTransport(_Transport):
     def _owner(self) -> object:
         return os.getpid()
 
-    def _open(self, home: bool) -> Any:
+    def _open(self, sticky: bool) -> Any:
         with gate:
-            return self.connection.open(grpc, home)
+            return self.connection.open(grpc, sticky)
 
     def _guard(self, invoke: Any, channel: Any, streams: tuple[bool, bool]) -> Any:
         """A stub that a fork can interrupt safely. A streamed request with one response gives a future."""
@@ -125,7 +124,7 @@ class BlockingTransport(_Transport):
                 ping()
         try:
             call, reply = self._start(call)
-            streams = streaming(call.method)
+            streams = call.method.streams_in, call.method.streams_out
             if not any(streams):
                 return self._read(call, (reply, None))
             inbox, response = Inbox(call.on_progress), None
@@ -149,9 +148,9 @@ class AsyncTransport(_Transport):
     def _owner(self) -> object:
         return asyncio.get_running_loop()
 
-    def _open(self, home: bool) -> Any:
+    def _open(self, sticky: bool) -> Any:
         with starting_asyncio():
-            channel = self.connection.open(grpc.aio, home)
+            channel = self.connection.open(grpc.aio, sticky)
         self._forget_ended_loops()
         return channel
 
@@ -169,7 +168,7 @@ class AsyncTransport(_Transport):
                 await ping()
         try:
             call, reply = self._start(call)
-            if not streaming(call.method)[1]:
+            if not call.method.streams_out:
                 return self._read(call, (await reply, None))
             inbox, response = Inbox(call.on_progress), None
             try:

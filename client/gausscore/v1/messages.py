@@ -1,35 +1,17 @@
-"""What both ends of a call read alike: methods, enums, counts, metrics and failures."""
+"""What both ends of a call read alike: enums, counts, metrics and failures."""
 
 import dataclasses
 import operator
 from functools import cache
 from typing import Any
 
-from google.protobuf.descriptor import MethodDescriptor
-from google.protobuf.descriptor_pb2 import MethodDescriptorProto
-
 from gausscore import errors
 from gausscore.metrics import Metrics
 from gausscore.v1 import query_service_pb2, scoring_pb2
 
 FAILURE_TRAILER = "gausscore-failure-bin"
-CHANGING = frozenset({"PutModel", "UpdateModel", "DeleteModel"})
-"""The methods that change models."""
 _MESSAGE_BYTES = 1000  # gRPC drops a status whose trailers pass a few kilobytes
 _TOTALS = [field.name for field in dataclasses.fields(Metrics) if field.compare and field.name != "ties"]
-
-
-@cache
-def streaming(method: MethodDescriptor) -> tuple[bool, bool]:
-    """Whether a method's requests, and its responses, are streams."""
-    proto = MethodDescriptorProto()
-    method.CopyToProto(proto)
-    return proto.client_streaming, proto.server_streaming
-
-
-def cardinality(method: MethodDescriptor) -> str:
-    """gRPC's name for a method's kind, such as "stream_unary"."""
-    return "_".join("stream" if streams else "unary" for streams in streaming(method))
 
 
 @cache

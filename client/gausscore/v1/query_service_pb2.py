@@ -13,41 +13,52 @@ _sym_db = _symbol_database.Default()
 
 
 from gausscore.v1 import evaluation_pb2 as gausscore_dot_v1_dot_evaluation__pb2
+from gausscore.v1 import methods_pb2 as gausscore_dot_v1_dot_methods__pb2
 from gausscore.v1 import model_service_pb2 as gausscore_dot_v1_dot_model__service__pb2
 from gausscore.v1 import tensor_pb2 as gausscore_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n gausscore/v1/query_service.proto\x12\x0cgausscore.v1\x1a\x1dgausscore/v1/evaluation.proto\x1a gausscore/v1/model_service.proto\x1a\x19gausscore/v1/tensor.proto\"h\n\x08\x45ntities\x12$\n\x04keys\x18\x01 \x01(\x0b\x32\x14.gausscore.v1.TensorH\x00\x12,\n\tgaussians\x18\x02 \x01(\x0b\x32\x17.gausscore.v1.GaussiansH\x00\x42\x08\n\x06source\"\xa7\x01\n\x07Queries\x12%\n\x05heads\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.Entities\x12\'\n\trelations\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12%\n\x05tails\x18\x03 \x01(\x0b\x32\x16.gausscore.v1.Entities\x12%\n\x05items\x18\x04 \x01(\x0b\x32\x16.gausscore.v1.Entities\"U\n\x08KeyLists\x12\"\n\x04keys\x18\x01 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12%\n\x07lengths\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"\x84\x01\n\x0cScoreRequest\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\x12&\n\x07queries\x18\x02 \x01(\x0b\x32\x15.gausscore.v1.Queries\x12%\n\x07\x61nswers\x18\x03 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"F\n\rScoreResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12$\n\x06scores\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"\x93\x01\n\x16ScoreCandidatesRequest\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\x12&\n\x07queries\x18\x02 \x01(\x0b\x32\x15.gausscore.v1.Queries\x12*\n\ncandidates\x18\x03 \x01(\x0b\x32\x16.gausscore.v1.KeyLists\"w\n\x17ScoreCandidatesResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12$\n\x06scores\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12%\n\x07lengths\x18\x03 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"\xe8\x01\n\x0bTopKRequest\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\x12&\n\x07queries\x18\x02 \x01(\x0b\x32\x15.gausscore.v1.Queries\x12\t\n\x01k\x18\x03 \x01(\x03\x12*\n\ncandidates\x18\x04 \x01(\x0b\x32\x16.gausscore.v1.KeyLists\x12\'\n\x07\x65xclude\x18\x05 \x01(\x0b\x32\x16.gausscore.v1.KeyLists\x12\x15\n\rinclude_known\x18\x06 \x01(\x08\x12\x13\n\x0bomit_labels\x18\x07 \x01(\x08\"\xb5\x01\n\x0cTopKResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12!\n\x03ids\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12$\n\x06scores\x18\x03 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12$\n\x06labels\x18\x04 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12%\n\x07lengths\x18\x05 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"\xaa\x02\n\rStreamRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12+\n\x05score\x18\x02 \x01(\x0b\x32\x1a.gausscore.v1.ScoreRequestH\x00\x12@\n\x10score_candidates\x18\x03 \x01(\x0b\x32$.gausscore.v1.ScoreCandidatesRequestH\x00\x12*\n\x05top_k\x18\x04 \x01(\x0b\x32\x19.gausscore.v1.TopKRequestH\x00\x12\x17\n\x0ftimeout_seconds\x18\x05 \x01(\x01\x12)\n\x04more\x18\x06 \x03(\x0b\x32\x1b.gausscore.v1.StreamRequest\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.PayloadB\x06\n\x04\x63\x61ll\"\xc3\x02\n\x0eStreamResponse\x12\n\n\x02id\x18\x01 \x01(\x04\x12,\n\x05score\x18\x02 \x01(\x0b\x32\x1b.gausscore.v1.ScoreResponseH\x00\x12\x41\n\x10score_candidates\x18\x03 \x01(\x0b\x32%.gausscore.v1.ScoreCandidatesResponseH\x00\x12+\n\x05top_k\x18\x04 \x01(\x0b\x32\x1a.gausscore.v1.TopKResponseH\x00\x12(\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x15.gausscore.v1.FailureH\x00\x12*\n\x04more\x18\x06 \x03(\x0b\x32\x1c.gausscore.v1.StreamResponse\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.PayloadB\t\n\x07outcome\"H\n\x07\x46\x61ilure\x12\x0e\n\x06status\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05\x66ield\x18\x03 \x01(\t\x12\r\n\x05index\x18\x04 \x03(\x03\x32\x87\x03\n\x0cQueryService\x12@\n\x05Score\x12\x1a.gausscore.v1.ScoreRequest\x1a\x1b.gausscore.v1.ScoreResponse\x12^\n\x0fScoreCandidates\x12$.gausscore.v1.ScoreCandidatesRequest\x1a%.gausscore.v1.ScoreCandidatesResponse\x12=\n\x04TopK\x12\x19.gausscore.v1.TopKRequest\x1a\x1a.gausscore.v1.TopKResponse\x12G\n\x06Stream\x12\x1b.gausscore.v1.StreamRequest\x1a\x1c.gausscore.v1.StreamResponse(\x01\x30\x01\x12M\n\x08\x45valuate\x12\x1d.gausscore.v1.EvaluateRequest\x1a\x1e.gausscore.v1.EvaluateResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n gausscore/v1/query_service.proto\x12\x0cgausscore.v1\x1a\x1dgausscore/v1/evaluation.proto\x1a\x1agausscore/v1/methods.proto\x1a gausscore/v1/model_service.proto\x1a\x19gausscore/v1/tensor.proto\"h\n\x08\x45ntities\x12$\n\x04keys\x18\x01 \x01(\x0b\x32\x14.gausscore.v1.TensorH\x00\x12,\n\tgaussians\x18\x02 \x01(\x0b\x32\x17.gausscore.v1.GaussiansH\x00\x42\x08\n\x06source\"\xa7\x01\n\x07Queries\x12%\n\x05heads\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.Entities\x12\'\n\trelations\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12%\n\x05tails\x18\x03 \x01(\x0b\x32\x16.gausscore.v1.Entities\x12%\n\x05items\x18\x04 \x01(\x0b\x32\x16.gausscore.v1.Entities\"U\n\x08KeyLists\x12\"\n\x04keys\x18\x01 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12%\n\x07lengths\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"\x84\x01\n\x0cScoreRequest\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\x12&\n\x07queries\x18\x02 \x01(\x0b\x32\x15.gausscore.v1.Queries\x12%\n\x07\x61nswers\x18\x03 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"F\n\rScoreResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12$\n\x06scores\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"\x93\x01\n\x16ScoreCandidatesRequest\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\x12&\n\x07queries\x18\x02 \x01(\x0b\x32\x15.gausscore.v1.Queries\x12*\n\ncandidates\x18\x03 \x01(\x0b\x32\x16.gausscore.v1.KeyLists\"w\n\x17ScoreCandidatesResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12$\n\x06scores\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12%\n\x07lengths\x18\x03 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"\xe8\x01\n\x0bTopKRequest\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\x12&\n\x07queries\x18\x02 \x01(\x0b\x32\x15.gausscore.v1.Queries\x12\t\n\x01k\x18\x03 \x01(\x03\x12*\n\ncandidates\x18\x04 \x01(\x0b\x32\x16.gausscore.v1.KeyLists\x12\'\n\x07\x65xclude\x18\x05 \x01(\x0b\x32\x16.gausscore.v1.KeyLists\x12\x15\n\rinclude_known\x18\x06 \x01(\x08\x12\x13\n\x0bomit_labels\x18\x07 \x01(\x08\"\xb5\x01\n\x0cTopKResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12!\n\x03ids\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12$\n\x06scores\x18\x03 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12$\n\x06labels\x18\x04 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12%\n\x07lengths\x18\x05 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"\xaa\x02\n\rStreamRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12+\n\x05score\x18\x02 \x01(\x0b\x32\x1a.gausscore.v1.ScoreRequestH\x00\x12@\n\x10score_candidates\x18\x03 \x01(\x0b\x32$.gausscore.v1.ScoreCandidatesRequestH\x00\x12*\n\x05top_k\x18\x04 \x01(\x0b\x32\x19.gausscore.v1.TopKRequestH\x00\x12\x17\n\x0ftimeout_seconds\x18\x05 \x01(\x01\x12)\n\x04more\x18\x06 \x03(\x0b\x32\x1b.gausscore.v1.StreamRequest\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.PayloadB\x06\n\x04\x63\x61ll\"\xc3\x02\n\x0eStreamResponse\x12\n\n\x02id\x18\x01 \x01(\x04\x12,\n\x05score\x18\x02 \x01(\x0b\x32\x1b.gausscore.v1.ScoreResponseH\x00\x12\x41\n\x10score_candidates\x18\x03 \x01(\x0b\x32%.gausscore.v1.ScoreCandidatesResponseH\x00\x12+\n\x05top_k\x18\x04 \x01(\x0b\x32\x1a.gausscore.v1.TopKResponseH\x00\x12(\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x15.gausscore.v1.FailureH\x00\x12*\n\x04more\x18\x06 \x03(\x0b\x32\x1c.gausscore.v1.StreamResponse\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.PayloadB\t\n\x07outcome\"H\n\x07\x46\x61ilure\x12\x0e\n\x06status\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05\x66ield\x18\x03 \x01(\t\x12\r\n\x05index\x18\x04 \x03(\x03\x32\xb9\x03\n\x0cQueryService\x12J\n\x05Score\x12\x1a.gausscore.v1.ScoreRequest\x1a\x1b.gausscore.v1.ScoreResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01\x12h\n\x0fScoreCandidates\x12$.gausscore.v1.ScoreCandidatesRequest\x1a%.gausscore.v1.ScoreCandidatesResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01\x12G\n\x04TopK\x12\x19.gausscore.v1.TopKRequest\x1a\x1a.gausscore.v1.TopKResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01\x12Q\n\x06Stream\x12\x1b.gausscore.v1.StreamRequest\x1a\x1c.gausscore.v1.StreamResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01(\x01\x30\x01\x12W\n\x08\x45valuate\x12\x1d.gausscore.v1.EvaluateRequest\x1a\x1e.gausscore.v1.EvaluateResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gausscore.v1.query_service_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_ENTITIES']._serialized_start=142
-  _globals['_ENTITIES']._serialized_end=246
-  _globals['_QUERIES']._serialized_start=249
-  _globals['_QUERIES']._serialized_end=416
-  _globals['_KEYLISTS']._serialized_start=418
-  _globals['_KEYLISTS']._serialized_end=503
-  _globals['_SCOREREQUEST']._serialized_start=506
-  _globals['_SCOREREQUEST']._serialized_end=638
-  _globals['_SCORERESPONSE']._serialized_start=640
-  _globals['_SCORERESPONSE']._serialized_end=710
-  _globals['_SCORECANDIDATESREQUEST']._serialized_start=713
-  _globals['_SCORECANDIDATESREQUEST']._serialized_end=860
-  _globals['_SCORECANDIDATESRESPONSE']._serialized_start=862
-  _globals['_SCORECANDIDATESRESPONSE']._serialized_end=981
-  _globals['_TOPKREQUEST']._serialized_start=984
-  _globals['_TOPKREQUEST']._serialized_end=1216
-  _globals['_TOPKRESPONSE']._serialized_start=1219
-  _globals['_TOPKRESPONSE']._serialized_end=1400
-  _globals['_STREAMREQUEST']._serialized_start=1403
-  _globals['_STREAMREQUEST']._serialized_end=1701
-  _globals['_STREAMRESPONSE']._serialized_start=1704
-  _globals['_STREAMRESPONSE']._serialized_end=2027
-  _globals['_FAILURE']._serialized_start=2029
-  _globals['_FAILURE']._serialized_end=2101
-  _globals['_QUERYSERVICE']._serialized_start=2104
-  _globals['_QUERYSERVICE']._serialized_end=2495
+  _globals['_QUERYSERVICE'].methods_by_name['Score']._options = None
+  _globals['_QUERYSERVICE'].methods_by_name['Score']._serialized_options = b'\232\241\031\004\010\001\020\001'
+  _globals['_QUERYSERVICE'].methods_by_name['ScoreCandidates']._options = None
+  _globals['_QUERYSERVICE'].methods_by_name['ScoreCandidates']._serialized_options = b'\232\241\031\004\010\001\020\001'
+  _globals['_QUERYSERVICE'].methods_by_name['TopK']._options = None
+  _globals['_QUERYSERVICE'].methods_by_name['TopK']._serialized_options = b'\232\241\031\004\010\001\020\001'
+  _globals['_QUERYSERVICE'].methods_by_name['Stream']._options = None
+  _globals['_QUERYSERVICE'].methods_by_name['Stream']._serialized_options = b'\232\241\031\004\010\001\020\001'
+  _globals['_QUERYSERVICE'].methods_by_name['Evaluate']._options = None
+  _globals['_QUERYSERVICE'].methods_by_name['Evaluate']._serialized_options = b'\232\241\031\004\010\001\020\001'
+  _globals['_ENTITIES']._serialized_start=170
+  _globals['_ENTITIES']._serialized_end=274
+  _globals['_QUERIES']._serialized_start=277
+  _globals['_QUERIES']._serialized_end=444
+  _globals['_KEYLISTS']._serialized_start=446
+  _globals['_KEYLISTS']._serialized_end=531
+  _globals['_SCOREREQUEST']._serialized_start=534
+  _globals['_SCOREREQUEST']._serialized_end=666
+  _globals['_SCORERESPONSE']._serialized_start=668
+  _globals['_SCORERESPONSE']._serialized_end=738
+  _globals['_SCORECANDIDATESREQUEST']._serialized_start=741
+  _globals['_SCORECANDIDATESREQUEST']._serialized_end=888
+  _globals['_SCORECANDIDATESRESPONSE']._serialized_start=890
+  _globals['_SCORECANDIDATESRESPONSE']._serialized_end=1009
+  _globals['_TOPKREQUEST']._serialized_start=1012
+  _globals['_TOPKREQUEST']._serialized_end=1244
+  _globals['_TOPKRESPONSE']._serialized_start=1247
+  _globals['_TOPKRESPONSE']._serialized_end=1428
+  _globals['_STREAMREQUEST']._serialized_start=1431
+  _globals['_STREAMREQUEST']._serialized_end=1729
+  _globals['_STREAMRESPONSE']._serialized_start=1732
+  _globals['_STREAMRESPONSE']._serialized_end=2055
+  _globals['_FAILURE']._serialized_start=2057
+  _globals['_FAILURE']._serialized_end=2129
+  _globals['_QUERYSERVICE']._serialized_start=2132
+  _globals['_QUERYSERVICE']._serialized_end=2573
 # @@protoc_insertion_point(module_scope)

@@ -12,11 +12,12 @@ from google.protobuf.internal import builder as _builder
 _sym_db = _symbol_database.Default()
 
 
+from gausscore.v1 import methods_pb2 as gausscore_dot_v1_dot_methods__pb2
 from gausscore.v1 import scoring_pb2 as gausscore_dot_v1_dot_scoring__pb2
 from gausscore.v1 import tensor_pb2 as gausscore_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!gausscore/v1/tensor_service.proto\x12\x0cgausscore.v1\x1a\x1agausscore/v1/scoring.proto\x1a\x19gausscore/v1/tensor.proto\"A\n\x08\x42\x61\x63kward\x12%\n\x07weights\x18\x01 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12\x0e\n\x06\x66rozen\x18\x02 \x03(\t\"T\n\x08Gradient\x12\"\n\x04mean\x18\x01 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12$\n\x06spread\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"\xa4\x02\n\x11SimilarityRequest\x12%\n\x04head\x18\x01 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12)\n\x08relation\x18\x02 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12%\n\x04tail\x18\x03 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12&\n\x04kind\x18\x04 \x01(\x0e\x32\x18.gausscore.v1.Similarity\x12\x12\n\x05\x65xact\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12(\n\x08\x62\x61\x63kward\x18\x06 \x01(\x0b\x32\x16.gausscore.v1.Backward\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.PayloadB\x08\n\x06_exact\"\xf0\x01\n\x12SimilarityResponse\x12$\n\x06scores\x18\x01 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12\x42\n\tgradients\x18\x02 \x03(\x0b\x32/.gausscore.v1.SimilarityResponse.GradientsEntry\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.Payload\x1aH\n\x0eGradientsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.gausscore.v1.Gradient:\x02\x38\x01\"\xfe\x01\n\x15PairSimilarityRequest\x12&\n\x05query\x18\x01 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12%\n\x04item\x18\x02 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12&\n\x04kind\x18\x04 \x01(\x0e\x32\x18.gausscore.v1.Similarity\x12\x12\n\x05\x65xact\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12(\n\x08\x62\x61\x63kward\x18\x06 \x01(\x0b\x32\x16.gausscore.v1.Backward\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.PayloadB\x08\n\x06_exact\"\xf8\x01\n\x16PairSimilarityResponse\x12$\n\x06scores\x18\x01 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12\x46\n\tgradients\x18\x02 \x03(\x0b\x32\x33.gausscore.v1.PairSimilarityResponse.GradientsEntry\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.Payload\x1aH\n\x0eGradientsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.gausscore.v1.Gradient:\x02\x38\x01\"\xf4\x01\n\x0bLossRequest\x12$\n\x06scores\x18\x01 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12$\n\x06labels\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12$\n\x04kind\x18\x03 \x01(\x0e\x32\x16.gausscore.v1.LossKind\x12\x18\n\x0btemperature\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x0f\n\x07per_row\x18\x05 \x01(\x08\x12\x10\n\x08gradient\x18\x06 \x01(\x08\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.PayloadB\x0e\n\x0c_temperature\"\x97\x01\n\x0cLossResponse\x12\r\n\x05value\x18\x01 \x01(\x01\x12(\n\nrow_values\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12&\n\x08gradient\x18\x03 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.Payload\"\xc3\x01\n\x0eMetricsRequest\x12$\n\x06scores\x18\x01 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12$\n\x06labels\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12\n\n\x02ks\x18\x03 \x03(\x03\x12 \n\x04ties\x18\x04 \x01(\x0e\x32\x12.gausscore.v1.Ties\x12\x0f\n\x07per_row\x18\x05 \x01(\x08\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.Payload\"\xb4\x01\n\x0fMetricsResponse\x12*\n\x07metrics\x18\x01 \x01(\x0b\x32\x19.gausscore.v1.RankMetrics\x12#\n\x05ranks\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12(\n\ncandidates\x18\x03 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.Payload\"\xe9\x03\n\x10TrainStepRequest\x12%\n\x04head\x18\x01 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12)\n\x08relation\x18\x02 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12%\n\x04tail\x18\x03 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12&\n\x04kind\x18\x04 \x01(\x0e\x32\x18.gausscore.v1.Similarity\x12\x12\n\x05\x65xact\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12/\n\x0ehead_negatives\x18\x06 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12/\n\x0etail_negatives\x18\x07 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12$\n\x04loss\x18\x08 \x01(\x0e\x32\x16.gausscore.v1.LossKind\x12\x18\n\x0btemperature\x18\t \x01(\x01H\x01\x88\x01\x01\x12\n\n\x02ks\x18\n \x03(\x03\x12 \n\x04ties\x18\x0b \x01(\x0e\x32\x12.gausscore.v1.Ties\x12\x0e\n\x06\x66rozen\x18\x0c \x03(\t\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.PayloadB\x08\n\x06_exactB\x0e\n\x0c_temperature\"\x82\x02\n\x11TrainStepResponse\x12\x0c\n\x04loss\x18\x01 \x01(\x01\x12\x41\n\tgradients\x18\x02 \x03(\x0b\x32..gausscore.v1.TrainStepResponse.GradientsEntry\x12*\n\x07metrics\x18\x03 \x01(\x0b\x32\x19.gausscore.v1.RankMetrics\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.Payload\x1aH\n\x0eGradientsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.gausscore.v1.Gradient:\x02\x38\x01*O\n\x08LossKind\x12\x19\n\x15LOSS_KIND_UNSPECIFIED\x10\x00\x12\x11\n\rLOSS_KIND_BPR\x10\x01\x12\x15\n\x11LOSS_KIND_INFONCE\x10\x02\x32\xa6\x03\n\rTensorService\x12S\n\nSimilarity\x12\x1f.gausscore.v1.SimilarityRequest\x1a .gausscore.v1.SimilarityResponse(\x01\x30\x01\x12_\n\x0ePairSimilarity\x12#.gausscore.v1.PairSimilarityRequest\x1a$.gausscore.v1.PairSimilarityResponse(\x01\x30\x01\x12\x41\n\x04Loss\x12\x19.gausscore.v1.LossRequest\x1a\x1a.gausscore.v1.LossResponse(\x01\x30\x01\x12J\n\x07Metrics\x12\x1c.gausscore.v1.MetricsRequest\x1a\x1d.gausscore.v1.MetricsResponse(\x01\x30\x01\x12P\n\tTrainStep\x12\x1e.gausscore.v1.TrainStepRequest\x1a\x1f.gausscore.v1.TrainStepResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n!gausscore/v1/tensor_service.proto\x12\x0cgausscore.v1\x1a\x1agausscore/v1/methods.proto\x1a\x1agausscore/v1/scoring.proto\x1a\x19gausscore/v1/tensor.proto\"A\n\x08\x42\x61\x63kward\x12%\n\x07weights\x18\x01 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12\x0e\n\x06\x66rozen\x18\x02 \x03(\t\"T\n\x08Gradient\x12\"\n\x04mean\x18\x01 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12$\n\x06spread\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"\xa4\x02\n\x11SimilarityRequest\x12%\n\x04head\x18\x01 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12)\n\x08relation\x18\x02 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12%\n\x04tail\x18\x03 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12&\n\x04kind\x18\x04 \x01(\x0e\x32\x18.gausscore.v1.Similarity\x12\x12\n\x05\x65xact\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12(\n\x08\x62\x61\x63kward\x18\x06 \x01(\x0b\x32\x16.gausscore.v1.Backward\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.PayloadB\x08\n\x06_exact\"\xf0\x01\n\x12SimilarityResponse\x12$\n\x06scores\x18\x01 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12\x42\n\tgradients\x18\x02 \x03(\x0b\x32/.gausscore.v1.SimilarityResponse.GradientsEntry\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.Payload\x1aH\n\x0eGradientsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.gausscore.v1.Gradient:\x02\x38\x01\"\xfe\x01\n\x15PairSimilarityRequest\x12&\n\x05query\x18\x01 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12%\n\x04item\x18\x02 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12&\n\x04kind\x18\x04 \x01(\x0e\x32\x18.gausscore.v1.Similarity\x12\x12\n\x05\x65xact\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12(\n\x08\x62\x61\x63kward\x18\x06 \x01(\x0b\x32\x16.gausscore.v1.Backward\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.PayloadB\x08\n\x06_exact\"\xf8\x01\n\x16PairSimilarityResponse\x12$\n\x06scores\x18\x01 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12\x46\n\tgradients\x18\x02 \x03(\x0b\x32\x33.gausscore.v1.PairSimilarityResponse.GradientsEntry\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.Payload\x1aH\n\x0eGradientsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.gausscore.v1.Gradient:\x02\x38\x01\"\xf4\x01\n\x0bLossRequest\x12$\n\x06scores\x18\x01 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12$\n\x06labels\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12$\n\x04kind\x18\x03 \x01(\x0e\x32\x16.gausscore.v1.LossKind\x12\x18\n\x0btemperature\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\x0f\n\x07per_row\x18\x05 \x01(\x08\x12\x10\n\x08gradient\x18\x06 \x01(\x08\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.PayloadB\x0e\n\x0c_temperature\"\x97\x01\n\x0cLossResponse\x12\r\n\x05value\x18\x01 \x01(\x01\x12(\n\nrow_values\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12&\n\x08gradient\x18\x03 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.Payload\"\xc3\x01\n\x0eMetricsRequest\x12$\n\x06scores\x18\x01 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12$\n\x06labels\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12\n\n\x02ks\x18\x03 \x03(\x03\x12 \n\x04ties\x18\x04 \x01(\x0e\x32\x12.gausscore.v1.Ties\x12\x0f\n\x07per_row\x18\x05 \x01(\x08\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.Payload\"\xb4\x01\n\x0fMetricsResponse\x12*\n\x07metrics\x18\x01 \x01(\x0b\x32\x19.gausscore.v1.RankMetrics\x12#\n\x05ranks\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12(\n\ncandidates\x18\x03 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.Payload\"\xe9\x03\n\x10TrainStepRequest\x12%\n\x04head\x18\x01 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12)\n\x08relation\x18\x02 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12%\n\x04tail\x18\x03 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12&\n\x04kind\x18\x04 \x01(\x0e\x32\x18.gausscore.v1.Similarity\x12\x12\n\x05\x65xact\x18\x05 \x01(\x08H\x00\x88\x01\x01\x12/\n\x0ehead_negatives\x18\x06 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12/\n\x0etail_negatives\x18\x07 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12$\n\x04loss\x18\x08 \x01(\x0e\x32\x16.gausscore.v1.LossKind\x12\x18\n\x0btemperature\x18\t \x01(\x01H\x01\x88\x01\x01\x12\n\n\x02ks\x18\n \x03(\x03\x12 \n\x04ties\x18\x0b \x01(\x0e\x32\x12.gausscore.v1.Ties\x12\x0e\n\x06\x66rozen\x18\x0c \x03(\t\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.PayloadB\x08\n\x06_exactB\x0e\n\x0c_temperature\"\x82\x02\n\x11TrainStepResponse\x12\x0c\n\x04loss\x18\x01 \x01(\x01\x12\x41\n\tgradients\x18\x02 \x03(\x0b\x32..gausscore.v1.TrainStepResponse.GradientsEntry\x12*\n\x07metrics\x18\x03 \x01(\x0b\x32\x19.gausscore.v1.RankMetrics\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.Payload\x1aH\n\x0eGradientsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12%\n\x05value\x18\x02 \x01(\x0b\x32\x16.gausscore.v1.Gradient:\x02\x38\x01*O\n\x08LossKind\x12\x19\n\x15LOSS_KIND_UNSPECIFIED\x10\x00\x12\x11\n\rLOSS_KIND_BPR\x10\x01\x12\x15\n\x11LOSS_KIND_INFONCE\x10\x02\x32\xd8\x03\n\rTensorService\x12]\n\nSimilarity\x12\x1f.gausscore.v1.SimilarityRequest\x1a .gausscore.v1.SimilarityResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01(\x01\x30\x01\x12i\n\x0ePairSimilarity\x12#.gausscore.v1.PairSimilarityRequest\x1a$.gausscore.v1.PairSimilarityResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01(\x01\x30\x01\x12K\n\x04Loss\x12\x19.gausscore.v1.LossRequest\x1a\x1a.gausscore.v1.LossResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01(\x01\x30\x01\x12T\n\x07Metrics\x12\x1c.gausscore.v1.MetricsRequest\x1a\x1d.gausscore.v1.MetricsResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01(\x01\x30\x01\x12Z\n\tTrainStep\x12\x1e.gausscore.v1.TrainStepRequest\x1a\x1f.gausscore.v1.TrainStepResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -29,38 +30,48 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_PAIRSIMILARITYRESPONSE_GRADIENTSENTRY']._serialized_options = b'8\001'
   _globals['_TRAINSTEPRESPONSE_GRADIENTSENTRY']._options = None
   _globals['_TRAINSTEPRESPONSE_GRADIENTSENTRY']._serialized_options = b'8\001'
-  _globals['_LOSSKIND']._serialized_start=2840
-  _globals['_LOSSKIND']._serialized_end=2919
-  _globals['_BACKWARD']._serialized_start=106
-  _globals['_BACKWARD']._serialized_end=171
-  _globals['_GRADIENT']._serialized_start=173
-  _globals['_GRADIENT']._serialized_end=257
-  _globals['_SIMILARITYREQUEST']._serialized_start=260
-  _globals['_SIMILARITYREQUEST']._serialized_end=552
-  _globals['_SIMILARITYRESPONSE']._serialized_start=555
-  _globals['_SIMILARITYRESPONSE']._serialized_end=795
-  _globals['_SIMILARITYRESPONSE_GRADIENTSENTRY']._serialized_start=723
-  _globals['_SIMILARITYRESPONSE_GRADIENTSENTRY']._serialized_end=795
-  _globals['_PAIRSIMILARITYREQUEST']._serialized_start=798
-  _globals['_PAIRSIMILARITYREQUEST']._serialized_end=1052
-  _globals['_PAIRSIMILARITYRESPONSE']._serialized_start=1055
-  _globals['_PAIRSIMILARITYRESPONSE']._serialized_end=1303
-  _globals['_PAIRSIMILARITYRESPONSE_GRADIENTSENTRY']._serialized_start=723
-  _globals['_PAIRSIMILARITYRESPONSE_GRADIENTSENTRY']._serialized_end=795
-  _globals['_LOSSREQUEST']._serialized_start=1306
-  _globals['_LOSSREQUEST']._serialized_end=1550
-  _globals['_LOSSRESPONSE']._serialized_start=1553
-  _globals['_LOSSRESPONSE']._serialized_end=1704
-  _globals['_METRICSREQUEST']._serialized_start=1707
-  _globals['_METRICSREQUEST']._serialized_end=1902
-  _globals['_METRICSRESPONSE']._serialized_start=1905
-  _globals['_METRICSRESPONSE']._serialized_end=2085
-  _globals['_TRAINSTEPREQUEST']._serialized_start=2088
-  _globals['_TRAINSTEPREQUEST']._serialized_end=2577
-  _globals['_TRAINSTEPRESPONSE']._serialized_start=2580
-  _globals['_TRAINSTEPRESPONSE']._serialized_end=2838
-  _globals['_TRAINSTEPRESPONSE_GRADIENTSENTRY']._serialized_start=723
-  _globals['_TRAINSTEPRESPONSE_GRADIENTSENTRY']._serialized_end=795
-  _globals['_TENSORSERVICE']._serialized_start=2922
-  _globals['_TENSORSERVICE']._serialized_end=3344
+  _globals['_TENSORSERVICE'].methods_by_name['Similarity']._options = None
+  _globals['_TENSORSERVICE'].methods_by_name['Similarity']._serialized_options = b'\232\241\031\004\010\001\020\001'
+  _globals['_TENSORSERVICE'].methods_by_name['PairSimilarity']._options = None
+  _globals['_TENSORSERVICE'].methods_by_name['PairSimilarity']._serialized_options = b'\232\241\031\004\010\001\020\001'
+  _globals['_TENSORSERVICE'].methods_by_name['Loss']._options = None
+  _globals['_TENSORSERVICE'].methods_by_name['Loss']._serialized_options = b'\232\241\031\004\010\001\020\001'
+  _globals['_TENSORSERVICE'].methods_by_name['Metrics']._options = None
+  _globals['_TENSORSERVICE'].methods_by_name['Metrics']._serialized_options = b'\232\241\031\004\010\001\020\001'
+  _globals['_TENSORSERVICE'].methods_by_name['TrainStep']._options = None
+  _globals['_TENSORSERVICE'].methods_by_name['TrainStep']._serialized_options = b'\232\241\031\004\010\001\020\001'
+  _globals['_LOSSKIND']._serialized_start=2868
+  _globals['_LOSSKIND']._serialized_end=2947
+  _globals['_BACKWARD']._serialized_start=134
+  _globals['_BACKWARD']._serialized_end=199
+  _globals['_GRADIENT']._serialized_start=201
+  _globals['_GRADIENT']._serialized_end=285
+  _globals['_SIMILARITYREQUEST']._serialized_start=288
+  _globals['_SIMILARITYREQUEST']._serialized_end=580
+  _globals['_SIMILARITYRESPONSE']._serialized_start=583
+  _globals['_SIMILARITYRESPONSE']._serialized_end=823
+  _globals['_SIMILARITYRESPONSE_GRADIENTSENTRY']._serialized_start=751
+  _globals['_SIMILARITYRESPONSE_GRADIENTSENTRY']._serialized_end=823
+  _globals['_PAIRSIMILARITYREQUEST']._serialized_start=826
+  _globals['_PAIRSIMILARITYREQUEST']._serialized_end=1080
+  _globals['_PAIRSIMILARITYRESPONSE']._serialized_start=1083
+  _globals['_PAIRSIMILARITYRESPONSE']._serialized_end=1331
+  _globals['_PAIRSIMILARITYRESPONSE_GRADIENTSENTRY']._serialized_start=751
+  _globals['_PAIRSIMILARITYRESPONSE_GRADIENTSENTRY']._serialized_end=823
+  _globals['_LOSSREQUEST']._serialized_start=1334
+  _globals['_LOSSREQUEST']._serialized_end=1578
+  _globals['_LOSSRESPONSE']._serialized_start=1581
+  _globals['_LOSSRESPONSE']._serialized_end=1732
+  _globals['_METRICSREQUEST']._serialized_start=1735
+  _globals['_METRICSREQUEST']._serialized_end=1930
+  _globals['_METRICSRESPONSE']._serialized_start=1933
+  _globals['_METRICSRESPONSE']._serialized_end=2113
+  _globals['_TRAINSTEPREQUEST']._serialized_start=2116
+  _globals['_TRAINSTEPREQUEST']._serialized_end=2605
+  _globals['_TRAINSTEPRESPONSE']._serialized_start=2608
+  _globals['_TRAINSTEPRESPONSE']._serialized_end=2866
+  _globals['_TRAINSTEPRESPONSE_GRADIENTSENTRY']._serialized_start=751
+  _globals['_TRAINSTEPRESPONSE_GRADIENTSENTRY']._serialized_end=823
+  _globals['_TENSORSERVICE']._serialized_start=2950
+  _globals['_TENSORSERVICE']._serialized_end=3422
 # @@protoc_insertion_point(module_scope)

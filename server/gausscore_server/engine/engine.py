@@ -11,6 +11,7 @@ from gausscore_server.engine.gauges import watch_device, watch_models, watch_que
 from gausscore_server.engine.limits import Limits
 from gausscore_server.engine.scheduling.admission import Admission
 from gausscore_server.engine.scheduling.scheduler import Scheduler
+from gausscore_server.engine.scheduling.workers import Workers
 from gausscore_server.engine.store.budget import MemoryBudget
 from gausscore_server.engine.store.folder import Folder
 from gausscore_server.engine.store.registry import Registry
@@ -33,11 +34,11 @@ class Engine:
         self.backend, self.limits, self.telemetry = backend, limits, telemetry
         self.device = backend.local if isinstance(backend, ShardedBackend) else backend
         """This process's own back end, for a caller's tensors, which are not worth sending to other ranks."""
-        self.registry = Registry()
+        self.registry, self.workers = Registry(), Workers()
         self.store = Store(self.registry, MemoryBudget(backend, limits), Folder(folder) if folder else None, telemetry)
         is_local = self.device is backend
         scheduler = Scheduler(is_cpu=is_local and backend.name == "cpu")
-        self.admission = Admission(limits, scheduler, 1 if is_local else STRETCH)
+        self.admission = Admission(limits, scheduler, self.workers, 1 if is_local else STRETCH)
         self._folder = folder
         watch_queue(telemetry, self.admission)
         watch_models(telemetry, self.registry)
@@ -58,6 +59,7 @@ class Engine:
                 upkeep.cancel()
         finally:
             self.admission.scheduler.stop()
+            self.workers.stop()
 
     def is_alive(self) -> bool:
         """Whether the compute thread runs and the device computes. It may block."""

@@ -10,7 +10,7 @@ from typing import Any
 import grpc
 
 from gausscore.errors import InvalidArgument, PermissionDenied, Unauthenticated
-from gausscore.v1.messages import CHANGING
+from gausscore.v1.methods import Method
 from gausscore.v1.targets import is_loopback
 
 log = logging.getLogger(__name__)
@@ -51,7 +51,7 @@ class Access:
     def sends_tokens_in_the_clear(self, host: str) -> bool:
         return bool(self.query_tokens or self.admin_tokens) and not self.certificate and not is_loopback(host)
 
-    def authorise(self, method: str, header: str | None) -> None:
+    def authorise(self, method: Method, header: str | None) -> None:
         """Raise unless the value of a call's `authorization` header lets it use a method."""
         if self.is_open:
             return
@@ -64,8 +64,8 @@ class Access:
                 return
         elif not self.anonymous and (self.query_tokens or not self.client_ca):
             raise Unauthenticated("the server needs a bearer token; pass token=, or set GAUSSCORE_TOKEN for commands")
-        if method in CHANGING:
-            raise PermissionDenied(f"{method} changes models, which takes an admin token; this caller may only query")
+        if method.needs_admin:
+            raise PermissionDenied(f"{method.name} takes an admin token; this caller may only query")
 
     def credentials(self) -> Any:
         """The server's TLS credentials, if it has any. Each new connection gets what their files then hold."""

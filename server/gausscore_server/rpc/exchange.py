@@ -1,8 +1,8 @@
 """One call's traffic: its request and payload coming in, and its responses going out, with no wait unbounded."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias, TypeVar
 
 import grpc
 import numpy as np
@@ -18,7 +18,8 @@ from gausscore_server.engine.scheduling.admission import Ticket
 from gausscore_server.models.model import Model
 
 T = TypeVar("T")
-_LIGHT_BYTES = 1 << 14
+Handler: TypeAlias = Callable[["Exchange", Any], Awaitable[Any]]
+"""From a request to its response, whose tensors go through the exchange's packer."""
 
 
 class TimeLimit:
@@ -110,7 +111,7 @@ class Exchange:
 
     async def offload(self, work: Callable[[], T], size: int | None = None) -> T:
         """Do work that grows with `size`, the request's by default: here if it is light, else on a worker thread."""
-        return work() if (self.size if size is None else size) <= _LIGHT_BYTES else await asyncio.to_thread(work)
+        return await self.ticket.offload(work, self.size if size is None else size)
 
 
 class PayloadReader:

@@ -5,30 +5,24 @@ import logging
 import re
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import Any
 
 import grpc
-from google.protobuf import message_factory
-from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 
 from gausscore.errors import Cancelled, DeadlineExceeded, Error, Internal, ResourceExhausted, Unavailable
 from gausscore.v1 import messages
+from gausscore.v1.methods import METHODS, Method
 from gausscore_server.engine.engine import Engine
 from gausscore_server.engine.scheduling.admission import Ticket
 from gausscore_server.engine.telemetry import MethodMeters
 from gausscore_server.rpc import tracing
 from gausscore_server.rpc.access import Access
-from gausscore_server.rpc.exchange import Exchange, Wire
+from gausscore_server.rpc.exchange import Exchange, Handler, Wire
 
 log = logging.getLogger(__name__)
 
-Handler: TypeAlias = Callable[[Exchange, Any], Awaitable[Any]]
-"""From a request to its response, whose tensors go through the exchange's packer."""
-
 REQUEST_ID = "x-request-id"
-_LAZY = frozenset({"ReadModel"})
-_OWN_PAYLOAD = frozenset({"PutModel", "ReadModel"})  # one streams its payload in itself, and one has none
 _QUIET = (ResourceExhausted, Cancelled, DeadlineExceeded)  # under overload, a line for each would add to the load
 _LEVELS: dict[type[Error], int] = {Internal: logging.ERROR, **dict.fromkeys(_QUIET, logging.DEBUG)}
 
@@ -42,35 +36,30 @@ class Router:
         self.draining = asyncio.Event()
         self._access, self._meters, self._stall_seconds = access, meters, stall_seconds
 
-    def service(self, service: ServiceDescriptor, handlers: Mapping[str, Handler], **whole: Any) -> Any:
-        """A service for gRPC. `whole` has the methods that handle their own stream."""
-        routes = {name: self._route(service.methods_by_name[name], handler) for name, handler in handlers.items()}
-        routes |= {name: grpc.stream_stream_rpc_method_handler(behaviour) for name, behaviour in whole.items()}
-        return grpc.method_handlers_generic_handler(service.full_name, routes)
-
-    def open(self, method: MethodDescriptor, context: Any) -> tuple[Engine, Wire]:
+    def open(self, method: Method, context: Any) -> tuple[Engine, Wire]:
         """The engine and the wire of an RPC that may go ahead."""
         if not self._access.is_open:
-            self._access.authorise(method.name, _header(context, "authorization"))
+            self._access.authorise(method, _header(context, "authorization"))
         if self.engine is None or self.refusal:
             raise Unavailable(self.refusal or "the server is still starting")
-        return self.engine, Wire(context, message_factory.GetMessageClass(method.input_type), self._stall_seconds)
+        return self.engine, Wire(context, method.request_class, self._stall_seconds)
 
-    def _route(self, method: MethodDescriptor, handler: Handler) -> Any:
-        streams_in, streams_out = messages.streaming(method)
-        meters, name = self._meters(method.name), method.name
+    def route(self, method: Method, handler: Handler) -> Any:
+        """A method's handler as gRPC takes it."""
+        meters, streams_in, streams_out = self._meters(method.name), method.streams_in, method.streams_out
+        gathers = streams_in and not method.reads_in_blocks and hasattr(method.request_class(), "payload")
 
         async def answer(record: Record, data: Any, context: Any) -> bytes | None:
             engine, wire = self.open(method, context)
             record.ticket = engine.admission.admit(meters)
             data = await wire.read("the request") if streams_in else data
             exchange, request = Exchange(engine, record.ticket, wire, len(data), streams_out), wire.parse(data)
-            if streams_in and name not in _OWN_PAYLOAD:
+            if gathers:
                 await exchange.receive(request)
             response = await handler(exchange, request)
             if not streams_out:
                 return response.SerializeToString()  # type: ignore[no-any-return]
-            await wire.send(response, exchange.packer, name in _LAZY)
+            await wire.send(response, exchange.packer, method.writes_in_blocks)
             return None
 
         async def behaviour(data: Any, context: Any) -> bytes | None:
@@ -80,7 +69,7 @@ class Router:
             await abort(context, record)
             return None
 
-        return getattr(grpc, f"{messages.cardinality(method)}_rpc_method_handler")(behaviour)
+        return getattr(grpc, f"{method.cardinality}_rpc_method_handler")(behaviour)
 
 
 class Record:
@@ -103,7 +92,7 @@ class Record:
         seconds, meters = time.perf_counter() - self._start, self._meters
         meters.total.observe(seconds)
         if raised is None:
-            status, level = "OK", logging.INFO if meters.name in messages.CHANGING else logging.DEBUG
+            status, level = "OK", logging.INFO if METHODS[meters.name].needs_admin else logging.DEBUG
             meters.ok.inc()
         else:
             self.request_id = _request_id(self._context)

@@ -12,6 +12,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from gausscore.v1.methods import METHODS
 from gausscore_server.engine.engine import Engine
 from gausscore_server.engine.limits import Limits
 from gausscore_server.engine.telemetry import Telemetry
@@ -20,8 +21,9 @@ from gausscore_server.kernels.interface import Backend
 from gausscore_server.rpc.access import Access
 from gausscore_server.rpc.addresses import free_address
 from gausscore_server.rpc.health import Health
-from gausscore_server.rpc.methods import add_services
+from gausscore_server.rpc.methods import HANDLERS
 from gausscore_server.rpc.routing import Router
+from gausscore_server.rpc.stream import Streams
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +67,7 @@ async def serving(config: Config, telemetry: Telemetry) -> AsyncIterator[str]:
         options["grpc.max_connection_age_ms"] = int(config.max_connection_seconds * 1000)
     server = grpc.aio.server(options=list(options.items()))
     router = Router(config.access, telemetry.method, config.limits.stall_seconds)
-    names = add_services(server, router, telemetry)
+    names = _add_services(server, router, telemetry)
     status = Health(names, router.draining, telemetry)
     reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
     await status.report(ready=False)
@@ -111,6 +113,18 @@ async def serving(config: Config, telemetry: Telemetry) -> AsyncIterator[str]:
             await status.report(ready=False)
             router.draining.set()
             await server.stop(config.grace_seconds)
+
+
+def _add_services(server: Any, router: Router, telemetry: Telemetry) -> list[str]:
+    """Add gausscore's services to a server, and return their names."""
+    streams = Streams(router, {name: telemetry.method(name) for name in METHODS})
+    routes = {name: router.route(METHODS[name], handler) for name, handler in HANDLERS.items()}
+    routes["Stream"] = grpc.stream_stream_rpc_method_handler(streams.serve)
+    services: dict[str, dict[str, Any]] = {}
+    for name, method in METHODS.items():
+        services.setdefault(method.service, {})[name] = routes[name]
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(*each) for each in services.items()])
+    return list(services)
 
 
 def _bind(server: Any, host: str, port: int, setting: str, credentials: Any) -> str:

@@ -7,18 +7,14 @@ from gausscore.errors import Error, InvalidArgument, Unavailable
 from gausscore.v1 import messages
 from gausscore.v1 import query_service_pb2 as pb
 from gausscore.v1.codec import Packer
+from gausscore.v1.methods import METHODS
 from gausscore_server.engine.engine import Engine
 from gausscore_server.engine.telemetry import MethodMeters
 from gausscore_server.rpc.exchange import Exchange, TimeLimit, Wire
-from gausscore_server.rpc.handlers import queries
-from gausscore_server.rpc.routing import Handler, Record, Router, abort
+from gausscore_server.rpc.methods import HANDLERS
+from gausscore_server.rpc.routing import Record, Router, abort
 
-SERVICE = pb.DESCRIPTOR.services_by_name["QueryService"]
-CALLS: dict[str, tuple[str, Handler]] = {
-    "score": ("Score", queries.score),
-    "score_candidates": ("ScoreCandidates", queries.score_candidates),
-    "top_k": ("TopK", queries.find_top_k),
-}
+_CARRIED = {method.stream_field: name for name, method in METHODS.items() if method.stream_field}
 _STOPPING = "the server is stopping"
 _SMALL_BYTES = 8192  # a response up to this size may share a message,
 _MOST_MORE = 128  # with up to this many others
@@ -31,7 +27,7 @@ class Streams:
 
     async def serve(self, _: Any, context: Any) -> None:
         with Record(self._meters["Stream"], context) as record:
-            engine, wire = self._router.open(SERVICE.methods_by_name["Stream"], context)
+            engine, wire = self._router.open(METHODS["Stream"], context)
             return await _Session(engine, wire, self._meters, self._router.draining).run()
         await abort(context, record)
 
@@ -98,7 +94,7 @@ class _Session:
         self, request: pb.StreamRequest, field: str, size: int, received: asyncio.Future[None] | None
     ) -> None:
         """One call. It raises only if the stream cannot go on: in the middle of a payload, in either direction."""
-        (name, handler), wire, in_step = CALLS[field], self._wire, received is None
+        name, wire, in_step = _CARRIED[field], self._wire, received is None
         with Record(self._meters[name], wire.context) as record:
             record.ticket = self._engine.admission.admit(self._meters[name])
             exchange = Exchange(self._engine, record.ticket, wire, size, streams=True)
@@ -107,7 +103,7 @@ class _Session:
                 received.set_result(None)
                 in_step = True
             with TimeLimit(request.timeout_seconds, "the call was not answered", "its timeout"):
-                response = await handler(exchange, getattr(request, field))
+                response = await HANDLERS[name](exchange, getattr(request, field))
             in_step = False
             return await self._send(pb.StreamResponse(id=request.id, **{field: response}), exchange.packer)
         error: Error = record.error  # type: ignore[assignment]

@@ -7,17 +7,20 @@ from typing import Any, TypeVar
 from gausscore.errors import InvalidArgument, ResourceExhausted
 from gausscore_server.engine.limits import Limits
 from gausscore_server.engine.scheduling.scheduler import SLICE_SECONDS, Job, Scheduler
+from gausscore_server.engine.scheduling.workers import Lane, Workers
 from gausscore_server.engine.telemetry import MethodMeters
 from gausscore_server.ops.steps import Steps
 
 T = TypeVar("T")
 Item = TypeVar("Item")
+_INLINE_BYTES, _SHORT_BYTES = 1 << 14, 1 << 20
 
 
 class Admission:
     """What the calls in progress hold. Only the event loop touches it."""
 
-    def __init__(self, limits: Limits, scheduler: Scheduler, stretch: int = 1) -> None:
+    def __init__(self, limits: Limits, scheduler: Scheduler, workers: Workers, stretch: int = 1) -> None:
+        self.workers = workers
         self.limits, self.scheduler, self.slice_seconds = limits, scheduler, SLICE_SECONDS * stretch
         self.calls = self.bytes = self.online_jobs = self.long_jobs = 0
         self.online_seconds = 0.0
@@ -53,6 +56,10 @@ class Ticket:
         """Claim a result's bytes before anything is allocated."""
         self._reserve(size, "result", "max_result_bytes")
 
+    def reserve_working(self, size: int) -> None:
+        """Claim the bytes of the copies, indexes and other temporary arrays that the call is about to make."""
+        self._reserve(size, "call", "max_queue_bytes")
+
     def reserve_long_job(self) -> None:
         """Claim a place among the long jobs. The call keeps it, so that it is never refused halfway."""
         if not self._is_long:
@@ -75,6 +82,20 @@ class Ticket:
             raise admission.full("queued bytes", "max_queue_bytes")
         admission.bytes += size
         self._bytes += size
+
+    @property
+    def scheduler(self) -> Scheduler:
+        return self._admission.scheduler
+
+    async def offload(self, work: Callable[[], T], size: int) -> T:
+        """Do work on the host that handles about `size` bytes: at once if that is little, else on a worker thread."""
+        if size <= _INLINE_BYTES:
+            return work()
+        return await self._admission.workers.run(work, Lane.SHORT if size <= _SHORT_BYTES else Lane.LONG)
+
+    async def offload_steps(self, steps: Steps[T]) -> T:
+        """Do long work on a worker thread, where it stops at its next `yield` if the caller leaves."""
+        return await self._admission.workers.run_steps(steps, Lane.LONG)
 
     async def run(self, steps: Steps[T], *, online: bool = False) -> T:
         """Run work by itself: as a long job or, if it takes about a slice, among the online calls."""

@@ -21,7 +21,6 @@ from gausscore_server.ops.similarities import Scoring
 from gausscore_server.ops.training import Batch
 from gausscore_server.rpc.exchange import Exchange
 from gausscore_server.rpc.handlers.fields import read_optional, spread_name
-from gausscore_server.rpc.routing import Handler
 
 Response = TypeVar("Response", pb.SimilarityResponse, pb.PairSimilarityResponse)
 
@@ -67,16 +66,6 @@ async def train_step(exchange: Exchange, request: pb.TrainStepRequest) -> pb.Tra
     response = pb.TrainStepResponse(loss=step.loss, metrics=write_metrics(step.metrics))
     _write_gradients(step.gradients, response, exchange.packer)
     return response
-
-
-SERVICE = pb.DESCRIPTOR.services_by_name["TensorService"]
-HANDLERS: dict[str, Handler] = {
-    "Similarity": similarity,
-    "PairSimilarity": pair_similarity,
-    "Loss": loss,
-    "Metrics": metrics,
-    "TrainStep": train_step,
-}
 
 
 async def _compare(exchange: Exchange, request: Any, fields: Sequence[str], response: Response) -> Response:

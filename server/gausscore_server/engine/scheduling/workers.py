@@ -1,0 +1,84 @@
+"""The worker threads, for work on the host that would hold up the event loop or the compute thread."""
+
+import asyncio
+import contextlib
+import enum
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from gausscore_server.ops.steps import Steps
+
+T = TypeVar("T")
+
+
+class Lane(enum.Enum):
+    """Each lane has threads of its own, so short work never waits behind long work."""
+
+    SHORT = "short"
+    """A call's work of a few milliseconds."""
+    LONG = "long"
+    """A call's longer work."""
+    STORE = "store"
+    """Loading, changing and indexing models."""
+
+
+# Every busy thread competes with the event loop for the GIL, so there are few.
+_THREADS = {Lane.SHORT: 2, Lane.LONG: 2, Lane.STORE: 4}
+
+
+class Workers:
+    """Awaiting work ends only once that work has stopped, even if the task is cancelled.
+
+    So whatever the task holds, such as a lock or reserved memory, stays held for as long as the work uses it.
+    """
+
+    def __init__(self) -> None:
+        self._pools = {lane: ThreadPoolExecutor(count, f"gausscore-{lane.value}") for lane, count in _THREADS.items()}
+
+    async def run(self, work: Callable[[], T], lane: Lane) -> T:
+        """Call a function. Cancelling drops it if it has not begun, and otherwise waits for its end."""
+        return await self._run(work, lane, threading.Event())
+
+    async def run_steps(self, steps: Steps[T], lane: Lane) -> T:
+        """Run a generator to its end. Cancelling stops it at its next `yield`."""
+        cancelled = threading.Event()
+
+        def work() -> T:
+            with contextlib.closing(steps):
+                try:
+                    while not cancelled.is_set():
+                        next(steps)
+                except StopIteration as stop:
+                    result: T = stop.value
+                    return result
+            raise InterruptedError
+
+        return await self._run(work, lane, cancelled)
+
+    async def _run(self, work: Callable[[], T], lane: Lane, cancelled: threading.Event) -> T:
+        job = self._pools[lane].submit(work)
+        ended = asyncio.wrap_future(job)
+        try:
+            return await asyncio.shield(ended)
+        except asyncio.CancelledError:
+            cancelled.set()
+            job.cancel()
+            await until_done(ended)
+            raise
+        finally:
+            del job, ended  # an error's traceback leads back to this frame, and that cycle would keep the call's arrays
+
+    def stop(self) -> None:
+        for pool in self._pools.values():
+            pool.shutdown(wait=False, cancel_futures=True)
+
+
+async def until_done(future: "asyncio.Future[T]") -> None:
+    """Wait for a future to end, however often this task is cancelled meanwhile, and ignore its outcome."""
+    while not future.done():
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.wait([future])
+    if not future.cancelled():
+        future.exception()
