@@ -20,14 +20,18 @@ sum of its terms' magnitudes at worst, and about a tenth of that in practice. Ev
 is spelled out, and the compilers may neither add one nor reorder: a pair's score has the same bits
 in any lane of any kernel.
 
+`derivatives` differentiates one term of each similarity, for every kernel that takes gradients.
+
 A back end supplies the PRIMITIVES through `bind`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
 WEIGHTED, FRACTION, DISTANCE = 0, 1, 2
+KINDS = ("kl", "reverse_kl", "expected_likelihood", "wasserstein")
+KL, REVERSE_KL, LIKELIHOOD, WASSERSTEIN = range(len(KINDS))
 PRIMITIVES = ("fma", "sqrt", "as_bits", "from_bits", "to_float")
 SPAN = 64
 """Dimensions from one `finish` to the next. A score adds its spans in order, starting from zero."""
@@ -111,10 +115,46 @@ def score(divergence: Lanes, factor: Lanes, offset: Lanes) -> Lanes:
     return fma(divergence, factor, offset) + 0.0
 
 
-def bind(jit: Callable[[Any], Any], names: Mapping[str, Any]) -> SimpleNamespace:
-    """The functions above, compiled by `jit`, with a back end's `names` among their globals or in their place."""
-    functions = (spread, step, split, normalise, careful_step, divide, logarithm, finish, score)
-    scope = {**globals(), **names}
+def reciprocal(value: Lanes) -> Lanes:
+    """1 / value. A kernel whose values stay far from the ends of float32's range may bind a faster one."""
+    return 1.0 / value
+
+
+def derivatives(kind: int, x: Lanes, query: Lanes, item: Lanes) -> Any:
+    """The derivatives of one term of a similarity's divergence: half that by x, and those by the two variances.
+
+    For a pair, x = μq − μc. For a triple, x = μh − μt − μr, `query` is vh + vt, and `item` is vr.
+    """
+    if kind == KL:  # (query + x²)/item + ln item − ln query
+        precision = reciprocal(item)
+        by_x = x * precision
+        by_query = precision - reciprocal(query)
+        by_item = fma(fma(x, x, query), 0.0 - precision, 1.0) * precision
+    elif kind == REVERSE_KL:  # the same, with the variances exchanged
+        precision = reciprocal(query)
+        by_x = x * precision
+        by_query = fma(fma(x, x, item), 0.0 - precision, 1.0) * precision
+        by_item = precision - reciprocal(item)
+    elif kind == LIKELIHOOD:  # x²/(query + item) + ln(query + item)
+        precision = reciprocal(query + item)
+        by_x = x * precision
+        by_query = precision - by_x * by_x
+        by_item = by_query
+    else:  # x² + (√query − √item)²
+        ratio = sqrt(item) / sqrt(query)
+        by_x = x
+        by_query = 1.0 - ratio
+        by_item = 1.0 - reciprocal(ratio)
+    return by_x, by_query, by_item
+
+
+_FUNCTIONS = (spread, step, split, normalise, careful_step, divide, logarithm, finish, score, reciprocal, derivatives)
+
+
+def bind(jit: Callable[[Any], Any], names: Mapping[str, Any], more: Sequence[Any] = ()) -> SimpleNamespace:
+    """The functions above and `more`, compiled by `jit`, with a back end's `names` as globals or in their place."""
+    functions = (*_FUNCTIONS, *more)
+    scope = {name: value for function in functions for name, value in function.__globals__.items()} | dict(names)
     for function in functions:
         scope[function.__name__] = names.get(function.__name__) or jit(FunctionType(function.__code__, scope))
     return SimpleNamespace(**{function.__name__: scope[function.__name__] for function in functions})
