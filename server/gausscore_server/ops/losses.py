@@ -1,31 +1,17 @@
-"""BPR and InfoNCE with their gradients, fused into one pass over each row while it is in cache.
+"""The BPR or InfoNCE loss of a matrix of scores, and its gradient."""
 
-Both take exponentials only of numbers up to zero, so nothing overflows, and padding at −inf adds exactly nothing.
-"""
-
-import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numba import boolean, float64
 
 from gausscore.errors import InvalidArgument
-from gausscore_server.kernels.cpu.memory import claim, stack
-from gausscore_server.kernels.cpu.scalars import add, fma, larger
-from gausscore_server.kernels.interface import Ints
-from gausscore_server.kernels.jit import inline, writes
+from gausscore_server.kernels.cpu.row_losses import row_losses
 from gausscore_server.ops.gaussians import Array
-from gausscore_server.ops.matrix import Matrix, row_kernel
-from gausscore_server.ops.ranks import Doubles
+from gausscore_server.ops.matrix import Matrix
 from gausscore_server.ops.steps import Steps, pause
 
-_F = np.float32
-_SPAN = 512
-_COLDEST, _HOTTEST = 1e-30, 1e30  # 1/τ must fit float32
-_ROUNDER = _F(1.5 * 2**23)  # adding it rounds to an integer, which the sum's low bits then hold
-_EXP_SERIES = tuple(_F(1 / math.factorial(n)) for n in range(7, -1, -1))
-_ARTANH_SERIES = tuple(_F(2 / n) for n in range(13, 0, -2))
+_LOWEST, _HIGHEST = 1e-30, 1e30  # 1/τ must fit float32
 
 
 @dataclass(frozen=True)
@@ -36,8 +22,8 @@ class Objective:
     temperature: float = 1.0
 
     def __post_init__(self) -> None:
-        if not _COLDEST <= self.temperature <= _HOTTEST:
-            rule = f"it must be positive, from {_COLDEST:g} to {_HOTTEST:g}"
+        if not _LOWEST <= self.temperature <= _HIGHEST:
+            rule = f"it must be positive, from {_LOWEST:g} to {_HIGHEST:g}"
             raise InvalidArgument(f"temperature is {self.temperature}; {rule}", "temperature")
 
 
@@ -45,123 +31,6 @@ class Loss(NamedTuple):
     mean: float
     rows: Array | None  # (B,)
     gradient: Array | None  # (B, 1 + K)
-
-
-@inline
-def _polynomial(coefficients: Any, x: Any) -> Any:
-    total = coefficients[0]
-    for coefficient in coefficients[1:]:
-        total = fma(total, x, coefficient)
-    return total
-
-
-@inline
-def _exp(x: Any) -> Any:
-    """eˣ for x ≤ 0. The C library's does not vectorise, so float32 takes 2ⁿ times a series, good to 2e-7."""
-    if not isinstance(x, np.float32):
-        return math.exp(x)
-    shifted = fma(x, _F(1 / math.log(2)), _ROUNDER)
-    n = shifted - _ROUNDER
-    rest = fma(n, _F(0.693359375 - math.log(2)), fma(n, _F(-0.693359375), x))  # the inner product is exact
-    power = np.int32((_F(shifted).view(np.int32) + 127) << 23).view(np.float32)
-    return _polynomial(_EXP_SERIES, rest) * power if x > _F(-87) else _F(0)
-
-
-@inline
-def _log1p(x: Any) -> Any:
-    """ln(1 + x) for x from 0 to 1; in float32, by the series of 2·artanh(x / (2 + x))."""
-    if not isinstance(x, np.float32):
-        return math.log1p(x)
-    z = x / (_F(2) + x)
-    return z * _polynomial(_ARTANH_SERIES, z * z)
-
-
-@inline
-def _sum(values: Array) -> float:
-    """In float64, and in a loop of its own: one float64 would halve the vectors of a float32 loop."""
-    total = 0.0
-    for j in range(len(values)):
-        total = add(total, values[j])
-    return total
-
-
-@inline
-def _bpr(scores: Array, positive: int, scale: float, gradient: Array, terms: Array) -> float:
-    real, total = scores.dtype.type, 0.0
-    anchor, weight = scores[positive], real(scale / (len(scores) - 1))
-    for first in range(0, len(scores), _SPAN):
-        span, slopes = scores[first : first + _SPAN], gradient[first : first + _SPAN]
-        for j in range(len(span)):
-            slopes[j] = _exp(-abs(span[j] - anchor))
-        for j in range(len(span)):  # two short loops overlap their iterations better than a long one
-            margin, small = span[j] - anchor, slopes[j]
-            terms[j] = (margin if margin > 0 else real(0)) + _log1p(small)
-            slopes[j] = (real(1) if margin > 0 else small) / (real(1) + small) * weight
-        if first <= positive < first + _SPAN:
-            terms[positive - first] = gradient[positive] = 0
-        total += _sum(terms[: len(span)])
-    gradient[positive] = -_sum(gradient)
-    return total / (len(scores) - 1)
-
-
-@inline
-def _infonce(scores: Array, positive: int, temperature: float, scale: float, gradient: Array) -> float:
-    real, best = scores.dtype.type, scores[positive]
-    for j in range(len(scores)):
-        best = larger(best, scores[j])
-    sharpness = real(1 / temperature)
-    for j in range(len(scores)):
-        gradient[j] = _exp((scores[j] - best) * sharpness)
-    own, gradient[positive] = np.float64(gradient[positive]), 0
-    rest = _sum(gradient)
-    gradient[positive] = -rest
-    weight = real(scale / ((own + rest) * temperature))
-    for j in range(len(scores)):
-        gradient[j] *= weight
-    behind = (np.float64(best) - np.float64(scores[positive])) / temperature
-    return float(behind + math.log(own + rest)) if behind else math.log1p(rest)
-
-
-@inline
-def _find_positive(scores: Array, labels: Array, row: int) -> int:
-    """The column of a row's one positive, or −1 if the row is not sound."""
-    infinity, valid, marks, column = scores.dtype.type(np.inf), 0, 1, 0
-    for j in range(len(scores)):
-        valid += scores[j] < infinity
-    if len(labels):
-        marks = 0
-        for j in range(len(scores)):
-            marks += labels[row, j]
-            column += j if labels[row, j] else 0
-    return column if valid == len(scores) and marks == 1 and scores[column] > -infinity else -1
-
-
-@row_kernel(lambda real: (boolean, float64, float64, writes(float64), writes(real, 2)))
-def _evaluate(
-    scores: Array,
-    labels: Array,
-    counter: Ints,
-    run: int,
-    is_bpr: bool,
-    temperature: float,
-    scale: float,
-    values: Doubles,
-    gradient: Array,
-) -> None:
-    """Fill each row's loss, or NaN if it is not sound, and that loss's gradient times `scale`."""
-    terms = stack(scores.dtype.type, _SPAN)
-    while True:
-        first = claim(counter, run)
-        if first >= len(scores):
-            return
-        for row in range(first, min(first + run, len(scores))):
-            positive = _find_positive(scores[row], labels, row)
-            if positive < 0:
-                values[row] = np.nan
-            elif is_bpr:
-                values[row] = _bpr(scores[row], positive, scale, gradient[row], terms)
-            else:
-                values[row] = _infonce(scores[row], positive, temperature, scale, gradient[row])
 
 
 def cost(matrix: Matrix) -> int:
@@ -174,19 +43,19 @@ def take_loss(matrix: Matrix, objective: Objective, *, gradient: bool, per_row: 
     (count, columns), dtype = matrix.scores.shape, matrix.dtype
     if columns < 2:
         raise InvalidArgument("scores has 1 column; a loss needs a positive and at least one negative", "scores")
-    each, slopes = np.empty(count if per_row else 0, dtype), np.empty((count if gradient else 0, columns), dtype)
+    each, gradients = np.empty(count if per_row else 0, dtype), np.empty((count if gradient else 0, columns), dtype)
     mean, options = 0.0, (objective.kind == "bpr", objective.temperature, 1.0 if per_row else 1 / count)
     for rows in matrix.parts(cost(matrix)):
         yield from pause(rows)
         values = np.empty(rows.stop - rows.start)
-        out = slopes[rows] if gradient else np.empty((len(values), columns), dtype)
-        matrix.run(_evaluate, rows, *options, values, out)
+        out = gradients[rows] if gradient else np.empty((len(values), columns), dtype)
+        row_losses(*matrix.read(rows), *options, values, out)
         if not (fits := values <= np.finfo(dtype).max).all():
             _refuse(matrix, rows.start + int(fits.argmin()))
         mean += float((values / count).sum())
         if per_row:
             each[rows] = values
-    return Loss(mean, each if per_row else None, slopes if gradient else None)
+    return Loss(mean, each if per_row else None, gradients if gradient else None)
 
 
 def _refuse(matrix: Matrix, row: int) -> None:

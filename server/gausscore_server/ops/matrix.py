@@ -1,41 +1,22 @@
-"""A caller's matrix of scores and labels: its checks, and a kernel run over its rows on all cores."""
+"""A caller's matrix of scores and labels: its checks, and its rows in the types that the kernels take."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numba
 import numpy as np
 
 from gausscore.errors import InvalidArgument
 from gausscore_server.kernels.cpu import cores
-from gausscore_server.kernels.jit import kernel, reads, writes
 from gausscore_server.ops.gaussians import Array, check_numbers, refuse
 from gausscore_server.ops.operands import working_type
 from gausscore_server.ops.steps import parts
 
 _SLICE_CELLS = 1 << 21  # a core
-_THREAD_CELLS = 1 << 18  # the least work that repays waking a thread
-_RUN_CELLS = 1 << 15  # what a thread claims at a time
 _ROW_CELLS = 128  # a row costs as much as this many more cells
 _CONVERSION = 4  # how many times more a cell costs if NumPy must first convert it, on one core
 _MOST_COLUMNS = 2**32 - 1  # they are counted in 32 bits
 _NO_LABELS = np.empty((0, 0), np.uint8)
-
-RowKernel = dict[np.dtype[Any], Callable[..., None]]
-
-
-def row_kernel(arguments: Callable[[Any], tuple[Any, ...]]) -> Callable[[Callable[..., None]], RowKernel]:
-    """Compile `function(scores, labels, counter, run, *arguments(real))` for float32 and for float64."""
-
-    def compile_both(function: Callable[..., None]) -> RowKernel:
-        rest = reads(numba.uint8, 2), writes(numba.int64), numba.int64
-        return {
-            np.dtype(real.name): kernel(reads(real, 2), *rest, *arguments(real))(function)
-            for real in (numba.float32, numba.float64)
-        }
-
-    return compile_both
 
 
 @dataclass(frozen=True)
@@ -71,11 +52,8 @@ class Matrix:
     def parts(self, cost: int = 1) -> Iterator[slice]:
         return parts(len(self.scores), int(len(self.scores) / self.slices(cost)))
 
-    def run(self, kernels: RowKernel, rows: slice, *arguments: Any) -> None:
-        scores, labels = self.scores[rows].astype(self.dtype, copy=False), self._marks(rows)
-        counter, run = np.zeros(1, np.int64), max(1, _RUN_CELLS // scores.shape[1])
-        threads = max(1, min(cores.count(), scores.size // _THREAD_CELLS))
-        cores.share(lambda _: kernels[scores.dtype](scores, labels, counter, run, *arguments), threads)
+    def read(self, rows: slice) -> tuple[Array, Array]:
+        return self.scores[rows].astype(self.dtype, copy=False), self._marks(rows)
 
     def refuse_row(self, row: int) -> None:
         """Raise for the first bad score or label in a row that a kernel has flagged, if there is one."""

@@ -1,16 +1,15 @@
 """From counts of better and tied candidates to ranks and metrics, under each tie policy."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numba import float64, int64
 from numpy.typing import NDArray
 
 from gausscore.errors import InvalidArgument
 from gausscore.metrics import Metrics
+from gausscore_server.kernels.cpu.row_counts import average_over_orders
 from gausscore_server.kernels.interface import Ints
-from gausscore_server.kernels.jit import kernel, reads, writes
 
 Doubles = NDArray[np.float64]
 MAX_KS = 100
@@ -44,38 +43,43 @@ def check_ks(ks: Iterable[int]) -> list[int]:
     return ks
 
 
-def ranks(standings: RankCounts, ties: str) -> Doubles:
+def ranks(counts: RankCounts, ties: str) -> Doubles:
     """Each row's rank. Under "expected" it is the mean over tie orders, which is the realistic rank."""
-    divisor = {"optimistic": np.inf, "pessimistic": 1.0}.get(ties, standings.sharing + 1.0)
-    return np.asarray(1 + standings.above + standings.level / divisor, np.float64)
+    divisor = {"optimistic": np.inf, "pessimistic": 1.0}.get(ties, counts.sharing + 1.0)
+    return np.asarray(1 + counts.above + counts.level / divisor, np.float64)
 
 
-@kernel(reads(int64), reads(int64), reads(int64), reads(int64), writes(float64, 2))
-def _average_over_orders(above: Ints, level: Ints, sharing: Ints, ks: Ints, values: Doubles) -> None:
-    """Redo the reciprocal rank and the hits of the rows with ties, as means over all orders of the tied."""
-    for row in range(len(above)):
-        if level[row]:
-            values[1:, row] = 0.0
-            waiting, k = 1.0, 0  # the chance that no positive has come yet; the first cut-off not passed
-            for place in range(level[row] + 1):
-                rank = above[row] + place + 1
-                while k < len(ks) and ks[k] < rank:
-                    values[2 + k, row] = 1 - waiting
-                    k += 1
-                chance = waiting * sharing[row] / (level[row] + sharing[row] - place)
-                values[1, row] += chance / rank
-                waiting -= chance
-            values[2 + k :, row] = 1.0
+class RowValues(NamedTuple):
+    """What each row adds to the sums of a `Metrics`, by the name of that sum: (n,), or (len(ks), n) for one a k."""
+
+    ties: str
+    ks: list[int]
+    by_name: dict[str, Doubles]
+
+    @staticmethod
+    def of(counts: RankCounts, ties: str, ks: list[int]) -> "RowValues":
+        rank, cutoffs = ranks(counts, ties), np.array(ks, np.int64)
+        reciprocal, hits = 1 / rank, (rank <= cutoffs[:, None]).astype(np.float64)
+        if ties == "expected":
+            average_over_orders(*map(np.ascontiguousarray, counts[:3]), cutoffs, reciprocal, hits)
+        chance = (counts.candidates + 1) / (counts.positives + 1)
+        named = {"rank_sum": rank, "reciprocal_rank_sum": reciprocal, "chance_rank_sum": chance, "hit_sums": hits}
+        return RowValues(ties, ks, named)
+
+    def take(self, rows: Ints | slice) -> "RowValues":
+        return self._replace(by_name={name: values[..., rows] for name, values in self.by_name.items()})
+
+    def summarise(self) -> Metrics:
+        sums: dict[str, Any] = {
+            name: dict(zip(self.ks, values.sum(1).tolist(), strict=True)) if values.ndim > 1 else float(values.sum())
+            for name, values in self.by_name.items()
+        }
+        return Metrics(self.ties, len(self.by_name["rank_sum"]), **sums)
 
 
-def row_values(standings: RankCounts, ties: str, ks: list[int]) -> Doubles:
-    """(2 + len(ks), n): each row's rank, its reciprocal rank, and its hit at each k. Metrics are their means."""
-    rank, cutoffs = ranks(standings, ties), np.array(ks, np.int64)
-    values = np.vstack([rank, 1 / rank, rank <= cutoffs[:, None]])
-    if ties == "expected":
-        above, level, sharing = map(np.ascontiguousarray, standings[:3])
-        _average_over_orders(above, level, sharing, cutoffs, values)
-    return values
+def row_values(counts: RankCounts, ties: str, ks: list[int]) -> Doubles:
+    named = RowValues.of(counts, ties, ks).by_name
+    return np.vstack([named["rank_sum"], named["reciprocal_rank_sum"], named["hit_sums"]])
 
 
 def summarise(standings: RankCounts, values: Doubles, ties: str, ks: list[int]) -> Metrics:

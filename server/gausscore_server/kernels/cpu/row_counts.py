@@ -1,0 +1,88 @@
+"""How many scores of a row lie above and level with its best positive, and what ties mean for its metrics."""
+
+from typing import Any
+
+import numpy as np
+from numba import float64, int64
+
+from gausscore_server.kernels.cpu.memory import claim
+from gausscore_server.kernels.cpu.rows import Array, row_kernel
+from gausscore_server.kernels.cpu.scalars import add
+from gausscore_server.kernels.jit import inline, kernel, reads, writes
+
+_FIRST = np.ones(1, np.uint8)  # the labels, as far as they need go, of a row whose positive is column 0
+INVALID = -1  # in place of the number of candidates, for a row with a bad score or label
+
+
+@inline
+def _count_positives(scores: Array, labels: Array) -> Any:
+    """The best positive's score, how many share it, how many there are, their sum, and whether all are valid."""
+    best, sharing, count, total, is_valid = scores.dtype.type(-np.inf), 0, 0, 0.0, True
+    for j in range(len(labels)):
+        if labels[j]:
+            score = scores[j]
+            sharing = 1 if score > best else sharing + (score == best)
+            best, count, total = max(best, score), count + 1, total + score
+            is_valid &= (labels[j] == 1) & (abs(score) < np.inf)
+    return best, sharing, count, total, is_valid
+
+
+@inline
+def _is_negative(scores: Array, labels: Array | None, j: int) -> Any:
+    """Whether a cell is a negative, and no padding."""
+    real = scores[j] > scores.dtype.type(-np.inf)
+    return real if labels is None else real & (labels[j] == 0)
+
+
+@inline
+def _count_negatives(scores: Array, labels: Array | None, best: Any) -> Any:
+    """How many stand above and level with `best`, how many are no padding, their sum, and whether all are valid."""
+    infinity = scores.dtype.type(np.inf)
+    above = level = count = valid = np.uint32(0)  # as wide as a float32, so that a vector holds as many
+    for j in range(len(scores)):
+        score = scores[j]
+        counted = _is_negative(scores, labels, j)
+        above, level = np.uint32(above + (score > best)), np.uint32(level + (counted & (score == best)))
+        count, valid = np.uint32(count + counted), np.uint32(valid + (score < infinity))
+    total = 0.0
+    for j in range(len(scores)):
+        total = add(total, scores[j] if _is_negative(scores, labels, j) else scores.dtype.type(0))
+    return np.int64(above), np.int64(level), np.int64(count), total, valid == len(scores)
+
+
+@row_kernel(lambda _: (writes(int64, 2), writes(float64, 2)))
+def count_rows(counter: Array, run: int, scores: Array, labels: Array, counts: Array, sums: Array) -> None:
+    """Fill the five fields of each row's `RankCounts`, and the sums of its positive and of its negative scores."""
+    while True:
+        first = claim(counter, run)
+        if first >= len(scores):
+            return
+        for row in range(first, min(first + run, len(scores))):
+            if len(labels):
+                best, sharing, positives, sums[0, row], is_valid = _count_positives(scores[row], labels[row])
+                found = _count_negatives(scores[row], labels[row], best)
+            else:
+                best, sharing, positives, sums[0, row], is_valid = _count_positives(scores[row], _FIRST)
+                found = _count_negatives(scores[row, 1:], None, best)
+            above, level, negatives, sums[1, row], valid = found
+            candidates = positives + negatives if is_valid and valid else INVALID
+            for field, value in enumerate((above, level, sharing, positives, candidates)):
+                counts[field, row] = value
+
+
+@kernel(*[reads(int64)] * 4, writes(float64), writes(float64, 2))
+def average_over_orders(above: Array, level: Array, sharing: Array, ks: Array, reciprocals: Array, hits: Array) -> None:
+    """Redo the reciprocal rank and the hits of the rows with ties, as means over all orders of the tied."""
+    for row in range(len(above)):
+        if level[row]:
+            reciprocals[row] = 0.0
+            waiting, k = 1.0, 0  # the chance that no positive has come yet; the first cut-off not passed
+            for place in range(level[row] + 1):
+                rank = above[row] + place + 1
+                while k < len(ks) and ks[k] < rank:
+                    hits[k, row] = 1 - waiting
+                    k += 1
+                chance = waiting * sharing[row] / (level[row] + sharing[row] - place)
+                reciprocals[row] += chance / rank
+                waiting -= chance
+            hits[k:, row] = 1.0
