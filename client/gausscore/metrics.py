@@ -57,10 +57,11 @@ class Metrics:
         return self.negative_score_sum / self.negatives if self.negatives else None
 
     def as_dict(self) -> dict[str, Any]:
-        """The metrics that have a value, ready for JSON."""
+        """The metrics that have a value, and `skipped_rows` if there are any, ready for JSON."""
         names = ["mrr", "mean_rank", "adjusted_mean_rank_index", "mean_positive_score", "mean_negative_score", "rows"]
         values = {name: value for name in names if (value := getattr(self, name)) is not None}
-        return {**values, "hits": {str(k): share for k, share in self.hits.items()}}
+        skipped = {"skipped_rows": self.skipped_rows} if self.skipped_rows else {}
+        return {**values, **skipped, "hits": {str(k): share for k, share in self.hits.items()}}
 
     def __add__(self, other: "Metrics") -> "Metrics":
         if not isinstance(other, Metrics):
@@ -76,7 +77,8 @@ class Metrics:
         return self if other == 0 else NotImplemented
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in self.as_dict().items())})"
+        shown = {**self.as_dict(), "hits": self.hits, "ties": self.ties}  # the keys of `hits` are text only in JSON
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
 
 def _merge(ours: Any, theirs: Any) -> Any:

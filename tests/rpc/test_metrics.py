@@ -67,6 +67,12 @@ def test_cases_that_other_tools_get_wrong(client, scores, labels, expected):
     assert {name: getattr(found, name) for name in expected} == expected
 
 
+def test_a_summary_shows_the_rows_that_were_skipped_and_the_keys_that_hits_has(client):
+    found = client.metrics([[3, 2, 1]] * 4, [[1, 0, 0]] + [[0, 0, 0]] * 3, ks=[1])
+    assert "rows=1, skipped_rows=3, hits={1: 1.0}, ties='realistic'" in repr(found)
+    assert {"mrr": 1, "rows": 1, "skipped_rows": 3, "hits": {"1": 1}}.items() <= found.as_dict().items()
+
+
 def test_batches_merge_to_the_metrics_of_all_their_rows(client):
     merged = client.metrics([[9, 0, 0, 0]]) + client.metrics([[8, 9, 0, 0], [1, 2, 3, 4]])
     assert merged.mrr == pytest.approx(7 / 12)
