@@ -11,13 +11,14 @@ import numpy as np
 from gausscore.errors import InvalidArgument
 from gausscore_server.kernels.interface import MEAN, VARIANCE, Floats, Ints, Table
 from gausscore_server.kernels.keys import LAST_ID
-from gausscore_server.models.known import Known
+from gausscore_server.models.known import NO_KNOWN, Known
 from gausscore_server.models.labels import Labels
 from gausscore_server.models.model import Catalogue, Settings
 from gausscore_server.models.pages import PAGE_ROWS, PageStats
 from gausscore_server.models.vocabulary import Vocabulary, resolve_triples
 from gausscore_server.ops.gaussians import BFLOAT16, Array, refuse, to_mean, to_variance
 from gausscore_server.ops.similarities import SIMILARITIES
+from gausscore_server.ops.steps import complete
 
 MAX_DIMENSION = 16384
 NO_TRIPLES: Ints = np.empty((0, 3), np.int64)
@@ -126,7 +127,7 @@ class Builder:
         entities = _vocabulary("entity", self.counts[0], entity_labels)
         relations = _vocabulary("relation", self.counts[1], relation_labels)
         if not isinstance(known, Known):
-            known = Known(resolve_triples(known, entities, relations, "known")[0])
+            known = complete(NO_KNOWN.adding(resolve_triples(known, entities, relations, "known")[0]))
         catalogue = Catalogue(self.settings, entities, relations, known, self.surveys)
         catalogue.check_scores_are_finite()
         return catalogue

@@ -9,7 +9,6 @@ from gausscore.errors import InvalidArgument
 from gausscore_server.kernels.interface import MEAN, VARIANCE, Ints
 from gausscore_server.models.building import Column, blocks, check_rows
 from gausscore_server.models.file import TENSORS, ModelWriter, columns_of
-from gausscore_server.models.known import Known
 from gausscore_server.models.labels import Labels
 from gausscore_server.models.model import Model, relation_rows
 from gausscore_server.models.pages import PAGE_ROWS
@@ -17,6 +16,7 @@ from gausscore_server.models.tensor_file import read_header
 from gausscore_server.models.vocabulary import Vocabulary, resolve_triples
 from gausscore_server.ops import lists
 from gausscore_server.ops.gaussians import Array, Gaussians, refuse
+from gausscore_server.ops.steps import complete
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def apply_patches(model: Model, patches: dict[str, Patch], known: Array) -> Mode
     entities = patches["entities"].vocabulary if "entities" in patches else catalogue.entities
     relations = patches["relations"].vocabulary if "relations" in patches else catalogue.relations
     added = resolve_triples(known, entities, relations, "known")[0]
-    triples = Known(np.concatenate([catalogue.known.triples(), added])) if len(added) else catalogue.known
+    triples = complete(catalogue.known.adding(added))
     catalogue = replace(catalogue, entities=entities, relations=relations, known=triples, surveys=surveys)
     catalogue.check_scores_are_finite()
     return Model(catalogue, tables)

@@ -1,58 +1,98 @@
-"""Room on the device for new models, claimed before they are allocated."""
+"""Memory for models, their indexes and other long-lived arrays, claimed before it is allocated."""
 
 import contextlib
 import threading
 from collections.abc import Iterator
 
 from gausscore.errors import InvalidArgument, ResourceExhausted
+from gausscore_server import memory_limit
 from gausscore_server.engine.limits import Limits
 from gausscore_server.kernels.interface import Backend
 from gausscore_server.models.building import Builder
 
+_UNCHECKED_BYTES = 1 << 20  # for less than this, asking the system what is free costs more than it protects
+
 
 class MemoryBudget:
-    """A CPU grants any allocation, and kills the process later. So loads in progress count as if they were done."""
+    """Grants the memory that is free, less what the open claims have been granted.
+
+    Linux lets any allocation succeed, and kills the process later when the pages are written. So a claim stays open
+    until its arrays are filled. From then on the system's own figures count them, however long they live.
+    """
 
     def __init__(self, backend: Backend, limits: Limits) -> None:
         self.backend, self.limits = backend, limits
-        self._claims: dict[Claim, int] = {}
+        self._claims: set[Claim] = set()
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
     def claims(self) -> Iterator["Claim"]:
-        """A claim that lasts for one load. Running out of memory within it fails that load alone."""
-        claim = Claim(self)
-        with self._lock:
-            self._claims[claim] = 0
+        """Open an empty claim for one job. Running out of memory within the block fails that job alone."""
         try:
-            yield claim
+            with self._open() as claim:
+                yield claim
         except MemoryError:
             raise ResourceExhausted(f"{self.backend.name} ran out of memory for this model") from None
+
+    @contextlib.contextmanager
+    def reserve(self, size: int) -> Iterator[None]:
+        """Hold device memory for background work, on any thread. Raises MemoryError if too little is free."""
+        with self._open() as claim:
+            try:
+                claim.take(size, "the work")
+            except ResourceExhausted as error:
+                raise MemoryError(str(error)) from None
+            yield
+
+    def grant(self, claim: "Claim", size: int, what: str, on_host: bool) -> None:
+        with self._lock:
+            if not on_host or claim.host_bytes + size > _UNCHECKED_BYTES:
+                device, host = (sum(getattr(each, f) for each in self._claims) for f in ("device_bytes", "host_bytes"))
+                claimed = device + host if self.backend.name == "cpu" else host if on_host else device
+                free = max(0, (memory_limit.memory().available if on_host else self.backend.memory()[1]) - claimed)
+                if size > free:
+                    place = "the host" if on_host else self.backend.name
+                    raise ResourceExhausted(f"{what} would take {size:,} bytes, and {place} has {free:,} free")
+            if on_host:
+                claim.host_bytes += size
+            else:
+                claim.device_bytes += size
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator["Claim"]:
+        claim = Claim(self)
+        with self._lock:
+            self._claims.add(claim)
+        try:
+            yield claim
         finally:
             with self._lock:
-                del self._claims[claim]
-
-    def grant(self, claim: "Claim", size: int) -> None:
-        if 0 < self.limits.max_model_bytes < size:
-            raise InvalidArgument(f"the model's tables take {size:,} bytes, over {self.limits.cite('max_model_bytes')}")
-        with self._lock:
-            free = max(0, self.backend.memory()[1] - sum(self._claims.values()))
-            if size > free:
-                raise ResourceExhausted(
-                    f"the model's tables take {size:,} bytes, and {self.backend.name} has {free:,} free"
-                )
-            if claim in self._claims:
-                self._claims[claim] = size
+                self._claims.remove(claim)
 
 
 class Claim:
-    def __init__(self, room: MemoryBudget) -> None:
-        self._room = room
+    """One job's share of the budget. Each call adds to it, or raises ResourceExhausted with `what` as the subject."""
 
-    def take(self, size: int) -> None:
-        self._room.grant(self, size)
+    def __init__(self, budget: MemoryBudget) -> None:
+        self._budget = budget
+        self.device_bytes = self.host_bytes = 0
+
+    def take(self, size: int, what: str) -> None:
+        """Claim memory on the device."""
+        self._budget.grant(self, size, what, on_host=False)
+
+    def take_host(self, size: int, what: str) -> None:
+        """Claim memory on the host, which holds labels and indexes whatever the device is."""
+        self._budget.grant(self, size, what, on_host=True)
+
+    def take_tables(self, size: int) -> None:
+        """Claim device memory for a model's tables, whose size has a limit of its own."""
+        limits = self._budget.limits
+        if 0 < limits.max_model_bytes < size:
+            raise InvalidArgument(f"the model's tables take {size:,} bytes, over {limits.cite('max_model_bytes')}")
+        self.take(size, "the model's tables")
 
     def allocate(self, builder: Builder) -> None:
         """Give a builder its tables."""
-        self.take(builder.nbytes)
-        builder.tables = {name: self._room.backend.allocate(*shape) for name, shape in builder.shapes.items()}
+        self.take_tables(builder.nbytes)
+        builder.tables = {name: self._budget.backend.allocate(*shape) for name, shape in builder.shapes.items()}

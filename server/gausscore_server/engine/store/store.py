@@ -99,7 +99,7 @@ class Store:
 
                 def build() -> Model:
                     patches = {table: plan_patch(old.model, table, *given, add) for table, given in rows.items()}
-                    claim.take(sum(8 * patch.count * old.model.dimension for patch in patches.values()))
+                    claim.take_tables(sum(8 * patch.count * old.model.dimension for patch in patches.values()))
                     model = warm(apply_patches(old.model, patches, known))
                     if writer:
                         self._check_file_is_served(name)
