@@ -1,7 +1,7 @@
 """NumPy arrays to and from `Tensor` messages, with a payload in chunks for what outgrows a message."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -20,6 +20,8 @@ CHUNK_BYTES = 1 << 20
 MAX_AXES = 16
 BFLOAT16 = np.dtype([("bfloat16", "<u2")])
 """Stands for bfloat16, which NumPy lacks, in the client. The server has the real type, from ml_dtypes."""
+STRING_TAG = pb.Tensor.STRINGS_FIELD_NUMBER << 3 | 2
+"""The byte that comes before the length of each of a tensor's `strings` on the wire."""
 
 _NAMES = {code: name.removeprefix("DATA_TYPE_").lower() for name, code in pb.DataType.items() if code}
 _NAMES[pb.DATA_TYPE_STRING] = "object"
@@ -36,7 +38,7 @@ class Packer:
     def __init__(self, room: float = CHUNK_BYTES) -> None:
         self.size = 0
         self._room = room
-        self._pieces: list[Iterable[Array]] = []
+        self._pieces: list[Callable[[], Iterable[Array]]] = []
 
     def put(self, tensor: pb.Tensor, array: Array) -> None:
         """Fill `tensor` with numbers, or with an object array of text. A payload refers to the array, uncopied."""
@@ -50,32 +52,48 @@ class Packer:
                 tensor.strings.extend(texts)
                 return
             runs = (texts[start : start + _STRINGS_AT_ONCE] for start in range(0, len(texts), _STRINGS_AT_ONCE))
-            array = np.frombuffer(b"".join(pb.Tensor(strings=run).SerializeToString() for run in runs), np.uint8)
+            array = np.frombuffer(b"".join(map(_serialise_strings, runs)), np.uint8)
         if array.nbytes <= self._room:
             self._room -= array.nbytes
             tensor.data = array.tobytes()
         else:
-            self._defer(tensor, array.nbytes, _blocks(array))
+            self._defer(tensor, array.nbytes, lambda: _blocks(array))
 
     def put_lazily(self, tensor: pb.Tensor, shape: tuple[int, ...], blocks: Iterable[NDArray[np.float32]]) -> None:
         """Fill `tensor` with blocks of rows that are made only as they are sent."""
         tensor.dtype = pb.DATA_TYPE_FLOAT32
         tensor.shape.extend(shape)
-        self._defer(tensor, 4 * math.prod(shape), blocks)
+        self._defer(tensor, 4 * math.prod(shape), lambda: blocks)
 
     def chunks(self) -> Iterator[bytes]:
-        """The payload, once, as serialised messages."""
+        """The payload as serialised messages. It can be read again, unless it has lazy blocks."""
         for piece in self._pieces:
-            for block in piece:
+            for block in piece():
                 flat = np.ascontiguousarray(block).reshape(-1).view(np.uint8)
                 for start in range(0, len(flat), CHUNK_BYTES):
                     yield frames.wrap(flat[start : start + CHUNK_BYTES].data)
 
-    def _defer(self, tensor: pb.Tensor, length: int, blocks: Iterable[Array]) -> None:
+    def _defer(self, tensor: pb.Tensor, length: int, blocks: Callable[[], Iterable[Array]]) -> None:
         padding = np.zeros(-self.size % 8, np.uint8)
         tensor.range.offset, tensor.range.length = self.size + len(padding), length
         self.size += len(padding) + length
-        self._pieces += [[padding], blocks]
+        self._pieces += [lambda: [padding], blocks]
+
+
+def _serialise_strings(texts: list[str]) -> bytes:
+    """A `Tensor` with only these `strings`, made several times faster than protobuf makes it.
+
+    On the wire, each string of under 128 bytes follows a tag byte and a length byte. So the texts are joined
+    with two zeros before each, which are then overwritten. Protobuf handles longer texts, and those with a zero.
+    """
+    data = np.frombuffer(bytearray("\0\0" + "\0\0".join(texts), "utf-8"), np.uint8)
+    zeros = np.flatnonzero(data == 0)
+    tags = zeros[::2]
+    lengths = np.diff(tags, append=len(data)) - 2
+    if len(zeros) != 2 * len(texts) or lengths.max() >= 128:
+        return pb.Tensor(strings=texts).SerializeToString()
+    data[tags], data[tags + 1] = STRING_TAG, lengths
+    return data.tobytes()
 
 
 def _blocks(array: Array) -> Iterator[Array]:
