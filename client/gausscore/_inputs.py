@@ -1,4 +1,4 @@
-"""What callers pass (arrays, tensors, data frames, lists, labels), made into the arrays that travel."""
+"""What callers pass (arrays, tensors, data frames, lists, labels), converted to the arrays that requests carry."""
 
 import sys
 from collections.abc import Iterable, Mapping
@@ -7,19 +7,23 @@ from typing import Any
 
 import numpy as np
 
+from gausscore._dataframes import aligned, index_of, library_of, named_columns, to_numpy
+from gausscore._triple_frames import read_triples
 from gausscore.errors import InvalidArgument
 from gausscore.gaussian import Gaussian
 from gausscore.v1.codec import BFLOAT16, Array
 
 _WIRE_TYPES = {np.dtype(name) for name in ("float16", "float32", "float64", "uint8", "int32", "int64")} | {BFLOAT16}
 _UNCONVERTIBLE = (ValueError, TypeError, RuntimeError)  # how NumPy and torch refuse
+_MASK_ADVICE = "numpy.flatnonzero gives the ids that a mask selects"
 
 
 def as_numbers(value: Any, field: str) -> Array:
     """Numbers in a type that the wire has, uncopied where they already are."""
+    value = to_numpy(value, field)
     try:
         array = np.asarray(_from_torch(value))
-        if array.dtype.kind == "O":  # perhaps a column of vectors, or a data frame of nullable numbers
+        if array.dtype.kind == "O":  # perhaps a column of vectors
             array = np.array(array.tolist())
     except _UNCONVERTIBLE as error:
         raise InvalidArgument(f"{field} is not a rectangular array of numbers: {error}", field) from None
@@ -39,7 +43,7 @@ def as_numbers(value: Any, field: str) -> Array:
 
 def as_keys(value: Any, field: str) -> Array:
     """Ids as an integer array, or labels as an object array. A number is never taken for a label, nor the reverse."""
-    array = value if isinstance(value, np.ndarray) else _untyped_keys(value, field)
+    array = _untyped_keys(value, field)
     if not array.size:
         return np.empty(array.shape, np.int64)
     if array.dtype.kind in "iu":
@@ -57,18 +61,86 @@ def as_keys(value: Any, field: str) -> Array:
         except (OverflowError, TypeError):
             raise InvalidArgument(f"{field} has an id that is no 64-bit integer", field) from None
         return ids.reshape(array.shape)
+    if kinds <= {bool, np.bool_}:
+        raise InvalidArgument(f"{field} holds bool, not ids (int) or labels (str); {_MASK_ADVICE}", field)
     found = " and ".join(sorted(kind.__name__ for kind in kinds))
     raise InvalidArgument(f"{field} must be a rectangular array of ids (int) or of labels (str), not {found}", field)
 
 
-def as_labels(value: Any, field: str) -> Array:
-    """A table's labels in the order of its rows, from a list of them or a mapping from each to its id."""
+def as_selection(value: Any, field: str) -> Array:
+    """Keys that select some rows of a table. A mask of bytes would pass for the ids 0 and 1, so it is refused."""
+    array = _untyped_keys(value, field)
+    if array.dtype in (np.uint8, np.int8) and array.size > 1 and array.min() >= 0 and array.max() <= 1:
+        raise InvalidArgument(
+            f"{field} holds only 0 and 1 as {array.dtype}, like a mask; {_MASK_ADVICE}."
+            " If these are ids, pass them as int64",
+            field,
+        )
+    return as_keys(array, field)
+
+
+def as_lists(value: Any, field: str) -> tuple[Array, Array | None]:
+    """A list of keys for each query, as all the keys in a row and each list's length; or one list for all, and None."""
+    value = unrolled(to_numpy(value, field))
+    if is_nested(value):
+        lists = [as_selection(keys, f"{field}[{i}]").ravel() for i, keys in enumerate(value)]
+        return lists[0] if len(lists) == 1 else np.concatenate(lists), np.array([len(keys) for keys in lists])
+    keys = as_selection(value, field)
+    if keys.ndim > 2:
+        raise InvalidArgument(f"{field} has shape {keys.shape}; it must be a list, or a list for each query", field)
+    return keys.ravel(), np.full(len(keys), keys.shape[1]) if keys.ndim == 2 else None
+
+
+def as_candidate_sets(value: Any) -> list[tuple[Any, Array]]:
+    """An evaluation's candidates, as pairs of a relation (None for all) and its entities."""
+    pairs = value.items() if _is_mapping_of_lists(value) or isinstance(value, Mapping) else [(None, value)]
+    sets = [(relation, as_selection(keys, "candidates")) for relation, keys in pairs if keys is not None]
+    for _, keys in sets:
+        if sum(length > 1 for length in keys.shape) > 1:
+            raise InvalidArgument(
+                f"candidates has shape {keys.shape}; it must be one list for all triples."
+                " A list for each triple goes in head_negatives or tail_negatives",
+                "candidates",
+            )
+    return sets
+
+
+def as_triples(value: Any, field: str) -> Array:
+    """Keys with the head, the relation and the tail along the last axis. A data frame's column names count."""
+    columns = named_columns(value)
+    return as_keys(read_triples(columns, field) if columns and len(columns) >= 3 else value, field)
+
+
+def as_labels(value: Any, field: str, table: Any = None) -> Array:
+    """A table's labels in the order of its rows, from a list, a mapping from label to id, or a pandas Series.
+
+    A Series maps its index to its values, either way round. But if the means of the Gaussian `table` have an index
+    too, each label goes with the row that has the same entry there.
+    """
+    means = getattr(table, "mean", None)
+    if (index := index_of(value)) is not None and value.ndim == 1:
+        if index_of(value := aligned(value, means)).equals(index_of(means)) and value.dtype.kind not in "iu":
+            return as_keys(value, field)
+        if value.dtype.kind in "iu" and index.dtype.kind not in "iu":
+            return _in_id_order(as_keys(value.index, field), as_keys(value, field), field, "a Series of ids")
+        if index.dtype.kind in "iu" and not index.is_monotonic_increasing and index.is_unique:
+            return _in_id_order(as_keys(value, field), as_keys(value.index, field), field, "a Series with ids as index")
     if isinstance(value, Mapping):
-        ids = list(value.values())
-        if not all(isinstance(each, Integral) for each in ids) or sorted(ids) != list(range(len(ids))):
-            raise InvalidArgument(f"{field} is a mapping, so it must give each label its own id, from 0 on", field)
-        value = sorted(value, key=value.__getitem__)
-    return _row_keys(value, field)
+        ids = [each if isinstance(each, Integral) else -1 for each in value.values()]
+        return _in_id_order(as_keys(list(value), field), np.array(ids), field, "a mapping")
+    labels = _row_keys(value, field)
+    return labels[:, 0] if labels.shape[1:] == (1,) and named_columns(value) else labels
+
+
+def _in_id_order(labels: Array, ids: Array, field: str, kind: str) -> Array:
+    order = np.argsort(ids)
+    if not np.array_equal(ids[order], np.arange(len(ids))):
+        raise InvalidArgument(
+            f"{field} is {kind}, so it must give each label its own id, from 0 on;"
+            " or pass a plain list of the labels in the order of the rows",
+            field,
+        )
+    return labels[order]
 
 
 def as_gaussian(value: Any, field: str) -> Gaussian:
@@ -81,36 +153,56 @@ def as_rows(value: Any, field: str) -> tuple[Array, Gaussian]:
     """New values for some rows of a table."""
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise InvalidArgument(f"{field} must be a pair: the rows' keys, and their Gaussian", field)
-    return _row_keys(value[0], field), as_gaussian(value[1], field)
+    gaussian = as_gaussian(value[1], field)
+    return _row_keys(aligned(value[0], gaussian.mean), field), gaussian
 
 
-def as_parts(known: Any) -> list[Any]:
+def as_parts(known: Any) -> list[Array]:
     """Known triples as a list of arrays, whether they came as one or as several."""
     known = unrolled(known)
     if is_nested(known):
-        first = as_keys(known[0], "known")
+        first = as_triples(known[0], "known")
         if first.ndim > 1 or not first.size:
-            return [first, *known[1:]]
-    return [] if known is None else [known]
+            return [first, *(as_triples(part, "known") for part in known[1:])]
+    return [] if known is None else [as_triples(known, "known")]
 
 
-def as_known(known: Any) -> Array:
-    """Known triples as one array, uncopied if they came as one."""
-    parts = [keys for part in as_parts(known) if (keys := as_keys(part, "known")).size]
+def as_known_by_kind(known: Any) -> list[Array]:
+    """Known triples as at most two (n, 3) arrays, one of ids and one of labels. A lone array is not copied."""
+    parts = [keys for keys in as_parts(known) if keys.size]
     for keys in parts:
         if keys.ndim != 2 or keys.shape[1] != 3:
             raise InvalidArgument(f"known has shape {keys.shape}; it must be (n, 3), or a list of such", "known")
+    groups = ([keys for keys in parts if (keys.dtype == object) == labelled] for labelled in (False, True))
+    return [group[0] if len(group) == 1 else np.concatenate(group) for group in groups if group]
+
+
+def as_known(known: Any) -> Array:
+    """Known triples as one array, which is not a copy if they came as one."""
+    parts = as_known_by_kind(known)
     return parts[0] if len(parts) == 1 else np.concatenate([np.empty((0, 3), np.int64), *parts])
 
 
 def unrolled(value: Any) -> Any:
     """A generator, a set, or a column whose cells are lists, as a list; anything else as it is."""
+    if library_of(value):
+        if named_columns(value) is not None or _is_mapping_of_lists(value):
+            return value  # its names still count
+        value = to_numpy(value, "a column")
     if hasattr(value, "__array__"):
         is_column = getattr(value, "ndim", 0) == 1 and getattr(value, "dtype", None) == "O"
         return list(value) if is_column and _holds_keys(next(iter(value), None)) else value
     if isinstance(value, (list, tuple, range, str, bytes, int, Mapping)) or not isinstance(value, Iterable):
         return value
     return list(value)
+
+
+def _is_mapping_of_lists(value: Any) -> bool:
+    """Whether a value is a pandas Series of lists whose index has a name or labels, as `groupby` gives."""
+    index = index_of(value)
+    if index is None or value.ndim != 1 or (index.name is None and index.dtype.kind in "iu"):
+        return False
+    return len(value) > 0 and _holds_keys(value.iloc[0])
 
 
 def is_nested(value: Any) -> bool:
@@ -130,13 +222,15 @@ def _row_keys(value: Any, field: str) -> Array:
 
 
 def _untyped_keys(value: Any, field: str) -> Array:
-    """Keys as an array. Python's own stay objects, or NumPy would make text of the ids among labels."""
+    """Keys as an array. Python values stay objects, because NumPy would turn the ids among labels into text."""
+    if isinstance(value, np.ndarray) and not value.dtype.names:
+        return value
     if not isinstance(value, list):
         if isinstance(value, range):
             return np.arange(value.start, value.stop, value.step)
         if isinstance(value, Mapping):
             raise InvalidArgument(f"{field} is a mapping; it must be a list or an array of ids or labels", field)
-        value = unrolled(value)
+        value = unrolled(to_numpy(value, field))
     try:
         return np.asarray(_from_torch(value)) if hasattr(value, "__array__") else np.array(value, dtype=object)
     except _UNCONVERTIBLE as error:

@@ -40,6 +40,10 @@ class ModelList(list[ModelInfo]):
     problems: dict[str, str]
     """For each model whose file could not be loaded, why."""
 
+    def __repr__(self) -> str:
+        problems = getattr(self, "problems", None)
+        return f"ModelList({super().__repr__()}, problems={problems!r})" if problems else super().__repr__()
+
 
 @dataclass(frozen=True)
 class ModelContents:
@@ -66,6 +70,15 @@ class Scores(np.ndarray[Any, np.dtype[np.float32]]):
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
         return array[()] if return_scalar else array.view(np.ndarray)  # what is computed from it is plain
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return _restore_scores, (self.view(np.ndarray), self.version)  # NumPy's own pickles drop attributes
+
+
+def _restore_scores(values: NDArray[np.float32], version: str) -> Scores:
+    scores = values.view(Scores)
+    scores.version = version
+    return scores
 
 
 class ScoreLists(list[NDArray[np.float32]]):
