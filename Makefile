@@ -3,13 +3,13 @@ BIN := .venv/bin
 # Modules are compiled when they are first imported, which saves the set-up a minute if the result may be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint proto benchmarks
+.PHONY: demo test lint proto benchmarks soak soak-grpcio
 
 demo: .venv/.dev
 	$(BIN)/gausscore demo
 
 test: .venv/.dev
-	$(BIN)/python -c 'import gausscore_server.kernels.cpu.backend, gausscore_server.rpc.server'  # compile once, not in each worker
+	$(BIN)/gausscore demo > /dev/null  # compiles the kernels once, and not in each worker
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile
 
 lint: .venv/.dev
@@ -25,6 +25,13 @@ proto:
 
 benchmarks: .venv/.benchmarks
 	$(BIN)/python -m benchmarks
+
+soak: .venv/.dev
+	$(BIN)/python -m tests.soak --seconds 300
+
+# The same, with the callers on the oldest and on the newest grpcio that the client allows.
+soak-grpcio: .venv/.dev
+	$(BIN)/python -m tests.soak --seconds 300 --grpcio oldest --grpcio newest
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -14,6 +14,13 @@ groups:
         annotations:
           summary: The compute thread or the device of {{ $labels.instance }} has failed; restart the server
 
+      - alert: GausscoreRestarting
+        # A server that fails and is restarted within a minute or two sets off neither of the alerts above.
+        expr: changes(process_start_time_seconds[30m]) > 1 and on (instance, job) gausscore_alive
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has restarted {{ $value }} times in 30 minutes; read its log"
+
       - alert: GausscoreNotReady
         expr: gausscore_ready == 0
         for: 15m
@@ -22,29 +29,33 @@ groups:
           summary: "{{ $labels.instance }} has taken no calls for 15 minutes; read its log"
 
       - alert: GausscoreInternalErrors
-        expr: sum by (instance) (rate(gausscore_calls_total{status="INTERNAL"}[5m])) > 0
+        # The second half finds errors that came before the first scrape of a new process, where no rate shows them.
+        expr: |
+          sum by (instance) (rate(gausscore_calls_total{status="INTERNAL"}[5m])) > 0
+            or (sum by (instance) (gausscore_calls_total{status="INTERNAL"}) > 0
+              and on (instance) time() - process_start_time_seconds < 300)
         labels: { severity: warning }
         annotations:
           summary: Calls fail within {{ $labels.instance }}; its log has a traceback for each
 
       - alert: GausscoreOverloaded
         expr: |
-          sum(rate(gausscore_calls_total{status="RESOURCE_EXHAUSTED"}[5m]))
-            / sum(rate(gausscore_calls_total[5m])) > 0.01
+          sum by (instance) (rate(gausscore_calls_total{status="RESOURCE_EXHAUSTED"}[5m]))
+            / sum by (instance) (rate(gausscore_calls_total[5m])) > 0.01
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: "{{ $value | humanizePercentage }} of calls are refused for want of room; add replicas, memory or disk"
+          summary: "{{ $value | humanizePercentage }} of calls to {{ $labels.instance }} are refused; add replicas, memory or disk"
 
       - alert: GausscoreSlowQueue
         expr: |
-          histogram_quantile(0.99, sum by (le) (
+          histogram_quantile(0.99, sum by (instance, le) (
             rate(gausscore_queue_duration_seconds_bucket{method=~"Score|ScoreCandidates|TopK"}[5m])
           )) > 0.25
         for: 10m
         labels: { severity: warning }
         annotations:
-          summary: One query in a hundred waits {{ $value | humanizeDuration }} for the device; add replicas
+          summary: One query in a hundred waits {{ $value | humanizeDuration }} for the device of {{ $labels.instance }}; add replicas
 
       - alert: GausscoreMemoryLow
         expr: |

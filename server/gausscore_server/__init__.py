@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Any
 
+from gausscore._extras import install_advice
+
 if TYPE_CHECKING:
     from gausscore_server.rpc.embedded import embedded
 
@@ -12,6 +14,9 @@ def __getattr__(name: str) -> Any:
     """Import the server on first use, so that commands which only call one start quickly."""
     if name != "embedded":
         raise AttributeError(name)
-    from gausscore_server.rpc.embedded import embedded
-
+    try:
+        from gausscore_server.rpc.embedded import embedded
+    except ModuleNotFoundError as error:
+        advice = install_advice("server", error.name)
+        raise ModuleNotFoundError(f"gausscore_server needs {advice}", name=error.name) from None
     return embedded

@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import pytest
 
+import gausscore
+from tests import faults
 from tests.operating import call, contents, logged, request_class
 from tests.servers import Server
 
@@ -32,9 +34,14 @@ def collector():
     server.stop(None)
 
 
-def test_each_call_is_a_span_under_its_callers_without_its_values(collector):
+def attributes(span):
+    return {each.key: each.value.string_value for each in span.attributes}
+
+
+def test_each_call_is_a_span_under_its_callers_with_its_status_and_without_its_values(collector, tmp_path):
     endpoint, spans = collector
-    with Server("--otlp-endpoint", endpoint) as server, server.client() as client:
+    server = Server("--otlp-endpoint", endpoint, command=faults.COMMAND, env={"FAULTS": str(tmp_path)})
+    with server, server.client() as client:
         with client.put_model("m", **contents()).stream() as model:
             for tail in (1, 2):
                 model.score(0, 0, tail)
@@ -42,10 +49,20 @@ def test_each_call_is_a_span_under_its_callers_without_its_values(collector):
             headers = [("traceparent", f"00-{TRACE}-{PARENT}-01"), ("x-request-id", "job-7")]
             request = request_class("GetModel")(model={"name": "private-name"})
             assert "private-name" in call(channel, "GetModel", [request.SerializeToString()], metadata=headers)[1]
-    assert sorted(span.name for span in spans) == ["GetModel", "PutModel", "Score", "Score", "Stream"]
-    (failed,) = (span for span in spans if span.name == "GetModel")
-    assert (failed.trace_id.hex(), failed.parent_span_id.hex(), failed.status.message) == (TRACE, PARENT, "NOT_FOUND")
-    assert {each.key: each.value.string_value for each in failed.attributes}["gausscore.request_id"] == "job-7"
+        (tmp_path / "bug").touch()
+        with pytest.raises(gausscore.Internal):
+            client.model("m").top_k(heads=[0], relations=[0], k=1)
+    assert [span.name for span in spans].count("gausscore.v1.QueryService/Score") == 2
+    by_method = {span.name.rpartition("/")[2]: span for span in spans}
+    assert set(by_method) == {"GetModel", "PutModel", "Score", "Stream", "TopK"}
+    for name, status, error in [("Score", "OK", None), ("GetModel", "NOT_FOUND", None), ("TopK", *["INTERNAL"] * 2)]:
+        span, found = by_method[name], attributes(by_method[name])
+        assert (found["rpc.system.name"], found["rpc.method"], found["rpc.status_code"]) == ("grpc", span.name, status)
+        assert (found.get("error.type"), span.status.code == span.status.STATUS_CODE_ERROR) == (error, bool(error))
+        assert "rpc.system" not in found
+    missing = by_method["GetModel"]
+    assert (missing.trace_id.hex(), missing.parent_span_id.hex()) == (TRACE, PARENT)
+    assert attributes(missing)["gausscore.request_id"] == "job-7"
     assert [line["trace_id"] for line in logged(server, "call ended") if line["method"] == "GetModel"] == [TRACE]
     assert "private-name" not in str(spans)
 

@@ -2,9 +2,11 @@
 
 import io
 import sys
+from typing import Annotated
 
 import typer
 
+from gausscore.__main__ import version
 from gausscore.errors import Error
 from gausscore_server.cli.commands import (
     bench,
@@ -17,25 +19,37 @@ from gausscore_server.cli.commands import (
     predict,
     serve,
 )
-from gausscore_server.cli.options import spread_groups
+from gausscore_server.cli.options import expand_groups
 from gausscore_server.cli.output import printable
 
 _INTERRUPTED = 130  # the status that Typer exits with after Ctrl-C
 
 app = typer.Typer(
-    help="Score and evaluate Gaussian embeddings.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
 app.command(cls=serve.Command)(serve.serve)
 for command in (demo.demo, evaluate.evaluate, predict.predict, models.models, health.health, bench.bench):
-    app.command()(spread_groups(command))
+    app.command()(expand_groups(command))
 
 importers = typer.Typer(help="Make a model file from a trained model.", no_args_is_help=True)
 importers.command("pykeen")(import_pykeen.import_pykeen)
-importers.command("tables")(spread_groups(import_tables.import_tables))
+importers.command("tables")(expand_groups(import_tables.import_tables))
 app.add_typer(importers, name="import")
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(version())
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
+) -> None:
+    """Score and evaluate Gaussian embeddings."""
 
 
 def run() -> None:

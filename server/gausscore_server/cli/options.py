@@ -9,8 +9,8 @@ from typing import Any
 import typer
 
 
-def spread_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """`command` as Typer should see it: each parameter that is a dataclass gives way to that class's fields."""
+def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Wrap `command` for Typer, replacing each parameter that is a dataclass with that class's fields."""
     groups: dict[str, Any] = {}
     parameters: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(command).parameters.items():
@@ -33,5 +33,5 @@ def spread_groups(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def panel(title: str) -> Callable[..., Any]:
-    """What declares options, each by its meaning first, that --help shows together under a title."""
+    """A version of `typer.Option` that takes the help text first, and that --help lists under `title`."""
     return lambda meaning, *names, **more: typer.Option(*names, help=meaning, rich_help_panel=title, **more)

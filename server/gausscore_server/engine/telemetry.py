@@ -1,17 +1,21 @@
 """A server's Prometheus metrics. Label values come from the proto and from lasting models' names alone."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector, disable_created_metrics
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
+
+from gausscore.errors import Error
 
 SECONDS = [round(step * 10.0**power, 6) for power in range(-4, 3) for step in (1, 2.5, 5)]
 CALLS = [2**power for power in range(9)]
 
 Samples = Iterable[tuple[list[str], float]]
+Tracer = Callable[[Mapping[str, Any], Mapping[str, Any]], str]
+"""Records a finished call as a span, from its facts and its headers, and returns the id of its trace."""
 
 
 @dataclass(frozen=True)
@@ -26,11 +30,12 @@ class MethodMeters:
     batch: Histogram
     pairs: Counter
     ok: Counter
+    trace: Tracer | None
 
 
 class Telemetry:
-    def __init__(self) -> None:
-        disable_created_metrics()  # type: ignore[no-untyped-call]
+    def __init__(self, trace: Tracer | None = None) -> None:
+        self._trace = trace
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         ours: dict[str, Any] = {"namespace": "gausscore", "registry": self.registry}
@@ -49,7 +54,11 @@ class Telemetry:
             self.loads.labels(outcome)
 
     def method(self, name: str) -> MethodMeters:
-        series: list[Any] = [*(metric.labels(name) for metric in self._by_method), self.calls.labels(name, "OK")]
+        # Every status starts at 0. Prometheus sees no increase in a series that first appears with the value 1.
+        for failure in Error.__subclasses__():
+            self.calls.labels(name, failure.status)
+        series: list[Any] = [metric.labels(name) for metric in self._by_method]
+        series += [self.calls.labels(name, "OK"), self._trace]
         return MethodMeters(name, self.calls, *series)
 
     def gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:

@@ -1,5 +1,7 @@
 """How this package compiles with Numba: ahead of use, without the GIL, cached on disk."""
 
+import logging
+import pickle
 import re
 from collections.abc import Callable
 from functools import cache
@@ -11,6 +13,7 @@ import xxhash
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+log = logging.getLogger(__name__)
 _PACKAGE = Path(__file__).parent
 # Kernels allocate nothing, so they can do without reference counts, which cost an atomic operation a slice.
 _OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
@@ -33,9 +36,19 @@ def kernel(*arguments: Any) -> Callable[[Function], Function]:
         # Numba's cache notices a change only in the file of the cached function, not in what that inlines.
         files = sorted(sources(Path(function.__code__.co_filename)))
         function.__qualname__ += "_" + xxhash.xxh32_hexdigest(b"".join(path.read_bytes() for path in files))
-        return cast(Function, numba.njit([arguments], cache=True, **_OPTIONS)(function))
+        try:
+            return cast(Function, numba.njit([arguments], cache=True, **_OPTIONS)(function))
+        except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):  # no writable folder, a full disk, a bad file
+            compiled = numba.njit([arguments], **_OPTIONS)(function)
+            _warn_of_no_cache()
+            return cast(Function, compiled)
 
     return compile_now
+
+
+@cache
+def _warn_of_no_cache() -> None:
+    log.warning("Numba's cache cannot be used, so every start compiles the kernels; set NUMBA_CACHE_DIR")
 
 
 def sources(path: Path) -> set[Path]:

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 import traceback
 from datetime import datetime, timezone
 from typing import Any
@@ -36,7 +35,6 @@ def configure(level: str) -> None:
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     logging.captureWarnings(True)
     logging.getLogger("gausscore_server").setLevel(level.upper())
-    os.environ.setdefault("GRPC_VERBOSITY", "ERROR")  # or its core writes a line of text for each failed handshake
 
 
 def report_loop_error(_: object, context: dict[str, Any]) -> None:

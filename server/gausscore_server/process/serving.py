@@ -15,8 +15,9 @@ from typing import Any, NoReturn
 
 import threadpoolctl
 import uvloop
-from prometheus_client import start_http_server
+from prometheus_client import disable_created_metrics, start_http_server
 
+from gausscore_server import start_failures
 from gausscore_server.engine.telemetry import Telemetry
 from gausscore_server.kernels.cpu import cores
 from gausscore_server.process import gc_tuning, logs, torchrun
@@ -34,16 +35,21 @@ _PAST_GRACE_SECONDS = 2.0
 def run(config: Config, metrics_port: int, otlp_endpoint: str, rank_timeout_seconds: float) -> None:
     """Serve until a signal comes, then drain and end the process."""
     sys.setswitchinterval(_SWITCH_SECONDS)
-    telemetry = Telemetry()
-    if place := RankInfo.find():
+    disable_created_metrics()  # type: ignore[no-untyped-call]  # for the whole process, so not in `Telemetry`
+    place, drain_seconds = RankInfo.find(), config.grace_seconds + _PAST_GRACE_SECONDS
+    if place:
         torchrun.share_cores(place)
-        if place.rank:
-            torchrun.follow(place, rank_timeout_seconds, config.device, config.grace_seconds + _PAST_GRACE_SECONDS)
+    with start_failures.explained():
+        if place and place.rank:
+            torchrun.follow(place, rank_timeout_seconds, config.device, drain_seconds)
+        trace, flush = tracing.start(otlp_endpoint) if otlp_endpoint else (None, None)
+    telemetry = Telemetry(trace)
+    torchrun.check_shutdown_timeout(drain_seconds)
+    if place:
         config = replace(config, open_backend=partial(torchrun.lead, place, rank_timeout_seconds, telemetry.registry))
     if "OMP_NUM_THREADS" not in os.environ:  # BLAS and torch would count the host's cores, not the container's
         os.environ["OMP_NUM_THREADS"] = str(cores.count())
         threadpoolctl.threadpool_limits(cores.count())
-    flush = tracing.start(otlp_endpoint) if otlp_endpoint else None
     uvloop.run(_serve(config, telemetry, metrics_port, flush))
 
 

@@ -4,6 +4,7 @@ A rank that loses another exits with status 1, upon which torchrun restarts them
 """
 
 import logging
+import math
 import os
 import signal
 import threading
@@ -32,6 +33,20 @@ _LINGER_SECONDS = 2.0  # for health to turn unready, and for the calls in progre
 def share_cores(place: RankInfo) -> None:
     """Give this rank its part of the machine. It must come before anything counts the cores."""
     os.environ.setdefault("LOKY_MAX_CPU_COUNT", str(max(1, joblib.cpu_count() // place.local_size)))
+
+
+def check_shutdown_timeout(drain_seconds: float) -> None:
+    """Warn if torchrun started this process, and will kill it before its grace period is over."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return
+    allowed = int(os.environ.get("PET_SHUTDOWN_TIMEOUT") or os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT") or 30)
+    if drain_seconds > allowed:
+        log.warning(
+            "torchrun kills the server %d seconds after SIGTERM, before --grace-seconds is over;"
+            " start it with TORCH_ELASTIC_SHUTDOWN_TIMEOUT=%d",
+            allowed,
+            math.ceil(drain_seconds),
+        )
 
 
 def choose_device(place: RankInfo, wanted: str) -> str:

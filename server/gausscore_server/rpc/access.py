@@ -1,19 +1,15 @@
 """Who may call what: bearer tokens in two roles, TLS, and the rule that a public address needs credentials."""
 
 import hmac
-import logging
-import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import grpc
-
 from gausscore.errors import InvalidArgument, PermissionDenied, Unauthenticated
 from gausscore.v1.methods import Method
 from gausscore.v1.targets import is_loopback
+from gausscore_server.rpc.tls import TlsFiles
 
-log = logging.getLogger(__name__)
 _SHORTEST_TOKEN = 8
 
 
@@ -68,54 +64,10 @@ class Access:
             raise PermissionDenied(f"{method.name} takes an admin token; this caller may only query")
 
     def credentials(self) -> Any:
-        """The server's TLS credentials, if it has any. Each new connection gets what their files then hold."""
-        if not self.certificate:
+        """The server's TLS credentials, or None if it has no certificate."""
+        if not (self.certificate and self.key):
             return None
-        seen = self._contents()
-        if problem := self._problem():
-            raise InvalidArgument(problem)
-
-        def fetch() -> Any:
-            nonlocal seen
-            if (contents := self._contents()) == seen:
-                return None
-            seen, problem = contents, self._problem()
-            if problem or not contents:  # such as a new certificate beside the old key, for a moment
-                log.warning("keeping the old TLS certificate", extra={"reason": problem})
-                return None
-            log.info("using a new TLS certificate")
-            return _configuration(contents)
-
-        return grpc.dynamic_ssl_server_credentials(_configuration(seen), fetch, bool(self.client_ca))
-
-    def _files(self) -> list[Path | None]:
-        return [self.key, self.certificate, self.client_ca]
-
-    def _contents(self) -> list[bytes | None]:
-        """The files' contents; nothing, if one cannot be read."""
-        try:
-            return [path.read_bytes() if path else None for path in self._files()]
-        except OSError:
-            return []
-
-    def _problem(self) -> str | None:
-        """Why OpenSSL refuses the files, if it does. gRPC would not say."""
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        try:
-            for path in filter(None, self._files()):
-                path.open("rb").close()
-            context.load_cert_chain(str(self.certificate), self.key, password="")
-            if self.client_ca:
-                context.load_verify_locations(self.client_ca)
-        except ssl.SSLError as error:
-            return f"the TLS files must be PEM certificates and a matching key without a password ({error.strerror})"
-        except OSError as error:
-            return f"cannot read the TLS file {error.filename}: {error.strerror}"
-        return None
-
-
-def _configuration(contents: list[Any]) -> Any:
-    return grpc.ssl_server_certificate_configuration([(contents[0], contents[1])], contents[2])
+        return TlsFiles(self.certificate, self.key, self.client_ca).credentials()
 
 
 def _among(token: str, tokens: tuple[str, ...]) -> bool:

@@ -1,6 +1,11 @@
-"""Finding out at once, and with the reason, that an address cannot be listened on."""
+"""Finding an address that the server can listen on, or the reason why it cannot."""
 
+import os
+import shutil
 import socket
+import tempfile
+from pathlib import Path
+from urllib.parse import quote
 
 from gausscore.errors import Unavailable
 
@@ -16,3 +21,28 @@ def free_address(host: str, port: int, setting: str) -> str:
         reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise Unavailable(f"cannot listen on {target} (--host, {setting}): {reason}") from None
     return target
+
+
+def private_socket() -> Path:
+    """A path for a Unix socket in a new folder, which only this user can open and which the caller removes.
+
+    The temporary folder may not do: a socket's path holds about 100 bytes, and some file systems have no sockets.
+    """
+    parents = [None, "/tmp", "/dev/shm"]  # None is the temporary folder
+    for parent in parents:
+        path = None
+        try:
+            path = Path(tempfile.mkdtemp(prefix="gausscore-", dir=parent), "socket")
+            with socket.socket(socket.AF_UNIX) as trial:
+                trial.bind(str(path))
+            path.unlink()
+            return path
+        except OSError:
+            if path:
+                shutil.rmtree(path.parent)
+    raise Unavailable("cannot make a Unix socket in TMPDIR, /tmp or /dev/shm; set TMPDIR to a short, local folder")
+
+
+def unix_target(path: Path) -> str:
+    """The target of a Unix socket. gRPC reads it as a URI, in which characters such as # and % are special."""
+    return f"unix:{quote(os.fsencode(path))}"

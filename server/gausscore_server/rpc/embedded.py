@@ -6,7 +6,6 @@ import contextlib
 import os
 import shutil
 import sys
-import tempfile
 import threading
 from collections.abc import AsyncIterator, Iterator, Mapping
 from pathlib import Path
@@ -19,6 +18,7 @@ from gausscore import Client
 from gausscore._forks import gate, starting_asyncio
 from gausscore_server.engine.limits import Limits
 from gausscore_server.engine.telemetry import Telemetry
+from gausscore_server.rpc.addresses import private_socket, unix_target
 from gausscore_server.rpc.server import Config, serving
 
 _POLLING = "GRPC_POLL_STRATEGY"
@@ -43,7 +43,7 @@ def embedded(
 
     async def serve(config: Config) -> None:
         try:
-            async with _ready_for_forks(config), serving(config, Telemetry()) as target:
+            async with _ready_for_forks(private), serving(config, Telemetry()) as target:
                 ready.set_result(target)
                 await asyncio.wrap_future(stop)
         except BaseException as error:
@@ -51,11 +51,11 @@ def embedded(
                 raise
             ready.set_exception(error)
 
-    host, private = os.getpid(), tempfile.mkdtemp(prefix="gausscore-")  # a child's exit removes a TemporaryDirectory
+    host, private = os.getpid(), private_socket()
     with contextlib.ExitStack() as cleanup:
-        cleanup.callback(shutil.rmtree, private)
+        cleanup.callback(shutil.rmtree, private.parent)
         config = Config(
-            unix_socket=Path(private, "socket"),
+            unix_socket=private,
             device=device,
             folder=Path(folder) if folder else None,
             files={name: Path(path) for name, path in (files or {}).items()},
@@ -70,18 +70,18 @@ def embedded(
             with Client(ready.result()) as client:
                 yield client
         finally:
-            if os.getpid() != host:
+            if os.getpid() != host:  # a forked child must leave its parent's server and socket alone
                 cleanup.pop_all()
 
 
 @contextlib.asynccontextmanager
-async def _ready_for_forks(config: Config) -> AsyncIterator[None]:
+async def _ready_for_forks(socket: Path) -> AsyncIterator[None]:
     """Start gRPC as a process that may fork needs it, and let forks pause this event loop."""
     with starting_asyncio():
         # With epoll, a child may share its parent's set and take a wake-up meant for the server. gRPC reads this once.
         chosen = _POLLING in os.environ
         os.environ.setdefault(_POLLING, "poll")
-        starter = grpc.aio.insecure_channel(f"unix:{config.unix_socket}")  # it never connects
+        starter = grpc.aio.insecure_channel(unix_target(socket))  # it never connects
         if not chosen:
             del os.environ[_POLLING]
     gate.loops.add(loop := asyncio.get_running_loop())

@@ -48,6 +48,7 @@ class Health(health.aio.HealthServicer):  # type: ignore[misc]
     async def Watch(self, request: Any, context: Any) -> None:
         """A watch ends when the server drains, or a proxy's would use up the whole grace period."""
         watching = asyncio.create_task(super().Watch(request, context))
+        watching.add_done_callback(lambda task: task.cancelled() or task.exception())  # it fails if its caller leaves
         try:
             await self._draining.wait()
             await asyncio.wait([watching], timeout=0.1)  # to send the last status

@@ -13,13 +13,14 @@ from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from gausscore.v1.methods import METHODS
+from gausscore_server import start_failures
 from gausscore_server.engine.engine import Engine
 from gausscore_server.engine.limits import Limits
 from gausscore_server.engine.telemetry import Telemetry
 from gausscore_server.kernels.devices import open_backend
 from gausscore_server.kernels.interface import Backend
 from gausscore_server.rpc.access import Access
-from gausscore_server.rpc.addresses import free_address
+from gausscore_server.rpc.addresses import free_address, unix_target
 from gausscore_server.rpc.health import Health
 from gausscore_server.rpc.methods import HANDLERS
 from gausscore_server.rpc.routing import Router
@@ -85,7 +86,7 @@ async def serving(config: Config, telemetry: Telemetry) -> AsyncIterator[str]:
             stack.push_async_callback(listener.stop, None)
 
         if config.unix_socket:
-            server.add_insecure_port(target := f"unix:{config.unix_socket}")
+            server.add_insecure_port(target := unix_target(config.unix_socket))
         else:
             target = _bind(server, config.host, config.port, "--port", config.access.credentials())
         await start(server)
@@ -96,10 +97,11 @@ async def serving(config: Config, telemetry: Telemetry) -> AsyncIterator[str]:
             await start(probes)
         log.debug("listening", extra=addresses)
 
-        backend = await asyncio.to_thread(config.open_backend, config.device)
-        engine = Engine(backend, config.limits, config.folder, telemetry)
-        log.info("opened the device", extra={"device": engine.backend.name})
-        await stack.enter_async_context(engine.running())
+        with start_failures.explained():
+            backend = await asyncio.to_thread(config.open_backend, config.device)
+            engine = Engine(backend, config.limits, config.folder, telemetry)
+            log.info("opened the device", extra={"device": engine.backend.name})
+            await stack.enter_async_context(engine.running())
         for name, path in config.files.items():
             await engine.store.load(name, path, "memory")
         router.engine = engine

@@ -6,18 +6,21 @@ see a stream of many calls as one.
 
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
+from gausscore._extras import install_advice
 from gausscore.errors import InvalidArgument
+from gausscore.v1.methods import METHODS
+from gausscore_server.engine.telemetry import Tracer
 
-Recorder: TypeAlias = Callable[[Mapping[str, Any], Mapping[str, Any]], str]
-"""Records an ended call, from its facts and its headers, and returns the id of its trace."""
+# OpenTelemetry's conventions mark a server's span as failed for these statuses alone. The rest are the caller's doing.
+_SERVER_ERRORS = {"UNKNOWN", "DEADLINE_EXCEEDED", "UNIMPLEMENTED", "INTERNAL", "UNAVAILABLE", "DATA_LOSS"}
 
-record: Recorder | None = None
+record: Tracer | None = None
 
 
-def start(endpoint: str) -> Callable[[], object]:
-    """Send spans to an OTLP collector, and return what flushes them. The standard OTEL_* variables apply."""
+def start(endpoint: str) -> tuple[Tracer, Callable[[], object]]:
+    """Two functions: one records a span for an OTLP collector, and one flushes them. The OTEL_* variables apply."""
     global record
     try:
         from opentelemetry import propagate, trace
@@ -25,8 +28,8 @@ def start(endpoint: str) -> Callable[[], object]:
         from opentelemetry.sdk.resources import SERVICE_NAME, OTELResourceDetector, Resource
         from opentelemetry.sdk.trace import TracerProvider
         from opentelemetry.sdk.trace.export import BatchSpanProcessor
-    except ModuleNotFoundError:
-        raise InvalidArgument('--otlp-endpoint needs the tracing extra: pip install ".[tracing]"') from None
+    except ModuleNotFoundError as error:
+        raise InvalidArgument(f"--otlp-endpoint needs {install_advice('tracing', error.name)}") from None
 
     resource = Resource.create({SERVICE_NAME: "gausscore"}).merge(OTELResourceDetector().detect())
     provider = TracerProvider(resource=resource)
@@ -34,17 +37,18 @@ def start(endpoint: str) -> Callable[[], object]:
     tracer = provider.get_tracer("gausscore")
 
     def record_span(facts: Mapping[str, Any], headers: Mapping[str, Any]) -> str:
-        end = time.time_ns()
+        end, status, method = time.time_ns(), facts["status"], METHODS[facts["method"]].path.lstrip("/")
         attributes = {f"gausscore.{name}": value for name, value in facts.items()}
-        attributes |= {"rpc.system": "grpc", "rpc.method": facts["method"]}
+        attributes |= {"rpc.system.name": "grpc", "rpc.method": method, "rpc.status_code": status}
         start = end - int(facts["seconds"] * 1e9)
         span = tracer.start_span(
-            facts["method"], propagate.extract(headers), trace.SpanKind.SERVER, attributes, start_time=start
+            method, propagate.extract(headers), trace.SpanKind.SERVER, attributes, start_time=start
         )
-        if facts["status"] != "OK":
-            span.set_status(trace.StatusCode.ERROR, facts["status"])
+        if status in _SERVER_ERRORS:
+            span.set_attribute("error.type", status)
+            span.set_status(trace.StatusCode.ERROR)
         span.end(end)
         return trace.format_trace_id(span.get_span_context().trace_id)
 
     record = record_span
-    return provider.shutdown
+    return record_span, provider.shutdown

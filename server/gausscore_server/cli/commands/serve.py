@@ -11,6 +11,7 @@ import typer
 from typer.core import TyperCommand
 
 from gausscore.errors import InvalidArgument
+from gausscore_server import start_failures
 from gausscore_server.engine.limits import Limits
 from gausscore_server.process import logs
 from gausscore_server.rpc.access import Access
@@ -133,8 +134,9 @@ def serve(
         if number >= 0 and not (place and place.rank):  # of torchrun's ranks, only the first listens
             free_address(host, number, setting)
 
-    from gausscore_server.process import serving  # only now, as importing the server may compile kernels
-    from gausscore_server.rpc.server import Config
+    with start_failures.explained():
+        from gausscore_server.process import serving  # only now, because importing the server may compile kernels
+        from gausscore_server.rpc.server import Config
 
     config = Config(
         host=host,
