@@ -13,6 +13,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from gausscore.v1.methods import METHODS
+from gausscore.v1.targets import server_id
 from gausscore_server import start_failures
 from gausscore_server.engine.engine import Engine
 from gausscore_server.engine.limits import Limits
@@ -89,6 +90,7 @@ async def serving(config: Config, telemetry: Telemetry) -> AsyncIterator[str]:
             server.add_insecure_port(target := unix_target(config.unix_socket))
         else:
             target = _bind(server, config.host, config.port, "--port", config.access.credentials())
+        router.server_id = server_id(target)
         await start(server)
         addresses = {"address": target}
         if config.health_port >= 0:
