@@ -211,7 +211,8 @@ def is_nested(value: Any) -> bool:
 
 
 def _holds_keys(value: Any) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1) > 0
+    is_collection = isinstance(value, Iterable) or hasattr(value, "column_names")  # an Arrow table is not iterable
+    return is_collection and not isinstance(value, str) and getattr(value, "ndim", 1) > 0
 
 
 def _row_keys(value: Any, field: str) -> Array:
