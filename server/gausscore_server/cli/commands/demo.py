@@ -11,7 +11,7 @@ from gausscore_server.cli.commands.bench import LOAD_COLUMNS, Workload, load_row
 from gausscore_server.cli.connection import Device
 from gausscore_server.cli.demo import atlas
 from gausscore_server.cli.demo.fitting import fit
-from gausscore_server.cli.files import check_paths
+from gausscore_server.cli.destination import Overwrite, RepeatableOutput
 from gausscore_server.cli.output import print_table, progress, say
 from gausscore_server.cli.report import print_report
 
@@ -21,12 +21,16 @@ _LOADS = {"1 caller": (1, False), "32 callers": (32, False), "32 callers, one st
 
 def demo(
     save: Annotated[Path | None, typer.Option(help="Also write the model to this .safetensors file.")] = None,
+    overwrite: Overwrite = False,
     device: Device = "auto",
 ) -> None:
     """Fit a small model of cities and countries, serve it, and show its answers, metrics and latencies."""
-    check_paths([], save)
+    output = RepeatableOutput(save, overwrite=overwrite) if save else None
     learned, held_out = atlas.facts()
     model = _fit(learned)
+    if output:
+        with output.writing() as path:
+            _save(path, **model)
     say(f"Fitted Gaussians for {len(model['entity_labels'])} places and languages to {len(learned)} facts.")
     with progress("Starting a private gRPC server; the first run compiles its kernels"):
         from gausscore_server.rpc.embedded import embedded
@@ -42,7 +46,6 @@ def demo(
         _show_latencies(client.target)
     say()
     if save:
-        _save(save, **model)
         say(f"Next: gausscore predict {save} --head Kyoto --relation language --keep-known")
     else:
         say("Next: keep this model with `gausscore demo --save atlas.safetensors`, or `gausscore import` your own.")
@@ -68,7 +71,7 @@ def _show_answers(model: Model, facts: list[atlas.Fact]) -> None:
     best = model.top_k(heads=heads, relations=relations, k=2)
     answers = zip(heads, relations, truths, best.labels or (), best.scores, strict=True)
     print_table(
-        ["QueryBatch", "Best answer", ">Score", "Runner-up", ">Score", "Right?"],
+        ["Question", "Best answer", ">Score", "Runner-up", ">Score", "Right?"],
         (
             [f"{relation} of {head}", first, f"{high:.1f}", second, f"{low:.1f}", "yes" if first == truth else "no"]
             for head, relation, truth, (first, second), (high, low) in answers
