@@ -245,3 +245,20 @@ def test_a_table_of_items_has_no_triples_to_evaluate(client):
     model = client.put_model("items", entities=Gaussian([[0.0], [1.0]], 1.0), similarity="kl")
     with pytest.raises(InvalidArgument, match="has no relations"):
         model.evaluate([[0, 0, 1]])
+
+
+def test_the_negatives_of_a_skipped_triple_may_be_unknown_too(client):
+    model = Graph.random(labelled=True).put(client, "skipping")
+    triples, negatives = [["new", "r0", "é 1"], ["é 0", "r0", "é 1"]], [["other", "é 3"], ["é 2", "é 3"]]
+    report = model.evaluate(triples, tail_negatives=negatives, skip_unknown=True)
+    alone = model.evaluate(triples[1:], tail_negatives=negatives[1:])
+    assert (report.skipped.tolist(), report.tail.ranks.tolist()) == ([0], alone.tail.ranks.tolist())
+    with pytest.raises(InvalidArgument, match=r"tail_negatives\[1, 0\] is 'other'"):
+        model.evaluate(triples, tail_negatives=negatives[::-1], skip_unknown=True)
+
+
+def test_a_report_by_relation_that_would_be_too_large_is_refused_before_any_ranking(client):
+    model = Graph.random(relations=4000).put(client, "many-relations")
+    triples = np.column_stack([np.zeros(4000, int), np.arange(4000), np.ones(4000, int)])
+    with pytest.raises(InvalidArgument, match="4,000 relations; with 100 ks, by_relation takes up to 3,636"):
+        model.evaluate(triples, ks=range(1, 101), by_relation=True, on_progress=pytest.fail)

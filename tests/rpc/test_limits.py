@@ -1,6 +1,7 @@
 """Every stated limit, on a server whose memory is capped far below what the refused calls would take."""
 
 import asyncio
+import contextlib
 import threading
 
 import grpc
@@ -9,6 +10,7 @@ import pytest
 
 import gausscore
 from gausscore import Gaussian
+from gausscore_server import embedded
 from tests import faults
 from tests.operating import TWO_CORES, call, cap_memory, contents, eventually, request_class, table
 from tests.servers import Server
@@ -23,7 +25,6 @@ LIMITS = {
     "max-long-jobs": 2,
     "max-models": 3,
     "max-model-bytes": 20 * MB,
-    "stall-seconds": 2,
 }
 
 
@@ -72,6 +73,8 @@ TOO_MUCH = [
     ("max-result-bytes", lambda c, m: m.embeddings(entities=IDS)),
     ("max-result-bytes", lambda c, m: c.pair_similarity(unit(50_000, 1, 1), unit(50_000, 1), kind="kl")),
     ("max-result-bytes", lambda c, m: c.similarity(unit(2000, 1, 1, 1), unit(2000, 1, 1), unit(2000, 1), kind="kl")),
+    ("max-queue-bytes", lambda c, m: m.evaluate([[0, 0, 1]], known=ones(600_000, 3, dtype=np.int32))),
+    ("max-queue-bytes", lambda c, m: m.evaluate([[0, 0, 1]], ks=range(1, 101), bootstrap=100_000)),
     ("max-model-bytes", lambda c, m: c.put_model("n", entities=unit(1 << 24, 128), similarity="kl")),
     ("16,384", lambda c, m: c.put_model("n", entities=unit(1, 16_385), similarity="kl")),
     ("2,147,483,647", lambda c, m: c.put_model("n", entities=unit(1 << 31, 1), similarity="kl")),
@@ -110,22 +113,64 @@ def test_a_full_server_replaces_a_model_but_adds_none(limited):
         limited.delete_model(name)
 
 
-@pytest.mark.parametrize(("limit", "size", "admitted"), [("max-queue-calls", 8, 24), ("max-queue-bytes", 7 * MB, 4)])
-def test_callers_that_stall_fill_the_queue_no_further_than_its_limit_and_are_dropped(
-    capped, limited, limit, size, admitted
-):
-    over = threading.Event()
+@contextlib.contextmanager
+def held_open(server, count, size, sent=0, drip=False):
+    """Calls that announce a payload of `size` bytes, send some of them, and then stall or send a byte at a time."""
+    over, message = threading.Event(), request_class("Metrics")
 
-    def stalling():
-        yield request_class("Metrics")(payload={"size": size}).SerializeToString()
-        over.wait()
+    def requests():
+        yield message(payload={"size": size}).SerializeToString()
+        for _ in range(sent // MB):
+            yield message(payload={"chunk": bytes(MB)}).SerializeToString()
+        while not over.wait(0.05 if drip else None):
+            yield message(payload={"chunk": b"x"}).SerializeToString()
 
+    with grpc.insecure_channel(server.target) as channel:
+        try:
+            calls = [channel.stream_stream("/gausscore.v1.TensorService/Metrics")(requests()) for _ in range(count)]
+            yield calls  # gRPC cancels a call that nothing refers to
+        finally:
+            over.set()
+
+
+def test_calls_past_the_limit_on_their_number_are_refused(capped, limited):
+    with held_open(capped, 24, 8):
+        eventually(lambda: capped.metric("gausscore_calls_in_progress") == 24)
+        with pytest.raises(gausscore.ResourceExhausted, match="max-queue-calls"):
+            limited.models()
+
+
+def test_a_payload_that_is_only_announced_takes_nothing_from_other_callers(capped, limited):
+    with held_open(capped, 20, 7 * MB):
+        eventually(lambda: capped.metric("gausscore_calls_in_progress") == 20)
+        assert limited.metrics(ones(1400, 1400)).mean_rank == 700.5
+
+
+def test_large_calls_that_fill_the_queue_keep_out_large_calls_but_not_small_ones(capped, limited):
+    with held_open(capped, 5, 7 * MB, sent=5 * MB), held_open(capped, 1, 4 * MB + 999_000, sent=4 * MB):
+        eventually(lambda: capped.metric("gausscore_queue_bytes") >= 29 * MB)
+        with pytest.raises(gausscore.ResourceExhausted, match="max-queue-bytes"):
+            limited.metrics(ones(1400, 1400))
+        assert len(limited.model("m").top_k(heads=0, relations=0).ids[0]) == 10
+
+
+@pytest.mark.parametrize("drip", [False, True])
+def test_a_caller_that_stalls_or_sends_a_byte_at_a_time_is_dropped(drip):
+    with embedded(device="cpu", stall_seconds=0.3) as client, held_open(client, 1, MB, drip=drip) as [stalled]:
+        assert stalled.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+        assert "stall-seconds" in stalled.details()
+
+
+@pytest.mark.parametrize("second", [0, 8])
+def test_tensors_that_share_bytes_of_a_payload_are_refused(capped, limited, second):
+    message = request_class("Evaluate")
+    known = [{"dtype": "DATA_TYPE_INT64", "shape": [1, 3], "range": {"offset": at, "length": 24}} for at in (0, second)]
+    request = message(model={"name": "m"}, triples={"ints": [0, 0, 1], "shape": [1, 3]}, known=known)
+    request.payload.size = 48
+    messages = [each.SerializeToString() for each in (request, message(payload={"chunk": bytes(48)}))]
     with grpc.insecure_channel(capped.target) as channel:
-        calls = [channel.stream_stream("/gausscore.v1.TensorService/Metrics")(stalling()) for _ in range(30)]
-        endings = [each.details() for each in calls]
-        over.set()
-    assert sum("stall-seconds" in ending for ending in endings) == admitted
-    assert sum(limit in ending for ending in endings) == 30 - admitted
+        status, details, *_ = call(channel, "Evaluate", messages)
+    assert (status, details) == ("INVALID_ARGUMENT", "the payload ranges of two tensors overlap")
 
 
 @pytest.mark.parametrize(

@@ -5,12 +5,11 @@ import sys
 
 import grpc
 import pytest
-from google.protobuf import json_format, message_factory
+from google.protobuf import json_format
 
 from gausscore._calls import stub
-from gausscore.v1 import tensor_service_pb2 as pb
+from gausscore.v1.methods import METHODS
 
-METHODS = pb.DESCRIPTOR.services_by_name["TensorService"].methods_by_name
 SCORES = {"shape": [1, 2], "floats": [0, 1]}
 POINT = {"mean": {"floats": [0, 0]}, "variance": {"floats": [1, 1]}}
 PAIR = {"query": POINT, "item": POINT, "kind": "SIMILARITY_KL"}
@@ -21,7 +20,7 @@ def call(server):
     with grpc.insecure_channel(server.target, [("grpc.enable_http_proxy", 0)]) as channel:
 
         def send(name, fields):
-            request = json_format.ParseDict(fields, message_factory.GetMessageClass(METHODS[name].input_type)())
+            request = json_format.ParseDict(fields, METHODS[name].request_class())
             [response] = stub(channel, METHODS[name])(iter([request]), timeout=60)
             return response
 

@@ -14,7 +14,7 @@ class Limits:
     max_result_bytes: int = 2 * GIB
     """One result."""
     max_queue_bytes: int = min(6 * GIB, memory_limit.memory().total // 4)
-    """The requests and results of all calls in progress. Working on them takes more, and models need the rest."""
+    """The requests, results and temporary arrays of all calls in progress. Models need the rest of the memory."""
     max_queue_calls: int = 1024
     """Calls in progress."""
     max_queue_seconds: float = 2.0
@@ -26,7 +26,7 @@ class Limits:
     max_model_bytes: int = 0
     """One model's tables in float32; at 0, whatever fits the device."""
     stall_seconds: float = 30.0
-    """How long a caller may take to send, or to accept, the next message of a call."""
+    """How long a caller may take to send, or to accept, the next message or mebibyte of a call."""
     lease_seconds: float = 60.0
     """How long a temporary model stays without a call."""
 

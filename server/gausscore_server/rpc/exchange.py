@@ -1,97 +1,36 @@
-"""One call's traffic: its request and payload coming in, and its responses going out, with no wait unbounded."""
+"""One call as its handler sees it: the request's payload coming in, and the response going out."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias, TypeVar
 
-import grpc
 import numpy as np
-from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from gausscore.errors import Cancelled, DeadlineExceeded, InvalidArgument
-from gausscore.v1 import frames
+from gausscore.errors import InvalidArgument
 from gausscore.v1.codec import CHUNK_BYTES, Assembly, Buffer, Packer
 from gausscore.v1.model_service_pb2 import ModelRef
 from gausscore_server.engine.engine import Engine
-from gausscore_server.engine.scheduling.admission import Ticket
+from gausscore_server.engine.scheduling.admission import INLINE_BYTES, Ticket
 from gausscore_server.models.model import Model
+from gausscore_server.rpc.footprint import check_ranges, decoded_bytes
+from gausscore_server.rpc.wire import Wire
 
 T = TypeVar("T")
 Handler: TypeAlias = Callable[["Exchange", Any], Awaitable[Any]]
 """From a request to its response, whose tensors go through the exchange's packer."""
 
-
-class TimeLimit:
-    """Fails its block with DeadlineExceeded after some seconds, if above zero; `wait_for` would cost a task."""
-
-    __slots__ = ("_expired", "_problem", "_seconds", "_setting", "_timer")
-
-    def __init__(self, seconds: float, problem: str, setting: str) -> None:
-        self._seconds, self._problem, self._setting = seconds, problem, setting
-        self._expired = False
-
-    def __enter__(self) -> None:
-        delay = self._seconds if 0 < self._seconds < 1e8 else 1e8
-        self._timer = asyncio.get_running_loop().call_later(delay, self._expire, asyncio.current_task())
-
-    def __exit__(self, _: object, raised: BaseException | None, __: object) -> None:
-        self._timer.cancel()
-        if self._expired and isinstance(raised, asyncio.CancelledError):
-            raise DeadlineExceeded(f"{self._problem} within {self._seconds:g} s ({self._setting})") from None
-
-    def _expire(self, task: Any) -> None:
-        self._expired = task.cancel()
-
-
-class Wire:
-    """The messages of one RPC."""
-
-    def __init__(self, context: Any, request_class: Any, stall_seconds: float) -> None:
-        self.context, self._request_class, self._stall_seconds = context, request_class, stall_seconds
-
-    def parse(self, data: bytes) -> Any:
-        try:
-            return self._request_class.FromString(data)
-        except DecodeError:
-            raise InvalidArgument(f"a message is not a valid {self._request_class.DESCRIPTOR.name}") from None
-
-    async def read(self, due: str) -> bytes:
-        with TimeLimit(self._stall_seconds, f"{due} did not come", "--stall-seconds"):
-            data = await self.context.read()
-        if not isinstance(data, bytes):
-            raise InvalidArgument(f"the stream ended before {due}")
-        return data
-
-    async def chunk(self) -> memoryview:
-        data = await self.read("the rest of the payload")
-        return frames.unwrap(data) or memoryview(self.parse(data).payload.chunk)
-
-    async def send(self, response: Any, packer: Packer | None = None, lazy: bool = False) -> None:
-        """Send a response and its payload. A `lazy` payload takes work to make, which a worker thread does."""
-        if packer and packer.size:
-            response.payload.size = packer.size
-        await self._write(response.SerializeToString())
-        chunks = packer.chunks() if packer else iter(())
-        while (chunk := await asyncio.to_thread(next, chunks, None) if lazy else next(chunks, None)) is not None:
-            await self._write(chunk)
-
-    async def _write(self, message: bytes) -> None:
-        with TimeLimit(self._stall_seconds, "the caller took no message", "--stall-seconds"):
-            try:
-                await self.context.write(message)
-            except grpc.aio.InternalError:  # how a write fails when it is the first to find the connection gone
-                raise Cancelled("the caller has left") from None
+# Reading a message field by field in Python is about this many times slower than copying its bytes.
+_MESSAGE_COST = 16
 
 
 class Exchange:
     """What a handler works with: the engine, the call's ticket, its request's payload and its response's packer."""
 
-    __slots__ = ("buffer", "engine", "packer", "size", "ticket", "wire")
+    __slots__ = ("_message_size", "buffer", "engine", "packer", "size", "ticket", "wire")
 
     def __init__(self, engine: Engine, ticket: Ticket, wire: Wire, size: int, streams: bool) -> None:
         self.engine, self.ticket, self.wire = engine, ticket, wire
-        self.size = size
+        self.size = self._message_size = size
         self.buffer: Buffer = None
         self.packer = Packer(CHUNK_BYTES if streams else np.inf)
         ticket.reserve_request(size)
@@ -100,18 +39,43 @@ class Exchange:
         return self.engine.registry.get(reference.name, reference.version).model
 
     async def receive(self, request: Any) -> None:
-        """Gather a request's payload, if it has one, into `buffer`."""
+        """Gather a request's payload, if it has one, into `buffer`.
+
+        Its memory is reserved as it arrives, so a caller that only announces a payload takes nothing from the others.
+        """
         if size := request.payload.size:
-            self.ticket.reserve_request(size)
-            self.size += size
+            self.ticket.check_request(size)
             assembly = Assembly(size)
             while assembly.missing:
-                assembly.add(await self.wire.chunk())
-            self.buffer = assembly.buffer
+                chunk = await self.wire.chunk()
+                self.ticket.reserve_request(len(chunk))
+                assembly.add(chunk)
+            self.size, self.buffer = self.size + size, assembly.buffer
+
+    async def check_payload(self, request: Any) -> None:
+        if self.buffer is not None:
+            await self.ticket.offload(lambda: check_ranges(request), _MESSAGE_COST * self._message_size)
+
+    async def decode(self, request: Any, work: Callable[[], T]) -> T:
+        """Do the work that turns a request's tensors into ids and float32 Gaussians, with their memory reserved."""
+        if self.size <= INLINE_BYTES:
+            return work()
+        size = await self.ticket.offload(lambda: decoded_bytes(request), _MESSAGE_COST * self._message_size)
+        self.ticket.reserve_working(size)
+        return await self.ticket.offload(work, self.size + size)
 
     async def offload(self, work: Callable[[], T], size: int | None = None) -> T:
-        """Do work that grows with `size`, the request's by default: here if it is light, else on a worker thread."""
+        """`Ticket.offload`, where the size is by default that of the request."""
         return await self.ticket.offload(work, self.size if size is None else size)
+
+    async def send(self, response: Any, in_blocks: bool = False) -> None:
+        """Send a response and its payload. One that is made `in_blocks` takes work, which a worker thread does."""
+        if self.packer.size:
+            response.payload.size = self.packer.size
+        await self.wire.write(response.SerializeToString())
+        chunks, size = self.packer.chunks(), 2 * CHUNK_BYTES * in_blocks
+        while self.packer.size and (chunk := await self.ticket.offload(lambda: next(chunks, None), size)):
+            await self.wire.write(chunk)
 
 
 class PayloadReader:

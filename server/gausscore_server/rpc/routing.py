@@ -13,12 +13,14 @@ import grpc
 from gausscore.errors import Cancelled, DeadlineExceeded, Error, Internal, ResourceExhausted, Unavailable
 from gausscore.v1 import messages
 from gausscore.v1.methods import METHODS, Method
+from gausscore.v1.targets import SERVER_HEADER
 from gausscore_server.engine.engine import Engine
 from gausscore_server.engine.scheduling.admission import Ticket
 from gausscore_server.engine.telemetry import MethodMeters
 from gausscore_server.rpc import tracing
 from gausscore_server.rpc.access import Access
-from gausscore_server.rpc.exchange import Exchange, Handler, Wire
+from gausscore_server.rpc.exchange import Exchange, Handler
+from gausscore_server.rpc.wire import Wire
 
 log = logging.getLogger(__name__)
 
@@ -27,12 +29,21 @@ _QUIET = (ResourceExhausted, Cancelled, DeadlineExceeded)  # under overload, a l
 _LEVELS: dict[type[Error], int] = {Internal: logging.ERROR, **dict.fromkeys(_QUIET, logging.DEBUG)}
 
 
+class Declined(Unavailable):
+    """A call that this server has not begun, so that even a write can be sent again."""
+
+    def __init__(self, message: str, server_id: str) -> None:
+        super().__init__(message)
+        self.server_id = server_id
+
+
 class Router:
     """Calls are refused until it has an `engine`, and again once it has a `refusal`."""
 
     def __init__(self, access: Access, meters: Callable[[str], MethodMeters], stall_seconds: float) -> None:
         self.engine: Engine | None = None
         self.refusal = ""
+        self.server_id = uuid.uuid4().hex[:16]
         self.draining = asyncio.Event()
         self._access, self._meters, self._stall_seconds = access, meters, stall_seconds
 
@@ -41,7 +52,11 @@ class Router:
         if not self._access.is_open:
             self._access.authorise(method, _header(context, "authorization"))
         if self.engine is None or self.refusal:
-            raise Unavailable(self.refusal or "the server is still starting")
+            raise Declined(self.refusal or "the server is still starting", self.server_id)
+        if _header(context, SERVER_HEADER) not in (None, self.server_id):
+            raise Declined("the call is for another replica", self.server_id)
+        if method.needs_admin:
+            context.set_trailing_metadata(((SERVER_HEADER, self.server_id),))
         return self.engine, Wire(context, method.request_class, self._stall_seconds)
 
     def route(self, method: Method, handler: Handler) -> Any:
@@ -52,14 +67,15 @@ class Router:
         async def answer(record: Record, data: Any, context: Any) -> bytes | None:
             engine, wire = self.open(method, context)
             record.ticket = engine.admission.admit(meters)
-            data = await wire.read("the request") if streams_in else data
+            data = await wire.read_request() if streams_in else data
             exchange, request = Exchange(engine, record.ticket, wire, len(data), streams_out), wire.parse(data)
             if gathers:
                 await exchange.receive(request)
+                await exchange.check_payload(request)
             response = await handler(exchange, request)
             if not streams_out:
                 return response.SerializeToString()  # type: ignore[no-any-return]
-            await wire.send(response, exchange.packer, method.writes_in_blocks)
+            await exchange.send(response, method.writes_in_blocks)
             return None
 
         async def behaviour(data: Any, context: Any) -> bytes | None:
@@ -127,9 +143,11 @@ async def abort(context: Any, record: Record) -> None:
     """End an RPC with the status of its record's error."""
     if record.error and not context.done():
         failure = messages.write_failure(record.error)
-        trailers = ((messages.FAILURE_TRAILER, failure.SerializeToString()), (REQUEST_ID, record.request_id))
+        trailers = [(messages.FAILURE_TRAILER, failure.SerializeToString()), (REQUEST_ID, record.request_id)]
+        if isinstance(record.error, Declined):
+            trailers.append((SERVER_HEADER, record.error.server_id))
         try:
-            await context.abort(grpc.StatusCode[failure.status], failure.message, trailers)
+            await context.abort(grpc.StatusCode[failure.status], failure.message, tuple(trailers))
         except grpc.aio.InternalError:  # the caller left before it took the status, which gRPC would log as an error
             raise asyncio.CancelledError from None
 

@@ -1,6 +1,5 @@
-"""From an evaluation's standings to its report: metrics by side, by relation and by type, and their intervals."""
+"""From an evaluation's ranks to its report: metrics by side, by relation and by type of relation."""
 
-import asyncio
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,32 +7,15 @@ import numpy as np
 from gausscore.errors import InvalidArgument
 from gausscore.metrics import Metrics
 from gausscore.results import Intervals
+from gausscore_server.engine.queries.planning import Plan
 from gausscore_server.engine.scheduling.admission import Ticket
 from gausscore_server.kernels.interface import Ints
-from gausscore_server.models.known import Answers, split
-from gausscore_server.models.model import Catalogue
-from gausscore_server.ops import lists
-from gausscore_server.ops.ranks import Doubles, RankCounts, row_values, summarise
-from gausscore_server.ops.steps import Steps, parts
+from gausscore_server.models.known import INDEXING_BYTES
+from gausscore_server.ops.ranks import RankCounts, RowValues
+from gausscore_server.ops.steps import Steps
 
-MAX_SAMPLES = 100_000
-_MANY = 1.5  # answers a query, from which a side counts as N (Bordes et al., 2013)
-_DRAWS_A_SLICE = 1 << 17
-
-
-@dataclass(frozen=True)
-class Bootstrap:
-    samples: int
-    confidence: float
-    seed: int
-
-    def __post_init__(self) -> None:
-        if not (1 <= self.samples <= MAX_SAMPLES and 0 < self.confidence < 1):
-            raise InvalidArgument(
-                f"the bootstrap has {self.samples} samples and confidence {self.confidence};"
-                f" it needs 1 to {MAX_SAMPLES:,} samples, and a confidence between 0 and 1",
-                "bootstrap",
-            )
+_MOST_GROUP_METRICS = 400_000  # the report's groups travel in one message, which is serialised in one step
+_METRIC_BYTES = 400  # one metric of one group, for all sides, as Python objects and in the message
 
 
 @dataclass(frozen=True)
@@ -45,46 +27,53 @@ class Group:
 
 @dataclass
 class Report:
-    """Its dicts are keyed by side; all but `standings` also have "both"."""
+    """`counts`, `metrics` and `intervals` have an entry for each side, and the last two also have "both"."""
 
     version: str
-    standings: dict[str, RankCounts]
     ties: str
     ks: list[int]
     skipped: Ints
     skipped_known: int
     known: dict[str, int] = field(default_factory=dict)
+    counts: dict[str, RankCounts] = field(default_factory=dict)
     metrics: dict[str, Metrics] = field(default_factory=dict)
     intervals: dict[str, Intervals] = field(default_factory=dict)
     by_relation: list[Group] = field(default_factory=list)
     by_relation_type: list[Group] = field(default_factory=list)
 
 
-async def build_report(
-    ticket: Ticket,
-    report: Report,
-    catalogue: Catalogue,
-    triples: Ints,
-    known: Ints,
-    by_relation: bool,
-    bootstrap: Bootstrap | None,
-) -> None:
-    """Fill in a report that has its standings."""
+def complete_report(ticket: Ticket, report: Report, plan: Plan) -> Steps[None]:
+    """The work that fills in a report once it has its counts. Its memory is reserved now, before any ranking."""
+    evaluation, triples, ks = plan.evaluation, len(plan.triples), len(report.ks)
+    sides = len(evaluation.sides)
+    size = 8 * (4 + ks) * triples * (sides + evaluation.by_relation)
+    if evaluation.by_relation:
+        relations = len(plan.relations)
+        if relations * (10 + ks) > _MOST_GROUP_METRICS:
+            most = _MOST_GROUP_METRICS // (10 + ks)
+            problem = f"the triples have {relations:,} relations; with {ks} ks, by_relation takes up to {most:,}"
+            raise InvalidArgument(f"{problem}; split the triples by relation", "by_relation")
+        size += _METRIC_BYTES * relations * (10 + ks) + INDEXING_BYTES * (triples + sum(map(len, plan.known)))
+    if evaluation.bootstrap:
+        size += evaluation.bootstrap.nbytes(triples, sides, ks)
+    ticket.reserve_working(size)
+    return _complete(report, plan)
 
-    def summarise_all() -> dict[str, Doubles]:
-        values = {side: row_values(standings, report.ties, report.ks) for side, standings in report.standings.items()}
-        report.metrics = _metrics(report, values, np.arange(len(triples)))
-        if by_relation:
-            everything = np.concatenate([catalogue.known.triples(), known, triples])
-            types, present = _relation_types(everything, catalogue.relations.count), lists.distinct(triples[:, 1])
-            named = zip(catalogue.relations.names(present), present.tolist(), _members(triples[:, 1]), strict=True)
-            report.by_relation = [Group(name, types[r], _metrics(report, values, rows)) for name, r, rows in named]
-            report.by_relation_type = _by_type(report.by_relation)
-        return values
 
-    values = await asyncio.to_thread(summarise_all)
-    if bootstrap:
-        report.intervals = await ticket.run(_intervals(values, report.ks, bootstrap))
+def _complete(report: Report, plan: Plan) -> Steps[None]:
+    values = {side: RowValues.of(counts, report.ties, report.ks) for side, counts in report.counts.items()}
+    report.metrics = _metrics(values, slice(None))
+    if plan.evaluation.by_relation:
+        catalogue, relations = plan.evaluation.model.catalogue, plan.triples[:, 1]
+        types = yield from catalogue.known.relation_types(np.concatenate([*plan.known, plan.triples]), plan.relations)
+        order = relations.argsort(kind="stable")
+        members = np.split(order, np.flatnonzero(np.diff(relations[order])) + 1)
+        for name, kind, rows in zip(catalogue.relations.names(plan.relations), types, members, strict=True):
+            yield
+            report.by_relation.append(Group(name, kind, _metrics(values, rows)))
+        report.by_relation_type = _by_type(report.by_relation)
+    if plan.evaluation.bootstrap:
+        report.intervals = yield from plan.evaluation.bootstrap.intervals(values)
 
 
 def _by_type(relations: list[Group]) -> list[Group]:
@@ -99,45 +88,6 @@ def _total(metrics: list[Metrics]) -> Metrics:
     return sum(metrics[1:], metrics[0])
 
 
-def _metrics(report: Report, values: dict[str, Doubles], rows: Ints) -> dict[str, Metrics]:
-    sides = {
-        side: summarise(each.take(rows), values[side][:, rows], report.ties, report.ks)
-        for side, each in report.standings.items()
-    }
+def _metrics(values: dict[str, RowValues], rows: Ints | slice) -> dict[str, Metrics]:
+    sides = {side: each.take(rows).summarise() for side, each in values.items()}
     return {**sides, "both": _total(list(sides.values()))}
-
-
-def _members(relations: Ints) -> list[Ints]:
-    """The positions of each distinct relation, in order."""
-    order = relations.argsort(kind="stable")
-    return np.split(order, np.flatnonzero(np.diff(relations[order])) + 1)
-
-
-def _relation_types(triples: Ints, count: int) -> list[str]:
-    """Each relation's "1-1", "1-N", "N-1" or "N-N", by its heads a tail and its tails a head."""
-    ends = []
-    for side in ("head", "tail"):
-        index = Answers.build(*split(triples, side))
-        relations = index.keys & 0xFFFFFFFF
-        answers = np.bincount(relations, index.lists.lengths()[:-1], count)
-        ends.append(np.where(answers >= _MANY * np.bincount(relations, minlength=count), "N", "1").tolist())
-    return [f"{head}-{tail}" for head, tail in zip(*ends, strict=True)]
-
-
-def _intervals(values: dict[str, Doubles], ks: list[int], bootstrap: Bootstrap) -> Steps[dict[str, Intervals]]:
-    """Percentile intervals. Triples are resampled whole, since a triple's two ranks are not independent."""
-    stacked, random = np.stack(list(values.values())), np.random.default_rng(bootstrap.seed)
-    count = stacked.shape[2]
-    means = np.empty((*stacked.shape[:2], bootstrap.samples))
-    for part in parts(bootstrap.samples, _DRAWS_A_SLICE // count):
-        yield
-        size = part.stop - part.start
-        drawn = random.integers(count, size=(size, count)) + count * np.arange(size)[:, None]
-        weights = np.bincount(drawn.ravel(), minlength=size * count).reshape(size, count) / count
-        means[..., part] = np.einsum("smn,bn->smb", stacked, weights)
-    tail, intervals = (1 - bootstrap.confidence) / 2, {}
-    for side, samples in {**dict(zip(values, means, strict=True)), "both": means.mean(0)}.items():
-        lows, highs = np.quantile(samples, [tail, 1 - tail], axis=1).tolist()
-        rank, reciprocal, *hits = zip(lows, highs, strict=True)
-        intervals[side] = Intervals(reciprocal, rank, dict(zip(ks, hits, strict=True)))
-    return intervals

@@ -13,7 +13,10 @@ from gausscore_server.ops.steps import Steps
 
 T = TypeVar("T")
 Item = TypeVar("Item")
-_INLINE_BYTES, _SHORT_BYTES = 1 << 14, 1 << 20
+INLINE_BYTES = 1 << 14
+"""Work on up to this many bytes is done on the event loop, as handing it to a thread would take longer."""
+_SHORT_BYTES = 1 << 20
+_SMALL_CALL_BYTES = 1 << 16
 
 
 class Admission:
@@ -24,6 +27,8 @@ class Admission:
         self.limits, self.scheduler, self.slice_seconds = limits, scheduler, SLICE_SECONDS * stretch
         self.calls = self.bytes = self.online_jobs = self.long_jobs = 0
         self.online_seconds = 0.0
+        self.small_call_bytes = min(_SMALL_CALL_BYTES, limits.max_queue_bytes // limits.max_queue_calls)
+        """Any call may hold this much, even if large calls have filled the queue."""
 
     def admit(self, meters: MethodMeters) -> "Ticket":
         if self.calls >= self.limits.max_queue_calls:
@@ -49,16 +54,25 @@ class Ticket:
         self._admission.bytes -= self._bytes
         self._admission.long_jobs -= self._is_long
 
+    def check_request(self, size: int) -> None:
+        """Refuse a request that is about to arrive, if it is too large or there is no room for it now."""
+        self._check_size(size, "request", "max_request_bytes")
+        self._check_room(size)
+
     def reserve_request(self, size: int) -> None:
-        self._reserve(size, "request", "max_request_bytes")
+        self._check_size(size, "request", "max_request_bytes")
+        self.reserve_working(size)
 
     def reserve_result(self, size: int) -> None:
-        """Claim a result's bytes before anything is allocated."""
-        self._reserve(size, "result", "max_result_bytes")
+        """Reserve a result's bytes before it is allocated."""
+        self._check_size(size, "result", "max_result_bytes")
+        self.reserve_working(size)
 
     def reserve_working(self, size: int) -> None:
-        """Claim the bytes of the copies, indexes and other temporary arrays that the call is about to make."""
-        self._reserve(size, "call", "max_queue_bytes")
+        """Reserve the bytes of the copies, indexes and other temporary arrays that the call is about to make."""
+        self._check_room(size)
+        self._admission.bytes += size
+        self._bytes += size
 
     def reserve_long_job(self) -> None:
         """Claim a place among the long jobs. The call keeps it, so that it is never refused halfway."""
@@ -68,20 +82,19 @@ class Ticket:
             self._admission.long_jobs += 1
             self._is_long = True
 
-    def _reserve(self, size: int, what: str, limit: str) -> None:
-        admission = self._admission
+    def _check_size(self, size: int, what: str, limit: str) -> None:
         if size > getattr(self.limits, limit):
             raise InvalidArgument(
                 f"the {what} would take {size:,} bytes, over {self.limits.cite(limit)}; split the call"
             )
-        if admission.bytes + size > self.limits.max_queue_bytes:
-            if self._bytes + size > self.limits.max_queue_bytes:
-                raise InvalidArgument(
-                    f"the call would take {self._bytes + size:,} bytes, over {self.limits.cite('max_queue_bytes')}"
-                )
+
+    def _check_room(self, size: int) -> None:
+        admission, own = self._admission, self._bytes + size
+        if admission.bytes + size > self.limits.max_queue_bytes and own > admission.small_call_bytes:
+            if own > self.limits.max_queue_bytes:
+                limit = self.limits.cite("max_queue_bytes")
+                raise InvalidArgument(f"the call would take {own:,} bytes, over {limit}; split the call")
             raise admission.full("queued bytes", "max_queue_bytes")
-        admission.bytes += size
-        self._bytes += size
 
     @property
     def scheduler(self) -> Scheduler:
@@ -89,7 +102,7 @@ class Ticket:
 
     async def offload(self, work: Callable[[], T], size: int) -> T:
         """Do work on the host that handles about `size` bytes: at once if that is little, else on a worker thread."""
-        if size <= _INLINE_BYTES:
+        if size <= INLINE_BYTES:
             return work()
         return await self._admission.workers.run(work, Lane.SHORT if size <= _SHORT_BYTES else Lane.LONG)
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import enum
-import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -26,6 +26,7 @@ class Lane(enum.Enum):
 
 # Every busy thread competes with the event loop for the GIL, so there are few.
 _THREADS = {Lane.SHORT: 2, Lane.LONG: 2, Lane.STORE: 4}
+_TURN_SECONDS = 0.02
 
 
 class Workers:
@@ -39,36 +40,33 @@ class Workers:
 
     async def run(self, work: Callable[[], T], lane: Lane) -> T:
         """Call a function. Cancelling drops it if it has not begun, and otherwise waits for its end."""
-        return await self._run(work, lane, threading.Event())
-
-    async def run_steps(self, steps: Steps[T], lane: Lane) -> T:
-        """Run a generator to its end. Cancelling stops it at its next `yield`."""
-        cancelled = threading.Event()
-
-        def work() -> T:
-            with contextlib.closing(steps):
-                try:
-                    while not cancelled.is_set():
-                        next(steps)
-                except StopIteration as stop:
-                    result: T = stop.value
-                    return result
-            raise InterruptedError
-
-        return await self._run(work, lane, cancelled)
-
-    async def _run(self, work: Callable[[], T], lane: Lane, cancelled: threading.Event) -> T:
         job = self._pools[lane].submit(work)
         ended = asyncio.wrap_future(job)
         try:
             return await asyncio.shield(ended)
         except asyncio.CancelledError:
-            cancelled.set()
             job.cancel()
             await until_done(ended)
             raise
         finally:
             del job, ended  # an error's traceback leads back to this frame, and that cycle would keep the call's arrays
+
+    async def run_steps(self, steps: Steps[T], lane: Lane) -> T:
+        """Run a generator to its end, in turns with the lane's other work. Cancelling stops it after its turn."""
+
+        def take_turn() -> list[T]:
+            end = time.perf_counter() + _TURN_SECONDS
+            try:
+                while time.perf_counter() < end:
+                    next(steps)
+            except StopIteration as stop:
+                return [stop.value]
+            return []
+
+        with contextlib.closing(steps):
+            while not (result := await self.run(take_turn, lane)):
+                pass
+        return result[0]
 
     def stop(self) -> None:
         for pool in self._pools.values():

@@ -6,28 +6,35 @@ from gausscore.v1 import evaluation_pb2 as pb
 from gausscore.v1 import scoring_pb2
 from gausscore.v1.codec import Buffer, Packer, unpack
 from gausscore.v1.messages import enum_name, write_metrics
-from gausscore_server.engine.queries.evaluation import CandidateSet, Evaluation, Progress, evaluate
-from gausscore_server.engine.queries.report import Bootstrap, Group, Report
+from gausscore_server.engine.queries.bootstrap import Bootstrap
+from gausscore_server.engine.queries.evaluation import Progress, evaluate
+from gausscore_server.engine.queries.planning import CandidateSet, Evaluation
+from gausscore_server.engine.queries.report import Group, Report
+from gausscore_server.engine.scheduling.workers import until_done
 from gausscore_server.models.model import Model
 from gausscore_server.ops.ranks import check_ks, ranks
 from gausscore_server.rpc.exchange import Exchange
 from gausscore_server.rpc.handlers.fields import read_optional
 
 _PROGRESS_SECONDS = 0.2
+_GROUP_BYTES = 1 << 14  # writing a group's metrics takes as long as copying this many bytes
 
 
 async def run_evaluation(exchange: Exchange, request: pb.EvaluateRequest) -> pb.EvaluateResponse:
     model, progress = exchange.model(request.model), Progress()
-    evaluation = await exchange.offload(lambda: _read(model, request, exchange.buffer))
+    evaluation = await exchange.decode(request, lambda: _read(model, request, exchange.buffer))
     running = asyncio.create_task(evaluate(exchange.ticket, evaluation, progress))
     try:
         while not running.done():
             await asyncio.wait([running], timeout=_PROGRESS_SECONDS)
             if progress.total:
-                await exchange.wire.send(pb.EvaluateResponse(progress=pb.Progress(**vars(progress))))
+                await exchange.send(pb.EvaluateResponse(progress=pb.Progress(**vars(progress))))
     finally:
         running.cancel()
-    return await asyncio.to_thread(_write, running.result(), exchange.packer)
+        await until_done(running)
+    report = running.result()
+    size = 64 * evaluation.queries + _GROUP_BYTES * len(report.by_relation)
+    return await exchange.offload(lambda: _write(report, exchange.packer), size)
 
 
 def _read(model: Model, request: pb.EvaluateRequest, buffer: Buffer) -> Evaluation:
@@ -58,26 +65,28 @@ def _read(model: Model, request: pb.EvaluateRequest, buffer: Buffer) -> Evaluati
 
 
 def _write(report: Report, packer: Packer) -> pb.EvaluateResponse:
-    message = pb.Report(
+    summary = pb.Report(
         version=report.version,
         metrics={side: write_metrics(metrics) for side, metrics in report.metrics.items()},
-        by_relation=map(_write_group, report.by_relation),
-        by_relation_type=map(_write_group, report.by_relation_type),
         known=report.known,
         skipped_known=report.skipped_known,
     )
+    response = pb.EvaluateResponse(report=summary)
+    message = response.report  # filled in place, as copying it whole would hold the GIL
+    message.by_relation.extend(map(_write_group, report.by_relation))
+    message.by_relation_type.extend(map(_write_group, report.by_relation_type))
     packer.put(message.skipped, report.skipped)
-    for side, standings in report.standings.items():
-        packer.put(message.ranks[side].ranks, ranks(standings, report.ties))
-        packer.put(message.ranks[side].candidates, standings.candidates)
-        packer.put(message.ranks[side].optimistic, standings.above + 1)
-        packer.put(message.ranks[side].pessimistic, standings.above + standings.level + 1)
+    for side, counts in report.counts.items():
+        packer.put(message.ranks[side].ranks, ranks(counts, report.ties))
+        packer.put(message.ranks[side].candidates, counts.candidates)
+        packer.put(message.ranks[side].optimistic, counts.above + 1)
+        packer.put(message.ranks[side].pessimistic, counts.above + counts.level + 1)
     for side, given in report.intervals.items():
         written = message.intervals[side]
         pairs = [(written.mrr, given.mrr), (written.mean_rank, given.mean_rank)]
         for interval, ends in [*pairs, *((written.hits[k], ends) for k, ends in given.hits.items())]:
             interval.low, interval.high = ends
-    return pb.EvaluateResponse(report=message)
+    return response
 
 
 def _write_group(group: Group) -> pb.Group:

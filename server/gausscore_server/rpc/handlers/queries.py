@@ -27,7 +27,7 @@ async def score(exchange: Exchange, request: pb.ScoreRequest) -> pb.ScoreRespons
         field = f"{question.side}s"
         return question, question.answers.resolve(unpack(request.answers, exchange.buffer, field), field)
 
-    scores = await scoring.score(exchange.ticket, *await exchange.offload(read))
+    scores = await scoring.score(exchange.ticket, *await exchange.decode(request, read))
     response = pb.ScoreResponse(version=model.version)
     await exchange.offload(lambda: exchange.packer.put(response.scores, scores), scores.size)
     return response
@@ -40,7 +40,7 @@ async def score_candidates(exchange: Exchange, request: pb.ScoreCandidatesReques
         question = _read_vector(model, request.queries, exchange.buffer)
         return question, _read_lists(question, request.candidates, exchange.buffer, "candidates")
 
-    scores, lengths = await scoring.score_candidates(exchange.ticket, *await exchange.offload(read))
+    scores, lengths = await scoring.score_candidates(exchange.ticket, *await exchange.decode(request, read))
     response = pb.ScoreCandidatesResponse(version=model.version)
     exchange.packer.put(response.lengths, lengths)
     await exchange.offload(lambda: exchange.packer.put(response.scores, scores), scores.size)
@@ -58,7 +58,7 @@ async def find_top_k(exchange: Exchange, request: pb.TopKRequest) -> pb.TopKResp
         )
         return Search(question, whole_number(request.k, "k"), candidates, exclude, not request.include_known)
 
-    search = await exchange.offload(read)
+    search = await exchange.decode(request, read)
     labels = None if request.omit_labels else search.question.answers.labels
     scores, ids, lengths = await top_k(exchange.ticket, search, _LABEL_BYTES if labels else 0)
 
