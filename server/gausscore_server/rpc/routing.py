@@ -17,7 +17,6 @@ from gausscore.v1.targets import SERVER_HEADER
 from gausscore_server.engine.engine import Engine
 from gausscore_server.engine.scheduling.admission import Ticket
 from gausscore_server.engine.telemetry import MethodMeters
-from gausscore_server.rpc import tracing
 from gausscore_server.rpc.access import Access
 from gausscore_server.rpc.exchange import Exchange, Handler
 from gausscore_server.rpc.wire import Wire
@@ -115,14 +114,14 @@ class Record:
             self.error = self._explain(raised)
             status, level = self.error.status, _LEVELS.get(type(self.error), logging.INFO)
             meters.calls.labels(meters.name, status).inc()
-        if tracing.record or log.isEnabledFor(level):
+        if meters.trace or log.isEnabledFor(level):
             # Messages quote the caller's values, so the log has the status and the field alone.
             facts = {"method": meters.name, "status": status, "seconds": round(seconds, 6)}
             facts["request_id"] = self.request_id or _request_id(self._context)
             if self.error and self.error.field:
                 facts["field"] = self.error.field
-            if tracing.record:
-                facts["trace_id"] = tracing.record(facts, dict(self._context.invocation_metadata() or ()))
+            if meters.trace:
+                facts["trace_id"] = meters.trace(facts, dict(self._context.invocation_metadata() or ()))
             log.log(level, "call ended", extra=facts, exc_info=raised if level == logging.ERROR else None)
         if raised is not None:  # its frames hold the call's model and arrays, often in a cycle with itself
             raised.__traceback__ = raised.__context__ = None
