@@ -5,7 +5,7 @@ import torch
 from pykeen.nn.modules import KG2EInteraction
 from torch.nn import functional
 
-from benchmarks.measure import best_of, compare, heading, row, verdict
+from benchmarks.measure import best_of, compare, heading, in_turns, row, verdict
 from benchmarks.sink import sink
 from gausscore import Gaussian
 from gausscore_server.ops.losses import Objective, take_loss
@@ -107,6 +107,37 @@ def train_step(client, rows, negatives, dimension, shared):
     compare(f"A training step of {work}, through gRPC", ours, "PyKEEN with autograd", peer)
 
 
+def in_batch(client, rows, target):
+    """The peer writes pair KL as one matrix product, and leaves its gradients to autograd."""
+    query, item = gaussians(rows, 64), gaussians(rows, 64)
+    ids = RANDOM.integers(10 * rows, size=rows)
+
+    def product():
+        leaves = [
+            torch.from_numpy(part).requires_grad_() for each in (query, item) for part in (each.mean, each.spread)
+        ]
+        query_mean, query_variance, item_mean, item_variance = leaves
+        left = torch.cat([query_mean.square() + query_variance, query_mean], 1)
+        right = torch.cat([-0.5 / item_variance, item_mean / item_variance], 1)
+        bias = -0.5 * (item_mean.square() / item_variance + item_variance.log()).sum(1)
+        scores = torch.addmm(bias, left, right.T)  # the query's own terms change neither its softmax nor its ranks
+        same = torch.from_numpy(ids)[:, None] == torch.from_numpy(ids)
+        scores.masked_fill_(same.fill_diagonal_(False), -torch.inf)
+        (value := functional.cross_entropy(scores, torch.arange(rows))).backward()
+        ranks = (scores >= scores.diagonal()[:, None]).sum(1, dtype=torch.int32)
+        return value.item(), ranks.double().reciprocal().mean().item(), item_variance.grad
+
+    def served():
+        return client.train_step(query, None, item, in_batch=True, item_ids=ids, loss="infonce")
+
+    step, (value, mrr, gradient) = served(), product()
+    np.testing.assert_allclose([step.loss, step.metrics.mrr], [value, mrr], rtol=1e-3)
+    np.testing.assert_allclose(step.gradients["tail"].spread, gradient, atol=1e-3 * gradient.abs().max().item())
+    ours, peer = in_turns([served, product], 5)
+    work = f"In-batch InfoNCE of {rows:,} pairs with gradients and MRR, KL, d = 64, through gRPC"
+    compare(work, ours, "a matrix product with autograd", peer, target)
+
+
 def main():
     heading("Stateless calls")
     scores = RANDOM.permuted(np.tile(np.linspace(-3, 3, 1001, dtype=np.float32), (8192, 1)), axis=1)  # with no ties
@@ -119,6 +150,8 @@ def main():
         train_step(client, 512, 4, 50, shared=False)
         train_step(client, 1024, 32, 100, shared=False)
         train_step(client, 4096, 64, 200, shared=True)
+        in_batch(client, 1024, 0.7)
+        in_batch(client, 4096, 1.5)
 
 
 if __name__ == "__main__":

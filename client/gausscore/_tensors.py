@@ -1,5 +1,6 @@
 """The calls on a caller's own tensors, described once for both clients."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gausscore._calls import Call, operation
-from gausscore._inputs import as_numbers
+from gausscore._inputs import as_keys, as_numbers
 from gausscore._options import as_frozen, as_ks, as_real
 from gausscore._replies import read_array
 from gausscore._requests import broadcast_size, put_gaussian
@@ -116,9 +117,10 @@ class TensorCalls:
         gradient: bool = False,
         timeout: float | None = None,
     ) -> Call[Loss]:
-        """The "bpr" or "infonce" loss of (B, 1 + K) scores, whose positive is column 0 or each row's one label of 1.
+        """The "bpr" or "infonce" loss of (B, 1 + K) scores, whose positives are column 0 unless there are `labels`.
 
-        It is the mean over the rows or, with `per_row`, each row's own. `temperature` is InfoNCE's alone.
+        `labels` is a vector with the column of each row's positive, or a matrix with a single 1 in each row.
+        The loss is the mean over the rows or, with `per_row`, each row's own. Only InfoNCE has a `temperature`.
         """
         request = pb.LossRequest(
             kind=enum_code(pb.LossKind, kind, "kind"),
@@ -144,9 +146,10 @@ class TensorCalls:
         per_row: bool = False,
         timeout: float | None = None,
     ) -> Call[Metrics]:
-        """The ranking metrics of (B, N) scores, whose positives are column 0 or the labels of 1.
+        """The ranking metrics of (B, N) scores, whose positives are column 0 unless there are `labels`.
 
-        With `per_row` they also have each row's `ranks`, NaN where it has no positive, and `candidates`.
+        `labels` is a vector with the column of each row's positive, or a matrix with a 1 for each positive.
+        With `per_row` the metrics also have each row's `ranks`, NaN where it has no positive, and `candidates`.
         """
         request = pb.MetricsRequest(**_ranking(ks, ties), per_row=bool(per_row))
 
@@ -168,6 +171,8 @@ class TensorCalls:
         *,
         head_negatives: Gaussian | None = None,
         tail_negatives: Gaussian | None = None,
+        in_batch: bool = False,
+        item_ids: Any = None,
         kind: str = "kl",
         exact: bool = True,
         loss: str = "bpr",
@@ -180,6 +185,8 @@ class TensorCalls:
         """The loss, metrics and gradients of B true triples, each part (B, d), against their negatives.
 
         Negatives replace the head or the tail: (B, K, d) for each row's own, or (1, K, d) for all rows.
+        With `in_batch`, the tails of the other rows are negatives too, except those that have the same id or
+        label in `item_ids`, which has one for each row.
         With None for `relation`, heads are queries and tails their items, under a pair similarity.
         """
         request = pb.TrainStepRequest(
@@ -188,17 +195,21 @@ class TensorCalls:
             loss=enum_code(pb.LossKind, loss, "loss"),
             temperature=as_real(temperature, "temperature"),
             frozen=as_frozen(frozen),
+            in_batch=bool(in_batch),
         )
         optional = {"relation": relation, "head_negatives": head_negatives, "tail_negatives": tail_negatives}
         given = {"head": head, "tail": tail} | {name: each for name, each in optional.items() if each is not None}
         packer = Packer()
-        for name, gaussian in given.items():
-            put_gaussian(packer, getattr(request, name), gaussian, name)
+        shapes = {name: put_gaussian(packer, getattr(request, name), each, name)[:-1] for name, each in given.items()}
+        if item_ids is not None:
+            packer.put(request.item_ids, _as_item_ids(item_ids))
+        rows = math.prod(shapes["head"])
+        negatives = rows * bool(in_batch) + sum(math.prod(shape[1:]) for shape in shapes.values() if len(shape) > 1)
 
         def read(response: pb.TrainStepResponse, buffer: Buffer) -> TrainStep:
             return TrainStep(response.loss, read_metrics(response.metrics), _read_gradients(response, buffer))
 
-        return Call(METHODS["TrainStep"], request, read, packer, timeout)
+        return Call(METHODS["TrainStep"], request, read, packer, timeout, rows * negatives > _SHORT_SCORES)
 
 
 def _scoring(kind: str, exact: bool) -> dict[str, Any]:
@@ -224,11 +235,18 @@ def _put_matrix(request: Any, scores: Any, labels: Any) -> Packer:
     packer.put(request.scores, as_numbers(scores, "scores"))
     if labels is not None:
         labels = as_numbers(labels, "labels")
-        if labels.dtype.kind in "if":  # a byte each will do; bad ones go as they are, for the server to name
+        if labels.ndim == 2 and labels.dtype.kind in "if":
+            # Marks of 0 and 1 need only a byte each. Bad ones are sent as they are, so that the server names them.
             ones = labels == 1
             labels = np.asarray(ones).view(np.uint8) if np.array_equal(ones, labels != 0) else labels
         packer.put(request.labels, labels)
     return packer
+
+
+def _as_item_ids(value: Any) -> Array:
+    """Ids as they are, and labels as integers that are equal where the labels are."""
+    keys = as_keys(value, "item_ids")
+    return np.unique(keys, return_inverse=True)[1].reshape(keys.shape) if keys.dtype == object else keys
 
 
 def _read_scores(response: Any, buffer: Buffer) -> Array:

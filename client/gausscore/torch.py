@@ -77,7 +77,10 @@ def train_step(
     tail_negatives: Gaussian | None = None,
     **options: Any,
 ) -> Step:
-    """A batch's loss and metrics in one call, which also brings the gradients for the backward pass."""
+    """A batch's loss and metrics in one call, which also brings the gradients for the backward pass.
+
+    With `in_batch=True` the other rows' tails are the negatives, and `item_ids` masks repeats of a row's own.
+    """
     _check_temperature(options)
     negatives = {"head_negatives": head_negatives, "tail_negatives": tail_negatives}
     given: dict[str, Any] = {"head": head, "relation": relation, "tail": tail, **negatives}

@@ -49,6 +49,8 @@ def test_losses_and_gradients_match_torch_with_padding_and_labels(client, kind, 
     each = client.loss(shuffled, order == 0, kind=kind, temperature=tau, per_row=True, gradient=True)
     np.testing.assert_allclose(each.value, values, rtol=tolerance, atol=1e-14)
     np.testing.assert_allclose(each.gradient, np.take_along_axis(gradient, order, 1), rtol=tolerance, atol=1e-13)
+    indexed = client.loss(shuffled, order.argmin(1), kind=kind, temperature=tau, per_row=True, gradient=True)
+    assert np.array_equal(indexed.value, each.value) and np.array_equal(indexed.gradient, each.gradient)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

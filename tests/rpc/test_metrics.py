@@ -73,6 +73,14 @@ def test_a_summary_shows_the_rows_that_were_skipped_and_the_keys_that_hits_has(c
     assert {"mrr": 1, "rows": 1, "skipped_rows": 3, "hits": {"1": 1}}.items() <= found.as_dict().items()
 
 
+def test_a_vector_of_columns_marks_one_positive_in_each_row(client):
+    scores = [[3, 2, 2, 1], [3, PADDING, 2, 5], [3, 2, 2, 1], [1, 2, 3, 4]]
+    found = client.metrics(scores, [2, 2, 0, 3], per_row=True)
+    assert (found.ranks.tolist(), found.candidates.tolist()) == ([2.5, 3, 1, 1], [4, 3, 4, 4])
+    assert found == client.metrics(scores, np.eye(4)[[2, 2, 0, 3]])
+    assert client.metrics([[1, 2], [1, 2]], [1, 0], per_row=True).ranks.tolist() == [1, 2]
+
+
 def test_batches_merge_to_the_metrics_of_all_their_rows(client):
     merged = client.metrics([[9, 0, 0, 0]]) + client.metrics([[8, 9, 0, 0], [1, 2, 3, 4]])
     assert merged.mrr == pytest.approx(7 / 12)
@@ -104,7 +112,13 @@ def test_a_matrix_of_many_slices_is_counted_exactly(client, shape, dtype):
         ([[1, 2]], [[1, 0.5]], r"labels\[0, 1\] is 0.5; labels must be 0 or 1"),
         ([[1, 2]], [[1, 256]], r"labels\[0, 1\] is 256"),
         ([[1, 2]], np.array([[1, 2]], np.uint8), r"labels\[0, 1\] is 2"),
-        ([[1, 2]], [0], r"labels has shape \(1,\); it must be the scores' \(1, 2\)"),
+        ([[1, 2]], [0, 1], r"labels has shape \(2,\); it must be the scores' \(1, 2\) .* or \(1,\)"),
+        ([[1, 2], [1, 2]], [1, 2], r"labels\[1\] is 2; a column index must be from 0 to 1"),
+        ([[1, 2]], [-1], r"labels\[0\] is -1"),
+        ([[1, 2], [1, 2]], [True, False], "a vector of bool or uint8; column indices must be signed integers"),
+        ([[1, 2]], [1.0], "a vector of float64"),
+        ([[1, PADDING]], [1], r"scores\[0, 1\] is -inf"),
+        ([[np.nan, 1]], [1], r"scores\[0, 0\] is nan"),
         ([1, 2], None, r"scores has shape \(2,\)"),
         (np.empty((0, 3)), None, r"scores has shape \(0, 3\)"),
         ([[1, 2], [1]], None, "not a rectangular array"),

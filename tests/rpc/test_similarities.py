@@ -171,8 +171,9 @@ def test_half_precision_and_strided_tensors_are_computed_in_float32(client, dtyp
     np.testing.assert_allclose(scores, scores_of(operands, "kl"), rtol=1e-5)
 
 
-def test_one_spread_a_row_is_spherical_and_has_one_gradient_a_row(client):
-    query, item = draw([(4,), (4,)], 3)
+@pytest.mark.parametrize("dimension", [1, 3])
+def test_one_spread_a_row_is_spherical_and_has_one_gradient_a_row(client, dimension):
+    query, item = draw([(4,), (4,)], dimension)
     spherical = [Gaussian(query.mean, query.spread[:, :1]), item]
     found = client.pair_similarity_gradients(Gaussian(query.mean, query.spread[:, 0]), item, np.ones(4))
     np.testing.assert_allclose(found["query"].spread, gradients_of(spherical, "kl", np.ones(4))[0][1][:, 0], rtol=1e-5)

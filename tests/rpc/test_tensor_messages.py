@@ -56,21 +56,14 @@ def test_a_bad_message_is_an_invalid_argument_that_names_its_field(call, name, f
     assert message in caught.value.details()
 
 
-def test_a_cpu_server_needs_torch_only_for_float64_gradients_and_leaves_its_settings_alone():
+def test_a_cpu_server_never_imports_torch():
     script = """
 import sys, numpy as np, gausscore, gausscore_server
 rows, negatives = (gausscore.Gaussian(np.ones(shape, np.float32), 1) for shape in ((2, 3), (2, 1, 3)))
 with gausscore_server.embedded(device="cpu") as client:
     client.train_step(rows, rows, rows, tail_negatives=negatives)
-    client.pair_similarity(rows, gausscore.Gaussian([1, 2, 3], 1))
-    assert "torch" not in sys.modules
-
-    import torch
-    torch.set_num_threads(3), torch.set_default_dtype(torch.float16), torch.set_grad_enabled(False)
-    seed = torch.get_rng_state()
     query, item = gausscore.Gaussian([1], 1), gausscore.Gaussian([4], 2)
     assert client.pair_similarity_gradients(query, item, 1)["query"].mean == 1.5
-assert (torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled()) == (3, torch.float16, False)
-assert torch.autograd.is_multithreading_enabled() and torch.equal(seed, torch.get_rng_state())
+assert "torch" not in sys.modules
 """
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -330,7 +330,9 @@ class LossRequest(google.protobuf.message.Message):
 
     @property
     def labels(self) -> gausscore.v1.tensor_pb2.Tensor:
-        """Zeros with a single 1 in each row, which marks the positive. Without them it is column 0."""
+        """The positives: zeros with a single 1 in each row, in the scores' shape, or (B,) signed integers that give
+        each row's column. Without them the positive is column 0.
+        """
 
     @property
     def payload(self) -> gausscore.v1.tensor_pb2.Payload:
@@ -412,7 +414,9 @@ class MetricsRequest(google.protobuf.message.Message):
 
     @property
     def labels(self) -> gausscore.v1.tensor_pb2.Tensor:
-        """1 for a positive and 0 for a negative, in the scores' shape. Without them column 0 is the positive."""
+        """1 for a positive and 0 for a negative, in the scores' shape, or (B,) signed integers that give the column of
+        each row's one positive. Without them the positive is column 0.
+        """
 
     @property
     def ks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -478,7 +482,7 @@ global___MetricsResponse = MetricsResponse
 
 @typing.final
 class TrainStepRequest(google.protobuf.message.Message):
-    """B true triples and their negatives. A row's scores are its true triple's, then its head and tail negatives'."""
+    """B true triples and their negatives. All of a row's negatives count as one list."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -494,6 +498,8 @@ class TrainStepRequest(google.protobuf.message.Message):
     KS_FIELD_NUMBER: builtins.int
     TIES_FIELD_NUMBER: builtins.int
     FROZEN_FIELD_NUMBER: builtins.int
+    IN_BATCH_FIELD_NUMBER: builtins.int
+    ITEM_IDS_FIELD_NUMBER: builtins.int
     PAYLOAD_FIELD_NUMBER: builtins.int
     kind: gausscore.v1.scoring_pb2.Similarity.ValueType
     """The similarity."""
@@ -505,6 +511,8 @@ class TrainStepRequest(google.protobuf.message.Message):
     """As in LossRequest."""
     ties: gausscore.v1.scoring_pb2.Ties.ValueType
     """The tie policy."""
+    in_batch: builtins.bool
+    """Take the tails of all other rows as negatives too."""
     @property
     def head(self) -> gausscore.v1.tensor_pb2.Gaussians:
         """The heads, (B, d)."""
@@ -523,7 +531,7 @@ class TrainStepRequest(google.protobuf.message.Message):
 
     @property
     def tail_negatives(self) -> gausscore.v1.tensor_pb2.Gaussians:
-        """Wrong tails, likewise. At least one of the two is needed."""
+        """Wrong tails, likewise. At least one of the two is needed, unless `in_batch` is set."""
 
     @property
     def ks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -532,6 +540,10 @@ class TrainStepRequest(google.protobuf.message.Message):
     @property
     def frozen(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The tensors that need no gradient, as in Backward."""
+
+    @property
+    def item_ids(self) -> gausscore.v1.tensor_pb2.Tensor:
+        """With `in_batch`, (B,) integers that identify the tails. Rows with the same id are not each other's negatives."""
 
     @property
     def payload(self) -> gausscore.v1.tensor_pb2.Payload:
@@ -552,10 +564,12 @@ class TrainStepRequest(google.protobuf.message.Message):
         ks: collections.abc.Iterable[builtins.int] | None = ...,
         ties: gausscore.v1.scoring_pb2.Ties.ValueType = ...,
         frozen: collections.abc.Iterable[builtins.str] | None = ...,
+        in_batch: builtins.bool = ...,
+        item_ids: gausscore.v1.tensor_pb2.Tensor | None = ...,
         payload: gausscore.v1.tensor_pb2.Payload | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_exact", b"_exact", "_temperature", b"_temperature", "exact", b"exact", "head", b"head", "head_negatives", b"head_negatives", "payload", b"payload", "relation", b"relation", "tail", b"tail", "tail_negatives", b"tail_negatives", "temperature", b"temperature"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exact", b"_exact", "_temperature", b"_temperature", "exact", b"exact", "frozen", b"frozen", "head", b"head", "head_negatives", b"head_negatives", "kind", b"kind", "ks", b"ks", "loss", b"loss", "payload", b"payload", "relation", b"relation", "tail", b"tail", "tail_negatives", b"tail_negatives", "temperature", b"temperature", "ties", b"ties"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exact", b"_exact", "_temperature", b"_temperature", "exact", b"exact", "head", b"head", "head_negatives", b"head_negatives", "item_ids", b"item_ids", "payload", b"payload", "relation", b"relation", "tail", b"tail", "tail_negatives", b"tail_negatives", "temperature", b"temperature"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exact", b"_exact", "_temperature", b"_temperature", "exact", b"exact", "frozen", b"frozen", "head", b"head", "head_negatives", b"head_negatives", "in_batch", b"in_batch", "item_ids", b"item_ids", "kind", b"kind", "ks", b"ks", "loss", b"loss", "payload", b"payload", "relation", b"relation", "tail", b"tail", "tail_negatives", b"tail_negatives", "temperature", b"temperature", "ties", b"ties"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exact", b"_exact"]) -> typing.Literal["exact"] | None: ...
     @typing.overload

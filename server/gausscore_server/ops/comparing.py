@@ -1,8 +1,8 @@
 """The scores of a comparison: on the tuned kernels for float32, and by the plain formula for float64."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
@@ -10,48 +10,34 @@ from gausscore.errors import InvalidArgument
 from gausscore_server.kernels.interface import Backend, Ints, Queries, Table
 from gausscore_server.kernels.ranges import Extent, empty_extent, widen
 from gausscore_server.ops.gaussians import Array, Gaussians, locate
-from gausscore_server.ops.operands import Comparison, Operand, between, blocks, first_not_finite
+from gausscore_server.ops.operands import Comparison, Operand, between, blocks, first_not_finite, tiles
+from gausscore_server.ops.plain import Plain
 from gausscore_server.ops.scan import score_broadcast
-from gausscore_server.ops.similarities import Scoring, difference
+from gausscore_server.ops.similarities import difference
 from gausscore_server.ops.steps import Steps
 
 HEAD, RELATION, TAIL = 0, 1, 2
 ITEM = 1
-_STAGED_AT_ONCE = 1 << 19
+_COPIED_AT_ONCE = 1 << 19
+# The most in one tile: numbers and rows of the scanned operand, numbers of the queries, and scores.
+_TABLE_NUMBERS, _TABLE_ROWS, _QUERY_NUMBERS, _TILE_CELLS = 1 << 22, 1 << 18, 1 << 19, 1 << 23
 
 Scorer: TypeAlias = Callable[[Comparison, int | None], Steps[Array]]
-"""From a comparison, and the operand to scan if not the usual one, to its scores."""
-
-
-class Plain(NamedTuple):
-    """A way to score one block by the plain formula, and the terms that it gets through in a slice."""
-
-    score: Callable[[Scoring, Sequence[Gaussians]], Array]
-    slice_terms: int
-
-
-def formula(xp: Any, scoring: Scoring, operands: Sequence[Gaussians]) -> Any:
-    """The plain scores of a pair or a triple, on arrays of NumPy or torch."""
-    query = difference(operands[HEAD], operands[TAIL]) if len(operands) == 3 else operands[0]
-    return scoring.plain(xp, query, operands[ITEM])
-
-
-NUMPY = Plain(np.errstate(all="ignore")(lambda scoring, operands: formula(np, scoring, operands)), 1 << 17)
+"""Scores a comparison that has passed `check_defined`. The second argument may say which operand to scan."""
 
 
 def plain_scores(plain: Plain, comparison: Comparison) -> Steps[Array]:
-    yield from comparison.check_defined()
     scores = np.empty(comparison.grid, comparison.dtype)
-    for block, operands in comparison.blocks(plain.slice_terms // comparison.dimension):
+    for block in comparison.blocks(plain.slice_terms // comparison.dimension):
         yield from between(block)
-        scores[block] = plain.score(comparison.scoring, operands)
+        scores[block] = plain.score(comparison.scoring, [each.take(block).gaussians for each in comparison.operands])
     return (yield from _finite(comparison, scores))
 
 
 def choose_table(comparison: Comparison) -> int:
     """Which operand the kernels scan: the first of tail, head and relation to have an axis of candidates to itself.
 
-    The three round differently. The first axis has no say, so a row scores the same in a batch of any size.
+    The three choices round differently. The first axis is ignored, so a row scores the same in a batch of any size.
     """
     if len(comparison.operands) == 2:
         return ITEM
@@ -60,10 +46,51 @@ def choose_table(comparison: Comparison) -> int:
     return next((role for role in (TAIL, HEAD, RELATION) if alone[role]), TAIL)
 
 
+def working_bytes(comparison: Comparison) -> int:
+    """The most memory that `tuned_scores` holds between slices, besides its result."""
+    if comparison.dtype != np.float32:
+        return 0
+    sizes = _tile_sizes(comparison, choose_table(comparison))
+    rows = sum(math.prod(map(min, operand.rows, sizes)) for operand in comparison.operands)
+    return rows * (12 * comparison.dimension + 16) + 4 * math.prod(sizes) * (sizes != list(comparison.grid))
+
+
 def tuned_scores(backend: Backend, comparison: Comparison, role: int | None = None) -> Steps[Array]:
-    """Put one operand on the device as a table, and scan it with queries made of the others."""
-    yield from comparison.check_defined()
+    """Score in tiles, so that the staged tables, prepared queries and indexes stay small whatever the shapes are."""
     role = choose_table(comparison) if role is None else role
+    sizes = _tile_sizes(comparison, role)
+    if sizes == list(comparison.grid):
+        return (yield from _finite(comparison, (yield from _scan(backend, comparison, role))))
+    scores = np.empty(comparison.grid, np.float32)
+    for tile in tiles(comparison.grid, sizes):
+        yield
+        yield from copy_scores((yield from _scan(backend, comparison.take(tile), role)), scores[tile])
+    return (yield from _finite(comparison, scores))
+
+
+def copy_scores(scores: Array, target: Array) -> Steps[None]:
+    for block in blocks(target.shape, _COPIED_AT_ONCE):
+        yield from between(block)
+        target[block] = scores[block]
+
+
+def _tile_sizes(comparison: Comparison, role: int) -> list[int]:
+    """A tile's length on each axis. The leading axes shrink first, which keeps an operand's rows contiguous."""
+    sizes, dimension, others = list(comparison.grid), comparison.dimension, list(comparison.operands)
+    table = [axis for axis, length in enumerate(others.pop(role).rows) if length > 1]
+    queries = [axis for axis in range(len(sizes)) if any(operand.rows[axis] > 1 for operand in others)]
+    for shrinking, counted, most in (
+        (table, table, min(_TABLE_ROWS, _TABLE_NUMBERS // dimension)),
+        (queries, queries, min(_TABLE_ROWS, _QUERY_NUMBERS // dimension)),
+        (queries, range(len(sizes)), _TILE_CELLS),
+    ):
+        for axis in shrinking:
+            sizes[axis] = max(1, min(sizes[axis], most * sizes[axis] // math.prod(sizes[each] for each in counted)))
+    return sizes
+
+
+def _scan(backend: Backend, comparison: Comparison, role: int) -> Steps[Array]:
+    """Put one operand on the device as a table, and scan it with queries made of the others."""
     scoring, others, dimension = comparison.scoring, list(comparison.operands), comparison.dimension
     scanned = others.pop(role)
     table, extent = yield from _stage(backend, scanned)
@@ -71,7 +98,7 @@ def tuned_scores(backend: Backend, comparison: Comparison, role: int | None = No
     stretched = [[np.broadcast_to(part, (*shape, dimension)) for part in operand.gaussians] for operand in others]
 
     def prepare(places: Ints) -> Queries:
-        # A query without a bound is fine: zero variances are refused first, and overflow afterwards.
+        # `bounded` can be ignored: zero variances have been refused, and the scores are checked for overflow.
         index = np.unravel_index(places, shape)
         first, *rest = (Gaussians(mean[index], variance[index]) for mean, variance in stretched)
         if role == TAIL:
@@ -82,7 +109,7 @@ def tuned_scores(backend: Backend, comparison: Comparison, role: int | None = No
             return scoring.prepare_pair(difference(first, *rest) if rest else first, extent).queries
 
     ids = np.arange(table.shape[0]).reshape(scanned.rows)
-    return (yield from _finite(comparison, (yield from score_broadcast(table, prepare, shape, ids))))
+    return (yield from score_broadcast(table, prepare, shape, ids))
 
 
 def _stage(backend: Backend, operand: Operand) -> Steps[tuple[Table, Extent]]:
@@ -94,7 +121,7 @@ def _stage(backend: Backend, operand: Operand) -> Steps[tuple[Table, Extent]]:
     else:
         table = backend.allocate(count, dimension)
     extent, rows = empty_extent(dimension), range(0)
-    for block in blocks(operand.rows, _STAGED_AT_ONCE // dimension):
+    for block in blocks(operand.rows, _COPIED_AT_ONCE // dimension):
         yield from between(block)
         rows = range(rows.stop, rows.stop + math.prod(part.stop - part.start for part in block))
         for part, values in enumerate(operand.gaussians):
@@ -107,7 +134,7 @@ def _stage(backend: Backend, operand: Operand) -> Steps[tuple[Table, Extent]]:
 
 def _finite(comparison: Comparison, scores: Array) -> Steps[Array]:
     if (index := (yield from first_not_finite(scores))) is not None:
-        index = index[: len(comparison.shape)]
+        index = (index[0] + comparison.first_row, *index[1:])[: len(comparison.shape)]
         fields = ", ".join(operand.field for operand in comparison.operands)
         remedy = "rescale them" + (", or send float64" if scores.dtype == np.float32 else "")
         raise InvalidArgument(f"{locate('score', index)} of {fields} overflows {scores.dtype}; {remedy}", None, index)

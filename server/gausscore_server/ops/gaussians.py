@@ -51,13 +51,14 @@ def to_variance(values: Array, name: str, dtype: DTypeLike, field: str, first_ro
     check_numbers(values, field)
     with np.errstate(all="ignore"):
         spread = values.astype(dtype, copy=False)
-        convert = {"log_variance": np.exp, "std": np.square}.get(name)
-        variance = np.asarray(convert(spread)) if convert else spread
+        is_negative = name != "log_variance" and spread.min(initial=0) < 0
+        convert: Any = {"log_variance": np.exp, "std": np.square}.get(name)
+        variance = np.asarray(convert(spread, out=None if spread is values else spread)) if convert else spread
     if not variance.max(initial=0) < np.inf:
         refuse(values, ~np.isfinite(variance), field, f"variances must be finite in {variance.dtype}", first_row)
-    if name != "log_variance" and spread.min(initial=0) < 0:
+    if is_negative:
         noun = "variances" if name == "variance" else "standard deviations"
-        refuse(values, spread < 0, field, f"{noun} must not be negative", first_row)
+        refuse(values, values < 0, field, f"{noun} must not be negative", first_row)
     return variance
 
 
@@ -82,8 +83,14 @@ def check_gaussians(mean: Array, spread: Array, name: str, dtype: DTypeLike, fie
     """A caller's Gaussians, checked, in `dtype`. The variances may be a broadcast view."""
     shape = spread_shape(mean.shape, spread.shape, f"{field}.{name}")
     mean = to_mean(mean, dtype, f"{field}.mean")
-    variance = to_variance(spread, name, dtype, f"{field}.{name}")
-    return Gaussians(mean, variance if shape == mean.shape else np.broadcast_to(variance.reshape(shape), mean.shape))
+    variance = to_variance(spread, name, dtype, f"{field}.{name}").reshape(shape)
+    return Gaussians(mean, variance if shape == mean.shape else np.broadcast_to(variance, mean.shape))
+
+
+def sum_to(values: Any, shape: tuple[int, ...]) -> Any:
+    """Sum an array of NumPy or torch over the axes along which `shape` was broadcast."""
+    axes = tuple(axis for axis, length in enumerate(shape) if length < values.shape[axis])
+    return values.sum(axes, keepdims=True) if axes else values
 
 
 def broadcast(**shapes: tuple[int, ...]) -> tuple[int, ...]:

@@ -1,7 +1,6 @@
 """A caller's Gaussians, lined up to be compared under broadcasting, and that broadcast cut into blocks."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,9 +17,10 @@ from gausscore_server.ops.steps import Steps, parts
 Shape: TypeAlias = tuple[int, ...]
 Block: TypeAlias = tuple[slice, ...]
 
+MAX_DIMENSION = 1 << 18  # one score is never split between slices
 _CHECKED_AT_ONCE = 1 << 21
-_SHARERS = 32  # a block takes shared candidates for this many rows, so that reading them pays
-_WIDEST = LARGEST / 10  # so that a sum of three variances stays within the kernels' range
+_SHARED_BY = 32  # rows, which repay the cost of reading the candidates that they share
+_LARGEST_VARIANCE = LARGEST / 10  # so that a sum of three variances stays within the kernels' range
 
 
 def working_type(*arrays: Array) -> np.dtype[Any]:
@@ -32,7 +32,14 @@ def working_type(*arrays: Array) -> np.dtype[Any]:
 def blocks(shape: Shape, most: int) -> Iterator[Block]:
     """Contiguous blocks of at most `most` cells (but at least 1) that cover an array, in order."""
     sizes = [most // math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    return itertools.product(*map(parts, shape, sizes))
+    return tiles(shape, sizes)
+
+
+def tiles(shape: Shape, sizes: Sequence[int]) -> Iterator[Block]:
+    """Blocks that cover an array, in order, and are at most `sizes` (but at least 1) long on each axis."""
+    if not shape:
+        return iter([()])
+    return ((first, *rest) for first in parts(shape[0], sizes[0]) for rest in tiles(shape[1:], sizes[1:]))
 
 
 def between(block: Block) -> Steps[None]:
@@ -67,9 +74,9 @@ class Operand:
     field: str
     gaussians: Gaussians
     form: str
-    """The spread's: "variance", "log_variance" or "std"."""
+    """The form of the spread: "variance", "log_variance" or "std"."""
     sent_shapes: tuple[Shape, Shape]
-    """The mean's and the spread's."""
+    """The shapes of the mean and of the spread, as the caller sent them."""
     has_zero: bool
     """Whether any variance is zero."""
 
@@ -78,11 +85,19 @@ class Operand:
         gaussians = check_gaussians(mean, spread, form, dtype, field)
         if not mean.size:
             raise InvalidArgument(f"{field} has shape {mean.shape}, with no rows; it needs at least one", field)
+        if mean.shape[-1] > MAX_DIMENSION:
+            raise InvalidArgument(f"{field} has {mean.shape[-1]:,} dimensions; the limit is {MAX_DIMENSION:,}", field)
         variance = np.asarray(gaussians.variance[tuple(slice(n) for n in _own_shape(field, mean.shape, spread.shape))])
-        if dtype == np.float32 and variance.max() > _WIDEST:
-            rule = f"variances above {_WIDEST:g} need float64"
-            refuse(spread, variance.reshape(spread.shape) > _WIDEST, f"{field}.{form}", rule)
+        if dtype == np.float32 and variance.max() > _LARGEST_VARIANCE:
+            rule = f"variances above {_LARGEST_VARIANCE:g} need float64"
+            refuse(spread, variance.reshape(spread.shape) > _LARGEST_VARIANCE, f"{field}.{form}", rule)
         return Operand(field, gaussians, form, (mean.shape, spread.shape), not variance.min())
+
+    @staticmethod
+    def converted_bytes(mean: Array, spread: Array, form: str, dtype: np.dtype[Any]) -> int:
+        """The memory that `checked` takes."""
+        is_copied = spread.dtype != dtype or form != "variance"
+        return int(dtype.itemsize * (mean.size * (mean.dtype != dtype) + spread.size * is_copied))
 
     @property
     def rows(self) -> Shape:
@@ -94,8 +109,14 @@ class Operand:
         shape = (*rows, self.gaussians.mean.shape[-1])
         return dataclasses.replace(self, gaussians=Gaussians(*(part.reshape(shape) for part in self.gaussians)))
 
+    def take(self, block: Block) -> "Operand":
+        """The Gaussians that a block of the scores reads. `sent_shapes` still describes the whole field."""
+        mean, variance = self.gaussians
+        gaussians = Gaussians(cut(mean, block), cut(variance, block))
+        return Operand(self.field, gaussians, self.form, self.sent_shapes, self.has_zero)
+
     def spread_view(self, values: Array) -> Array:
-        """An array in the spread's shape as sent, with an axis for each of the means' as they are now."""
+        """Reshape an array that has the shape of the spread as it was sent, so that it broadcasts to `gaussians`."""
         own = _own_shape(self.field, *self.sent_shapes)
         if math.prod(own) == 1:
             return values.reshape((1,) * self.gaussians.mean.ndim)
@@ -103,7 +124,7 @@ class Operand:
         return values.reshape([next(lengths) if length > 1 else 1 for length in self.gaussians.mean.shape])
 
     def locate_variance(self, position: Shape) -> tuple[str, Shape]:
-        """The field and the index, as sent, of the spread at a position of the broadcast."""
+        """The field and the index under which the caller sent the spread that a position of the broadcast reads."""
         shape = self.spread_view(np.broadcast_to(0, self.sent_shapes[1])).shape
         flat = np.ravel_multi_index(position, shape, mode="clip")
         return f"{self.field}.{self.form}", tuple(map(int, np.unravel_index(flat, self.sent_shapes[1])))
@@ -116,12 +137,14 @@ def _own_shape(field: str, mean: Shape, spread: Shape) -> Shape:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Head, relation and tail, or query and item, with the same number of axes: one at least, besides d."""
+    """Head, relation and tail, or query and item, with the same number of axes: d, and at least one more."""
 
     scoring: Scoring
     operands: tuple[Operand, ...]
     shape: Shape
-    """The scores'."""
+    """The shape of the scores."""
+    first_row: int = 0
+    """Where its rows start in the comparison that it was taken from, for error messages."""
 
     @staticmethod
     def of(scoring: Scoring, operands: Sequence[Operand]) -> "Comparison":
@@ -160,15 +183,19 @@ class Comparison:
     def terms(self) -> int:
         return self.size * self.dimension
 
-    def blocks(self, cells: int) -> Iterator[tuple[Block, list[Gaussians]]]:
-        """Blocks of the scores with at most so many cells, and the Gaussians that each takes."""
+    def take(self, block: Block) -> "Comparison":
+        """The comparison that gives a block of these scores."""
+        shape = (*(part.stop - part.start for part in block), *self.grid[len(block) :])
+        first_row = self.first_row + (block[0].start if block else 0)
+        return Comparison(self.scoring, tuple(operand.take(block) for operand in self.operands), shape, first_row)
+
+    def blocks(self, cells: int, shared_by: int = _SHARED_BY) -> Iterator[Block]:
+        """Blocks of at most so many scores. Where rows share candidates, a block has `shared_by` rows if it can."""
         *leading, width = self.grid
         height = math.prod(leading)
         is_shared = any(each.rows[-1] > 1 and math.prod(each.rows[:-1]) < height for each in self.operands)
-        run = max(1, min(width, cells // min(height, _SHARERS) if is_shared else cells))
-        for rows in blocks(tuple(leading), cells // run):
-            for block in ((*rows, columns) for columns in parts(width, run)):
-                yield block, [Gaussians(*(cut(part, block) for part in each.gaussians)) for each in self.operands]
+        run = max(1, min(width, cells // min(height, shared_by) if is_shared else cells))
+        return ((*rows, columns) for rows in blocks(tuple(leading), cells // run) for columns in parts(width, run))
 
     def check_defined(self) -> Steps[None]:
         """Refuse a variance of zero that the formula would divide by or take the logarithm of."""

@@ -1,6 +1,6 @@
 """From counts of better and tied candidates to ranks and metrics, under each tie policy."""
 
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ MAX_KS = 100
 
 
 class RankCounts(NamedTuple):
-    """Where each row's best positive stands; every field is (n,)."""
+    """The counts that decide the rank of each row's best positive. Every field has shape (n,)."""
 
     above: Ints  # negatives with a higher score, g
     level: Ints  # negatives with the same score, e
@@ -33,14 +33,13 @@ class RankCounts(NamedTuple):
         return RankCounts(*(field[which] for field in self))
 
 
-def check_ks(ks: Iterable[int]) -> list[int]:
+def check_ks(ks: Collection[int]) -> list[int]:
     """The cut-offs of Hits@k, sorted, without repeats; 1, 3 and 10 if there are none."""
-    ks = sorted(set(ks)) or [1, 3, 10]
-    if ks[0] < 1:
-        raise InvalidArgument(f"ks has {ks[0]}; each k must be 1 or more", "ks")
-    if len(ks) > MAX_KS:
+    if len(ks) > MAX_KS**2 or len(set(ks)) > MAX_KS:  # making a set of a huge list would hold the GIL
         raise InvalidArgument(f"ks has {len(ks)} values; the limit is {MAX_KS}", "ks")
-    return ks
+    if min(ks, default=1) < 1:
+        raise InvalidArgument(f"ks has {min(ks)}; each k must be 1 or more", "ks")
+    return sorted(set(ks)) or [1, 3, 10]
 
 
 def ranks(counts: RankCounts, ties: str) -> Doubles:
@@ -61,7 +60,8 @@ class RowValues(NamedTuple):
         rank, cutoffs = ranks(counts, ties), np.array(ks, np.int64)
         reciprocal, hits = 1 / rank, (rank <= cutoffs[:, None]).astype(np.float64)
         if ties == "expected":
-            average_over_orders(*map(np.ascontiguousarray, counts[:3]), cutoffs, reciprocal, hits)
+            above, level, sharing = map(np.ascontiguousarray, (counts.above, counts.level, counts.sharing))
+            average_over_orders(above, level, sharing, cutoffs, reciprocal, hits)
         chance = (counts.candidates + 1) / (counts.positives + 1)
         named = {"rank_sum": rank, "reciprocal_rank_sum": reciprocal, "chance_rank_sum": chance, "hit_sums": hits}
         return RowValues(ties, ks, named)
@@ -75,15 +75,3 @@ class RowValues(NamedTuple):
             for name, values in self.by_name.items()
         }
         return Metrics(self.ties, len(self.by_name["rank_sum"]), **sums)
-
-
-def row_values(counts: RankCounts, ties: str, ks: list[int]) -> Doubles:
-    named = RowValues.of(counts, ties, ks).by_name
-    return np.vstack([named["rank_sum"], named["reciprocal_rank_sum"], named["hit_sums"]])
-
-
-def summarise(standings: RankCounts, values: Doubles, ties: str, ks: list[int]) -> Metrics:
-    """The metrics of rows with these `row_values`."""
-    rank_sum, reciprocal_sum, *hit_sums = values.sum(1).tolist()
-    chance = float(((standings.candidates + 1) / (standings.positives + 1)).sum())
-    return Metrics(ties, values.shape[1], rank_sum, reciprocal_sum, chance, dict(zip(ks, hit_sums, strict=True)))

@@ -90,24 +90,24 @@ def _infonce(scores: Array, positive: int, temperature: float, scale: float, gra
     rest = _sum(gradient)
     gradient[positive] = -rest
     weight = real(scale / ((own + rest) * temperature))
-    for j in range(len(scores)):
-        gradient[j] *= weight
+    for j in range(len(scores)):  # subnormal numbers would make later products many times slower on some CPUs
+        gradient[j] = gradient[j] * weight if abs(gradient[j] * weight) >= np.finfo(real).tiny else real(0)
     behind = (np.float64(best) - np.float64(scores[positive])) / temperature
     return float(behind + math.log(own + rest)) if behind else math.log1p(rest)
 
 
 @inline
-def _find_positive(scores: Array, labels: Array, row: int) -> int:
+def _find_positive(scores: Array, marks: Array, columns: Array, row: int) -> int:
     """The column of a row's one positive, or −1 if the row is not valid."""
-    infinity, valid, marks, column = scores.dtype.type(np.inf), 0, 1, 0
+    infinity, valid, positives, column = scores.dtype.type(np.inf), 0, 1, columns[row] if len(columns) else 0
     for j in range(len(scores)):
         valid += scores[j] < infinity
-    if len(labels):
-        marks = 0
+    if len(marks):
+        positives = 0
         for j in range(len(scores)):
-            marks += labels[row, j]
-            column += j if labels[row, j] else 0
-    return column if valid == len(scores) and marks == 1 and scores[column] > -infinity else -1
+            positives += marks[row, j]
+            column += j if marks[row, j] else 0
+    return column if valid == len(scores) and positives == 1 and scores[column] > -infinity else -1
 
 
 @row_kernel(lambda real: (boolean, float64, float64, writes(float64), writes(real, 2)))
@@ -115,7 +115,8 @@ def row_losses(
     counter: Array,
     run: int,
     scores: Array,
-    labels: Array,
+    marks: Array,
+    columns: Array,
     is_bpr: bool,
     temperature: float,
     scale: float,
@@ -129,7 +130,7 @@ def row_losses(
         if first >= len(scores):
             return
         for row in range(first, min(first + run, len(scores))):
-            positive = _find_positive(scores[row], labels, row)
+            positive = _find_positive(scores[row], marks, columns, row)
             if positive < 0:
                 values[row] = np.nan
             elif is_bpr:

@@ -16,12 +16,15 @@ _RUN_CELLS = 1 << 15  # what a thread claims at a time
 
 
 def row_kernel(arguments: Callable[[Any], tuple[Any, ...]]) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Compile `function(counter, run, scores, labels, *arguments(real))`. Its callers leave out the first two."""
+    """Compile `function(counter, run, scores, marks, columns, *arguments(real))`. Callers leave out the first two.
+
+    A row's positives are its `marks` of 1, or its entry in `columns`, or column 0 if both are empty.
+    """
 
     def compile_both(function: Callable[..., None]) -> Callable[..., None]:
-        first, labels = (writes(numba.int64), numba.int64), reads(numba.uint8, 2)
+        first, labels = (writes(numba.int64), numba.int64), (reads(numba.uint8, 2), reads(numba.int64))
         kernels = {
-            np.dtype(real.name): kernel(*first, reads(real, 2), labels, *arguments(real))(function)
+            np.dtype(real.name): kernel(*first, reads(real, 2), *labels, *arguments(real))(function)
             for real in (numba.float32, numba.float64)
         }
 

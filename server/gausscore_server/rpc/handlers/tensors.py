@@ -1,26 +1,25 @@
 """Similarity, PairSimilarity, Loss, Metrics and TrainStep."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
-import numpy as np
-
 from gausscore.errors import InvalidArgument
-from gausscore.v1 import scoring_pb2
+from gausscore.v1 import scoring_pb2, tensor_pb2
 from gausscore.v1 import tensor_service_pb2 as pb
-from gausscore.v1.codec import Array, Buffer, Packer, unpack
+from gausscore.v1.codec import Array, Packer, unpack
 from gausscore.v1.messages import enum_name, write_metrics
 from gausscore_server.engine.queries import tensors
-from gausscore_server.ops.gaussians import check_numbers, refuse
+from gausscore_server.ops.gaussians import locate
 from gausscore_server.ops.gradients import Gradients
 from gausscore_server.ops.losses import Objective
 from gausscore_server.ops.matrix import Matrix
-from gausscore_server.ops.operands import Comparison, Operand, working_type
+from gausscore_server.ops.operands import Comparison, Operand, first_not_finite, working_type
 from gausscore_server.ops.ranks import check_ks
 from gausscore_server.ops.similarities import Scoring
+from gausscore_server.ops.steps import complete
 from gausscore_server.ops.training import Batch
 from gausscore_server.rpc.exchange import Exchange
-from gausscore_server.rpc.handlers.fields import read_optional, spread_name
+from gausscore_server.rpc.handlers.fields import spread_name
 
 Response = TypeVar("Response", pb.SimilarityResponse, pb.PairSimilarityResponse)
 
@@ -35,7 +34,7 @@ async def pair_similarity(exchange: Exchange, request: pb.PairSimilarityRequest)
 
 async def loss(exchange: Exchange, request: pb.LossRequest) -> pb.LossResponse:
     objective = _read_objective(request, "kind")
-    matrix = await exchange.offload(lambda: _read_matrix(request, exchange.buffer))
+    matrix = await _read_matrix(exchange, request)
     found = await tensors.take_loss(exchange.ticket, matrix, objective, request.gradient, request.per_row)
     response = pb.LossResponse(value=found.mean)
     if found.rows is not None:
@@ -47,7 +46,7 @@ async def loss(exchange: Exchange, request: pb.LossRequest) -> pb.LossResponse:
 
 async def metrics(exchange: Exchange, request: pb.MetricsRequest) -> pb.MetricsResponse:
     ks, ties = _read_ranking(request)
-    matrix = await exchange.offload(lambda: _read_matrix(request, exchange.buffer))
+    matrix = await _read_matrix(exchange, request)
     found = await tensors.measure(exchange.ticket, matrix, ks, ties, request.per_row)
     response = pb.MetricsResponse(metrics=write_metrics(found))
     if found.ranks is not None and found.candidates is not None:
@@ -60,9 +59,10 @@ async def train_step(exchange: Exchange, request: pb.TrainStepRequest) -> pb.Tra
     scoring, objective, (ks, ties) = _read_scoring(request), _read_objective(request, "loss"), _read_ranking(request)
     optional: tuple[Any, ...] = ("relation", "head_negatives", "tail_negatives")
     fields = ["head", "tail", *filter(request.HasField, optional)]
-    operands = await exchange.offload(lambda: _read_operands(request, fields, exchange.buffer))
-    batch = Batch.of(scoring, operands, objective, ks, ties)
-    step = await tensors.train_step(exchange.ticket, exchange.engine.device, batch, request.frozen)
+    operands = await _read_operands(exchange, request, fields)
+    ids = await _read_numbers(exchange, {"item_ids": request.item_ids} if request.HasField("item_ids") else {})
+    batch = Batch.of(scoring, operands, request.in_batch, ids.get("item_ids"))
+    step = await tensors.train_step(exchange.ticket, exchange.engine.device, batch, objective, ks, ties, request.frozen)
     response = pb.TrainStepResponse(loss=step.loss, metrics=write_metrics(step.metrics))
     _write_gradients(step.gradients, response, exchange.packer)
     return response
@@ -70,10 +70,10 @@ async def train_step(exchange: Exchange, request: pb.TrainStepRequest) -> pb.Tra
 
 async def _compare(exchange: Exchange, request: Any, fields: Sequence[str], response: Response) -> Response:
     scoring, ticket, backend = _read_scoring(request), exchange.ticket, exchange.engine.device
-    operands = await exchange.offload(lambda: _read_operands(request, fields, exchange.buffer))
+    operands = await _read_operands(exchange, request, fields)
     comparison = Comparison.of(scoring, list(operands.values()))
     if request.HasField("backward"):
-        weights = await exchange.offload(lambda: _read_weights(request.backward, comparison, exchange.buffer))
+        weights = await _read_weights(exchange, request.backward, comparison)
         found = await tensors.differentiate(ticket, backend, comparison, weights, request.backward.frozen)
         _write_gradients(found, response, exchange.packer)
     else:
@@ -95,30 +95,44 @@ def _read_ranking(request: Any) -> tuple[list[int], str]:
     return check_ks(request.ks), enum_name(scoring_pb2.Ties, request.ties, "ties", "realistic")
 
 
-def _read_matrix(request: Any, buffer: Buffer) -> Matrix:
-    return Matrix(unpack(request.scores, buffer, "scores"), read_optional(request, "labels", buffer))
+async def _read_numbers(exchange: Exchange, given: Mapping[str, tensor_pb2.Tensor]) -> dict[str, Array]:
+    """The values of tensors, by field. Those sent as bytes are not copied."""
+    for field, tensor in given.items():
+        if tensor.strings or tensor.dtype == tensor_pb2.DATA_TYPE_STRING:
+            raise InvalidArgument(f"{field} must hold numbers, not text", field)
+    listed = sum(8 * (len(tensor.floats) + len(tensor.ints)) for tensor in given.values())
+    exchange.ticket.reserve_working(listed)
+    return await exchange.offload(lambda: {name: unpack(given[name], exchange.buffer, name) for name in given}, listed)
 
 
-def _read_operands(request: Any, fields: Sequence[str], buffer: Buffer) -> dict[str, Operand]:
+async def _read_matrix(exchange: Exchange, request: Any) -> Matrix:
+    labels = {"labels": request.labels} if request.HasField("labels") else {}
+    arrays = await _read_numbers(exchange, {"scores": request.scores, **labels})
+    return Matrix(arrays["scores"], arrays.get("labels"))
+
+
+async def _read_operands(exchange: Exchange, request: Any, fields: Sequence[str]) -> dict[str, Operand]:
     """The Gaussians of these fields, all in one type."""
     forms = {field: spread_name(getattr(request, field), field) for field in fields}
-    arrays = {
-        field: [unpack(getattr(getattr(request, field), part), buffer, f"{field}.{part}") for part in ("mean", form)]
-        for field, form in forms.items()
-    }
-    dtype = working_type(*(array for pair in arrays.values() for array in pair))
-    return {
-        field: Operand.checked(field, mean, spread, forms[field], dtype) for field, (mean, spread) in arrays.items()
-    }
+    arrays = await _read_numbers(
+        exchange,
+        {f"{name}.{part}": getattr(getattr(request, name), part) for name in fields for part in ("mean", forms[name])},
+    )
+    dtype = working_type(*arrays.values())
+    given = {name: (arrays[f"{name}.mean"], arrays[f"{name}.{form}"], form, dtype) for name, form in forms.items()}
+    exchange.ticket.reserve_working(sum(Operand.converted_bytes(*each) for each in given.values()))
+    return await exchange.offload(lambda: {name: Operand.checked(name, *each) for name, each in given.items()})
 
 
-def _read_weights(message: pb.Backward, comparison: Comparison, buffer: Buffer) -> Array:
-    weights = unpack(message.weights, buffer, "weights")
-    check_numbers(weights, "weights")
+async def _read_weights(exchange: Exchange, message: pb.Backward, comparison: Comparison) -> Array:
+    [weights] = (await _read_numbers(exchange, {"weights": message.weights})).values()
     if weights.shape != comparison.shape and (comparison.shape or weights.shape != (1,)):  # a list has an axis
         problem = f"weights has shape {weights.shape}; it must be the scores' {comparison.shape}"
         raise InvalidArgument(problem, "weights")
-    refuse(weights, ~np.isfinite(weights), "weights", "weights must be finite")
+    if (index := await exchange.offload(lambda: complete(first_not_finite(weights)), weights.nbytes)) is not None:
+        raise InvalidArgument(
+            f"{locate('weights', index)} is {weights[index]}; weights must be finite", "weights", index
+        )
     return weights.reshape(comparison.grid)
 
 
