@@ -1,0 +1,119 @@
+"""The kernels that apply a batch's gradients: find each row's uses, add them up in a fixed order, and step the row."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import float32, int32, int64, types
+
+from gausscore_server.kernels.arithmetic import Lanes
+from gausscore_server.kernels.cpu.lanes import exp, load_first, maximum, minimum, store_first
+from gausscore_server.kernels.cpu.memory import claim, element, location, prefetch
+from gausscore_server.kernels.cpu.training.gradients import fetch
+from gausscore_server.kernels.cpu.training.layout import ENTITY_PADDING, MATRIX, OPTIMISER, WORK, Work, bound
+from gausscore_server.kernels.cpu.vector import LANES, at_least, count_bits, floats, fma, load
+from gausscore_server.kernels.interface import Floats, Ints
+from gausscore_server.kernels.jit import inline, kernel, reads, writes
+from gausscore_server.kernels.trainable import LARGEST_MEAN, NO_ID, Ids, Optimiser
+
+derivatives, adam = bound.derivatives, bound.adam
+_RUN = 64  # rows that a thread claims at a time
+_AHEAD = 3  # rows between a prefetch and its use
+_TINY = 1e-15  # added to each gradient, so that the moments of an idle row never decay into slow, subnormal numbers
+
+
+class State(NamedTuple):
+    """The rows, entities first, and what the optimiser keeps for each."""
+
+    values: Floats  # (n, 2·d)
+    moments: Floats  # (n, 4·d); the first moments of the mean and the log-variance, and then the second
+    warmth: Floats  # (n, 2); 1 − βᵗ for both moments, after the row's t steps
+    last: Ids  # (n,); during an update, the row's last use; otherwise NO_ID
+    entities: int
+
+
+STATE = types.NamedTuple((MATRIX, MATRIX, MATRIX, writes(int32), int64), State)
+
+
+@kernel(reads(int32), int64, int64, writes(int32), writes(int32), writes(int32), int64)
+def link(rows: Ids, first: int, stop: int, last: Ids, previous: Ids, distinct: Ids, found: int) -> int:
+    """Chain these uses to the earlier ones of their rows. Append new rows to `distinct`, and return its new length."""
+    for use in range(first, stop):
+        row = rows[use]
+        if row != NO_ID:
+            previous[use], last[row], distinct[found] = last[row], use, row
+            found += previous[use] == NO_ID
+    return found
+
+
+@inline
+def _gradient(
+    kind: int, means: Floats, work: Work, previous: Ids, use: int, j: int, mean: Lanes, variance: Lanes
+) -> Any:
+    """A row's gradient by its mean and its variance, from dimension j on, summed over the chain of uses from `use`."""
+    by_mean, by_variance, padded = floats(_TINY), floats(_TINY), means.shape[1]
+    while use != NO_ID:
+        if use < len(work.gradients):
+            by_mean = by_mean + load(work.gradients, 2 * use * padded + j)
+            by_variance = by_variance + load(work.gradients, (2 * use + 1) * padded + j)
+        else:
+            q, column = divmod(use - len(work.gradients), work.width)
+            weight = element(work.listed, q * work.listed.shape[1] + column)
+            if weight:
+                entity, item = load(work.variances, 2 * q * padded + j), load(work.variances, (2 * q + 1) * padded + j)
+                slopes = derivatives(kind, load(means, q * padded + j) - mean, entity + variance, item)
+                by_mean, by_variance = fma(slopes[0], -2 * weight, by_mean), fma(slopes[1], weight, by_variance)
+        use = element(previous, use)
+    return by_mean, by_variance
+
+
+@inline
+def _direction(
+    moments: Floats, at: int, count: int, gradient: Lanes, blend: Any, correction: Any, epsilon: float
+) -> Lanes:
+    """Update the moments of `count` numbers, whose first moments are at a flat index."""
+    later = at + moments.shape[1] // 2
+    first, second = load_first(moments, at, count, 0.0), load_first(moments, later, count, 0.0)
+    first, second, direction = adam(gradient, first, second, blend, correction, epsilon)
+    store_first(moments, at, count, first)
+    store_first(moments, later, count, second)
+    return direction
+
+
+@kernel(STATE, int64, reads(float32, 2), WORK, reads(int32), OPTIMISER, reads(int32), writes(int64))
+def step(
+    state: State, kind: int, means: Floats, work: Work, previous: Ids, optimiser: Optimiser, rows: Ids, counters: Ints
+) -> None:
+    """Step distinct rows, claimed through `counters[0]`. `counters[1]` is set if a mean becomes too large or NaN."""
+    values, d = state.values, state.values.shape[1] // 2
+    blend = np.float32(1 - optimiser.beta1), np.float32(1 - optimiser.beta2)
+    while True:
+        first = claim(counters, _RUN)
+        if first >= len(rows):
+            return
+        for place in range(first, min(first + _RUN, len(rows))):
+            row, ahead = rows[place], rows[min(place + _AHEAD, len(rows) - 1)]
+            fetch(values, ahead)
+            fetch(state.moments, ahead)
+            prefetch(location(state.warmth, 2 * ahead))
+            prefetch(location(state.last, ahead))
+            rates = optimiser.entities if row < state.entities else optimiser.relations
+            for i in range(2):
+                state.warmth[row, i] += blend[i] * (np.float32(1) - state.warmth[row, i])
+            correction = np.float32(1) / state.warmth[row, 0], np.float32(1) / state.warmth[row, 1]
+            for j in range(0, d, LANES):
+                at, moment, count = 2 * d * row + j, 4 * d * row + j, d - j
+                mean, variance = load_first(values, at, count, 0.0), load_first(values, at + d, count, ENTITY_PADDING)
+                by_mean, by_variance = _gradient(kind, means, work, previous, int(state.last[row]), j, mean, variance)
+                direction = _direction(state.moments, moment, count, by_mean, blend, correction, optimiser.epsilon)
+                mean = fma(direction, -rates.mean, mean * (1 - rates.shrink))
+                store_first(values, at, count, mean)
+                if count_bits(at_least(LARGEST_MEAN**2, mean * mean)) < LANES:
+                    counters[1] = 1
+                if rates.variance:
+                    by_log = by_variance * variance
+                    direction = _direction(
+                        state.moments, moment + d, count, by_log, blend, correction, optimiser.epsilon
+                    )
+                    variance = variance * exp(minimum(direction * -rates.variance, 40))
+                    store_first(values, at + d, count, minimum(maximum(variance, optimiser.lowest), optimiser.highest))
+            state.last[row] = NO_ID
