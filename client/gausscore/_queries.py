@@ -1,11 +1,11 @@
 """The calls that question a resident model, described once for both clients."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from numbers import Integral
 from typing import Any
 
 from gausscore._calls import Call, operation
-from gausscore._inputs import as_keys, as_parts, is_nested, unrolled
+from gausscore._inputs import as_candidate_sets, as_lists, as_parts, as_selection, as_triples, unrolled
 from gausscore._options import as_ks, as_real
 from gausscore._replies import read_array, read_lists, read_report, read_top_k
 from gausscore._requests import broadcast_size, put_keys, put_lists, put_queries
@@ -137,7 +137,7 @@ class ModelQueries:
 
         Left out are the model's known answers, and those that these triples themselves give.
         """
-        keys = as_keys(triples, "triples")
+        keys = as_triples(triples, "triples")
         if keys.ndim != 2 or keys.shape[1] != 3:
             raise InvalidArgument(f"triples has shape {keys.shape}; it must be (n, 3)", "triples")
         enum_code(evaluation_pb2.Side, side, "side")
@@ -151,7 +151,7 @@ class ModelQueries:
         # Triples with one query take the result of the first, so that its answers are sent once and not once for each.
         # With candidates of their own, they cannot.
         candidates = unrolled(candidates)
-        if is_nested(candidates) or len(getattr(candidates, "shape", ())) > 1:
+        if candidates is not None and as_lists(candidates, "candidates")[1] is not None:
             exclude, firsts = [exclude[first] for first in firsts], list(range(len(pairs)))
         queries = {"heads" if side == "tail" else "tails": anchors, "relations": relations}
         labels = keys.dtype == object
@@ -201,12 +201,12 @@ class ModelQueries:
         if bootstrap:
             _put_bootstrap(request.bootstrap, bootstrap, confidence, seed)
         packer = Packer()
-        keys = put_keys(packer, request.triples, triples, "triples")
+        keys = put_keys(packer, request.triples, as_triples(triples, "triples"), "triples")
         for part in as_parts(known):
             put_keys(packer, request.known.add(), part, "known")
         for name, negatives in (("head_negatives", head_negatives), ("tail_negatives", tail_negatives)):
             if negatives is not None:
-                put_keys(packer, getattr(request, name), negatives, name)
+                put_keys(packer, getattr(request, name), as_selection(negatives, name), name)
         for name, sets in (("both", candidates), ("head", head_candidates), ("tail", tail_candidates)):
             _put_candidates(packer, request, name, sets)
 
@@ -227,17 +227,9 @@ def _put_bootstrap(message: evaluation_pb2.Bootstrap, samples: int, confidence: 
 
 def _put_candidates(packer: Packer, request: evaluation_pb2.EvaluateRequest, side: str, sets: Any) -> None:
     """Add a side's candidates: one set of them, or a mapping from relation to set."""
-    for relation, entities in sets.items() if isinstance(sets, Mapping) else [(None, sets)]:
-        if entities is None:
-            continue
+    for relation, entities in as_candidate_sets(sets):
         message = request.candidates.add(side=enum_code(evaluation_pb2.Side, side, "side", "both"))
-        shape = put_keys(packer, message.entities, entities, "candidates").shape
-        if sum(length > 1 for length in shape) > 1:
-            raise InvalidArgument(
-                f"candidates has shape {shape}; it must be one list for all triples."
-                " A list for each triple goes in head_negatives or tail_negatives",
-                "candidates",
-            )
+        put_keys(packer, message.entities, entities, "candidates")
         if relation is not None:
             put_keys(packer, message.relation, relation, "candidates")
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gausscore._inputs import as_gaussian, as_keys, as_numbers, is_nested, unrolled
+from gausscore._inputs import as_gaussian, as_keys, as_lists, as_numbers
 from gausscore.errors import InvalidArgument
 from gausscore.gaussian import Gaussian
 from gausscore.v1 import query_service_pb2, tensor_pb2
@@ -48,18 +48,8 @@ def put_queries(packer: Packer, message: query_service_pb2.Queries, **given: Any
 
 def put_lists(packer: Packer, message: query_service_pb2.KeyLists, value: Any, field: str) -> int:
     """Fill `message` with one list of keys for all queries, or a list for each; return the longest's length."""
-    lengths: Array | None
-    value = unrolled(value)
-    if is_nested(value):
-        lists = [as_keys(keys, f"{field}[{i}]").ravel() for i, keys in enumerate(value)]
-        lengths = np.array([len(keys) for keys in lists])
-        keys = lists[0] if len(lists) == 1 else np.concatenate(lists)
-    else:
-        keys = as_keys(value, field)
-        if keys.ndim > 2:
-            raise InvalidArgument(f"{field} has shape {keys.shape}; it must be a list, or a list for each query", field)
-        lengths = np.full(len(keys), keys.shape[1]) if keys.ndim == 2 else None
-    put_keys(packer, message.keys, keys.ravel(), field)
+    keys, lengths = as_lists(value, field)
+    put_keys(packer, message.keys, keys, field)
     if lengths is None:
         return keys.size
     packer.put(message.lengths, lengths)
