@@ -1,20 +1,22 @@
-"""The calls that question a resident model, described once for both clients."""
+"""The calls that query a resident model, described once for both clients."""
 
 from collections.abc import Callable, Iterable
 from numbers import Integral
 from typing import Any
 
+import numpy as np
+
 from gausscore._calls import Call, operation
 from gausscore._inputs import as_candidate_sets, as_lists, as_parts, as_selection, as_triples, unrolled
 from gausscore._options import as_ks, as_real
-from gausscore._replies import read_array, read_lists, read_report, read_top_k
-from gausscore._requests import broadcast_size, put_keys, put_lists, put_queries
+from gausscore._replies import LabelIds, read_array, read_label_ids, read_lists, read_report, read_top_k
+from gausscore._requests import broadcast_size, pack_keys, put_keys, put_lists, put_queries
 from gausscore.errors import InvalidArgument
 from gausscore.gaussian import Gaussian
 from gausscore.results import Report, ScoreLists, Scores, TopK
 from gausscore.v1 import evaluation_pb2, scoring_pb2
 from gausscore.v1 import query_service_pb2 as pb
-from gausscore.v1.codec import Buffer, Packer
+from gausscore.v1.codec import Array, Buffer, Packer
 from gausscore.v1.messages import enum_code, whole_number
 from gausscore.v1.methods import METHODS
 from gausscore.v1.model_service_pb2 import ModelRef
@@ -39,8 +41,17 @@ class ModelQueries:
         return Call(METHODS[method], request, read, packer, timeout, long, self._sticky)
 
     @operation
-    def score(self, heads: Any, relations: Any, tails: Any, *, timeout: float | None = None) -> Call[Scores]:
-        """The scores of triples, whose three parts broadcast together. Heads and tails may be Gaussians."""
+    def score(
+        self, heads: Any, relations: Any = None, tails: Any = None, *, timeout: float | None = None
+    ) -> Call[Scores]:
+        """The scores of triples, given as one (n, 3) argument or as three that broadcast together.
+
+        Given apart, the heads and the tails may be Gaussians.
+        """
+        if relations is None and tails is None and not isinstance(heads, Gaussian):
+            heads, relations, tails = _columns_of(as_triples(heads, "triples"))
+        elif relations is None or tails is None:
+            raise InvalidArgument("score takes (n, 3) triples, or heads, relations and tails")
         if isinstance(tails, Gaussian):
             return self._score({"heads": heads, "tails": tails}, relations, "relations", timeout)
         return self._score({"heads": heads, "relations": relations}, tails, "tails", timeout)
@@ -160,6 +171,16 @@ class ModelQueries:
         return call
 
     @operation
+    def look_up(self, labels: Any, *, suggest: bool = False, timeout: float | None = None) -> Call[LabelIds]:
+        """The ids of labels among the entities and among the relations, with −1 where a label is unknown.
+
+        With `suggest`, for one label, the result also names the labels that it may be a misspelling of.
+        """
+        request, packer = pb.LookUpRequest(model=self._ref, suggest=bool(suggest)), Packer()
+        keys = put_keys(packer, request.labels, labels, "labels")
+        return self._call("LookUp", request, read_label_ids, packer, timeout, keys.size > _SHORT_RESULTS)
+
+    @operation
     def evaluate(
         self,
         triples: Any,
@@ -201,12 +222,12 @@ class ModelQueries:
         if bootstrap:
             _put_bootstrap(request.bootstrap, bootstrap, confidence, seed)
         packer = Packer()
-        keys = put_keys(packer, request.triples, as_triples(triples, "triples"), "triples")
+        keys = pack_keys(packer, request.triples, as_triples(triples, "triples"), "triples")
         for part in as_parts(known):
-            put_keys(packer, request.known.add(), part, "known")
+            pack_keys(packer, request.known.add(), part, "known")
         for name, negatives in (("head_negatives", head_negatives), ("tail_negatives", tail_negatives)):
             if negatives is not None:
-                put_keys(packer, getattr(request, name), as_selection(negatives, name), name)
+                pack_keys(packer, getattr(request, name), as_selection(negatives, name), name)
         for name, sets in (("both", candidates), ("head", head_candidates), ("tail", tail_candidates)):
             _put_candidates(packer, request, name, sets)
 
@@ -216,6 +237,12 @@ class ModelQueries:
         call = self._call("Evaluate", request, read, packer, timeout, long=True)
         call.on_progress = on_progress
         return call
+
+
+def _columns_of(triples: Array) -> list[Array]:
+    if triples.shape[-1:] not in ((3,), (0,)):
+        raise InvalidArgument(f"triples has shape {triples.shape}; it must be (n, 3): head, relation, tail", "triples")
+    return [triples[..., column] if triples.size else np.empty(0, np.int64) for column in range(3)]
 
 
 def _put_bootstrap(message: evaluation_pb2.Bootstrap, samples: int, confidence: float, seed: int) -> None:
@@ -229,7 +256,7 @@ def _put_candidates(packer: Packer, request: evaluation_pb2.EvaluateRequest, sid
     """Add a side's candidates: one set of them, or a mapping from relation to set."""
     for relation, entities in as_candidate_sets(sets):
         message = request.candidates.add(side=enum_code(evaluation_pb2.Side, side, "side", "both"))
-        put_keys(packer, message.entities, entities, "candidates")
+        pack_keys(packer, message.entities, entities, "candidates")
         if relation is not None:
             put_keys(packer, message.relation, relation, "candidates")
 

@@ -12,6 +12,22 @@ from gausscore.v1.codec import Array, Buffer, unpack
 from gausscore.v1.messages import enum_name, read_metrics
 
 
+@dataclasses.dataclass(frozen=True)
+class LabelIds:
+    """What `Model.look_up` found: each label's id among the entities and among the relations, or −1."""
+
+    entities: Array
+    relations: Array
+    version: str
+    near_entities: list[str]
+    near_relations: list[str]
+
+
+def read_label_ids(response: query_service_pb2.LookUpResponse, buffer: Buffer) -> LabelIds:
+    entities, relations = read_array(response.entities, buffer), read_array(response.relations, buffer)
+    return LabelIds(entities, relations, response.version, response.near_entities[:], response.near_relations[:])
+
+
 def read_array(tensor: tensor_pb2.Tensor, buffer: Buffer) -> Array:
     """A writable array."""
     array = unpack(tensor, buffer, "response")

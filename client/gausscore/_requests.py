@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from gausscore._inputs import as_gaussian, as_keys, as_lists, as_numbers
 from gausscore.errors import InvalidArgument
 from gausscore.gaussian import Gaussian
@@ -13,8 +11,12 @@ from gausscore.v1.codec import Array, Packer
 
 
 def put_keys(packer: Packer, tensor: tensor_pb2.Tensor, value: Any, field: str) -> Array:
-    """Fill `tensor`, and return the keys."""
-    keys = as_keys(value, field)
+    """Fill `tensor` with whatever a caller gave as keys, and return them as an array."""
+    return pack_keys(packer, tensor, as_keys(value, field), field)
+
+
+def pack_keys(packer: Packer, tensor: tensor_pb2.Tensor, keys: Array, field: str) -> Array:
+    """Fill `tensor` with keys that are already checked, and return them."""
     try:
         packer.put(tensor, keys)
     except ValueError:  # a lone surrogate
@@ -49,7 +51,7 @@ def put_queries(packer: Packer, message: query_service_pb2.Queries, **given: Any
 def put_lists(packer: Packer, message: query_service_pb2.KeyLists, value: Any, field: str) -> int:
     """Fill `message` with one list of keys for all queries, or a list for each; return the longest's length."""
     keys, lengths = as_lists(value, field)
-    put_keys(packer, message.keys, keys, field)
+    pack_keys(packer, message.keys, keys, field)
     if lengths is None:
         return keys.size
     packer.put(message.lengths, lengths)

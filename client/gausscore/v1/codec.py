@@ -20,6 +20,8 @@ CHUNK_BYTES = 1 << 20
 MAX_AXES = 16
 BFLOAT16 = np.dtype([("bfloat16", "<u2")])
 """Stands for bfloat16, which NumPy lacks, in the client. The server has the real type, from ml_dtypes."""
+FEW_STRINGS = 4096
+"""Up to this many labels travel in a tensor's `strings`, and more of them as bytes."""
 STRING_TAG = pb.Tensor.STRINGS_FIELD_NUMBER << 3 | 2
 """The byte that comes before the length of each of a tensor's `strings` on the wire."""
 
@@ -29,7 +31,6 @@ _CODES: dict[np.dtype[Any], Any] = {np.dtype(name): code for code, name in _NAME
 _CODES[BFLOAT16] = pb.DATA_TYPE_BFLOAT16
 _LISTS = {"floats": "float64", "ints": "int64", "strings": "object"}  # with their types where none is set
 _STRINGS_AT_ONCE = 1 << 15  # work on text holds the GIL, so it is done in pieces
-_FEW_STRINGS = 4096
 
 
 class Packer:
@@ -46,13 +47,22 @@ class Packer:
         tensor.shape.extend(array.shape)
         if array.dtype == object:
             texts = array.ravel().tolist()
-            is_listed = array.ndim and len(texts) <= _FEW_STRINGS  # a list without a shape would read as a vector
+            is_listed = array.ndim and len(texts) <= FEW_STRINGS  # a list without a shape would read as a vector
             if is_listed and (size := 4 * (len(texts) + sum(map(len, texts)))) <= self._room:
                 self._room -= size
                 tensor.strings.extend(texts)
                 return
             runs = (texts[start : start + _STRINGS_AT_ONCE] for start in range(0, len(texts), _STRINGS_AT_ONCE))
             array = np.frombuffer(b"".join(map(_serialise_strings, runs)), np.uint8)
+        self._put_bytes(tensor, array)
+
+    def put_serialised_strings(self, tensor: pb.Tensor, shape: tuple[int, ...], data: NDArray[np.uint8]) -> None:
+        """Fill `tensor` with text that is already in its form as bytes."""
+        tensor.dtype = pb.DATA_TYPE_STRING
+        tensor.shape.extend(shape)
+        self._put_bytes(tensor, data)
+
+    def _put_bytes(self, tensor: pb.Tensor, array: Array) -> None:
         if array.nbytes <= self._room:
             self._room -= array.nbytes
             tensor.data = array.tobytes()
@@ -64,6 +74,14 @@ class Packer:
         tensor.dtype = pb.DATA_TYPE_FLOAT32
         tensor.shape.extend(shape)
         self._defer(tensor, 4 * math.prod(shape), lambda: blocks)
+
+    def put_blocks(
+        self, tensor: pb.Tensor, dtype: np.dtype[Any], shape: tuple[int, ...], size: int, blocks: Iterable[Array]
+    ) -> None:
+        """Fill `tensor` with `size` bytes in blocks, which may be made only as they are sent."""
+        tensor.dtype = _CODES[dtype]
+        tensor.shape.extend(shape)
+        self._defer(tensor, size, lambda: blocks)
 
     def chunks(self) -> Iterator[bytes]:
         """The payload as serialised messages. It can be read again, unless it has lazy blocks."""
@@ -162,10 +180,15 @@ def unpack(tensor: pb.Tensor, buffer: Buffer, field: str) -> Array:
     dtype, shape, source, values = _read(tensor, field)
     if source in _LISTS:
         return _from_list(source, values, dtype, shape, field)
-    if source == "range":
-        check_range(tensor, 0 if buffer is None else len(buffer), field)
-        values = b"" if buffer is None else buffer[values.offset : values.offset + values.length]
-    return from_bytes(values, dtype, shape, field)
+    return from_bytes(raw_bytes(tensor, buffer, field) if source == "range" else values, dtype, shape, field)
+
+
+def raw_bytes(tensor: pb.Tensor, buffer: Buffer, field: str) -> Any:
+    """The bytes of a tensor whose values are in `data` or in a range of the payload."""
+    if not tensor.HasField("range"):
+        return tensor.data
+    check_range(tensor, 0 if buffer is None else len(buffer), field)
+    return b"" if buffer is None else buffer[tensor.range.offset : tensor.range.offset + tensor.range.length]
 
 
 def from_bytes(data: Any, dtype: np.dtype[Any], shape: tuple[int, ...], field: str) -> Array:

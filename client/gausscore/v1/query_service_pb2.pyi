@@ -325,6 +325,92 @@ class TopKResponse(google.protobuf.message.Message):
 global___TopKResponse = TopKResponse
 
 @typing.final
+class LookUpRequest(google.protobuf.message.Message):
+    """Labels to find among a model's entities and among its relations."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    LABELS_FIELD_NUMBER: builtins.int
+    SUGGEST_FIELD_NUMBER: builtins.int
+    PAYLOAD_FIELD_NUMBER: builtins.int
+    suggest: builtins.bool
+    """Also name the labels that this one may be a misspelling of. There must then be just one."""
+    @property
+    def model(self) -> gausscore.v1.model_service_pb2.ModelRef:
+        """The model."""
+
+    @property
+    def labels(self) -> gausscore.v1.tensor_pb2.Tensor:
+        """The labels, in any shape."""
+
+    @property
+    def payload(self) -> gausscore.v1.tensor_pb2.Payload:
+        """The bytes of large tensors."""
+
+    def __init__(
+        self,
+        *,
+        model: gausscore.v1.model_service_pb2.ModelRef | None = ...,
+        labels: gausscore.v1.tensor_pb2.Tensor | None = ...,
+        suggest: builtins.bool = ...,
+        payload: gausscore.v1.tensor_pb2.Payload | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["labels", b"labels", "model", b"model", "payload", b"payload"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["labels", b"labels", "model", b"model", "payload", b"payload", "suggest", b"suggest"]) -> None: ...
+
+global___LookUpRequest = LookUpRequest
+
+@typing.final
+class LookUpResponse(google.protobuf.message.Message):
+    """Their ids."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    ENTITIES_FIELD_NUMBER: builtins.int
+    RELATIONS_FIELD_NUMBER: builtins.int
+    NEAR_ENTITIES_FIELD_NUMBER: builtins.int
+    NEAR_RELATIONS_FIELD_NUMBER: builtins.int
+    PAYLOAD_FIELD_NUMBER: builtins.int
+    version: builtins.str
+    """The version that answered."""
+    @property
+    def entities(self) -> gausscore.v1.tensor_pb2.Tensor:
+        """Each label's entity id, or -1 if no entity has that label."""
+
+    @property
+    def relations(self) -> gausscore.v1.tensor_pb2.Tensor:
+        """Each label's relation id, or -1."""
+
+    @property
+    def near_entities(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """With `suggest`, up to three entity labels like the one given, the closest first."""
+
+    @property
+    def near_relations(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The same among the relations."""
+
+    @property
+    def payload(self) -> gausscore.v1.tensor_pb2.Payload:
+        """The bytes of large tensors."""
+
+    def __init__(
+        self,
+        *,
+        version: builtins.str = ...,
+        entities: gausscore.v1.tensor_pb2.Tensor | None = ...,
+        relations: gausscore.v1.tensor_pb2.Tensor | None = ...,
+        near_entities: collections.abc.Iterable[builtins.str] | None = ...,
+        near_relations: collections.abc.Iterable[builtins.str] | None = ...,
+        payload: gausscore.v1.tensor_pb2.Payload | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["entities", b"entities", "payload", b"payload", "relations", b"relations"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["entities", b"entities", "near_entities", b"near_entities", "near_relations", b"near_relations", "payload", b"payload", "relations", b"relations", "version", b"version"]) -> None: ...
+
+global___LookUpResponse = LookUpResponse
+
+@typing.final
 class StreamRequest(google.protobuf.message.Message):
     """One call on a stream."""
 

@@ -12,11 +12,11 @@ import typer
 from gausscore import Client, Model, Tls
 from gausscore.errors import InvalidArgument
 from gausscore.v1.targets import is_local
-from gausscore_server.cli.files import read_text
 from gausscore_server.cli.options import panel
 from gausscore_server.cli.output import progress
 
 DEFAULT_SERVER = "localhost:50051"
+_LONGEST_TOKEN_FILE = 1 << 20
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A model file or, with --server, the name of a model there.")
 ]
@@ -48,7 +48,7 @@ class Remote:
         """The arguments of a `Client` or an `AsyncClient`."""
         target, files = self.server or DEFAULT_SERVER, (self.tls_ca, self.tls_certificate, self.tls_key)
         tls = Tls(*files) if self.tls or any(files) else False
-        token = (read_text(self.token_file) if self.token_file else os.environ.get("GAUSSCORE_TOKEN", "")).strip()
+        token = (_read_token(self.token_file) if self.token_file else os.environ.get("GAUSSCORE_TOKEN", "")).strip()
         if self.token_file and len(token.split()) != 1:
             raise InvalidArgument(f"{self.token_file} must hold one token, and holds {len(token.split())}")
         if token and not (tls or self.allow_plain_token or is_local(target)):
@@ -56,6 +56,14 @@ class Remote:
                 f"the token would reach {target} unencrypted; pass --tls or, on a trusted network, --allow-plain-token"
             )
         return {"target": target, "token": token, "tls": tls, "allow_plain_token": self.allow_plain_token}
+
+
+def _read_token(path: Path) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return file.read(_LONGEST_TOKEN_FILE)
+    except (OSError, UnicodeError) as error:
+        raise InvalidArgument(f"cannot read {path}: {getattr(error, 'strerror', 'it is not UTF-8 text')}") from None
 
 
 @contextlib.contextmanager

@@ -4,9 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gausscore.errors import InvalidArgument, quote
+from gausscore.errors import InvalidArgument
 from gausscore_server.kernels.interface import Ints
 from gausscore_server.models.labels import Labels
+from gausscore_server.models.unknown import unknown_label
 from gausscore_server.ops.gaussians import Array, locate
 
 # How many labels are searched for one like an unknown label. A query may be on the event loop, and online callers
@@ -32,6 +33,14 @@ class Vocabulary:
             raise InvalidArgument(f"{field} holds labels, but the model has no {self.noun} labels; use ids", field)
         return self.labels.find(keys)
 
+    def find_labels(self, labels: Array) -> Ints:
+        """Like `find` for labels, but in a table without labels each of them is simply unknown."""
+        return self.labels.find(labels) if self.labels else np.full(labels.shape, -1, np.int64)
+
+    def suggest(self, label: str, reach: int = _TRIPLE_REACH) -> list[str]:
+        """The labels that an unknown one may be a misspelling of."""
+        return self.labels.near(label, reach) if self.labels else []
+
     def resolve(self, keys: Array, field: str) -> Ints:
         """The ids of keys, in their shape. An unknown key is an error."""
         ids = self.find(keys, field)
@@ -42,8 +51,7 @@ class Vocabulary:
 
     def unknown(self, key: int | str, field: str, index: tuple[int, ...], reach: int = _QUERY_REACH) -> InvalidArgument:
         if isinstance(key, str) and self.labels:
-            near = " or ".join(map(quote, self.labels.near(key, reach)))
-            problem = f"{quote(key)}, which is no {self.noun} of the model" + (near and f"; did you mean {near}?")
+            problem = unknown_label(key, self.noun, self.suggest(key, reach))
         else:
             problem = f"{key}; the model's {self.noun} ids run from 0 to {self.count - 1}"
         return InvalidArgument(f"{locate(field, index)} is {problem}", field, index)
@@ -54,9 +62,12 @@ class Vocabulary:
 
 
 def resolve_triples(
-    keys: Array, entities: Vocabulary, relations: Vocabulary, field: str, skip_unknown: bool = False
+    keys: Array, entities: Vocabulary, relations: Vocabulary, field: str, skip_unknown: bool = False, first_row: int = 0
 ) -> tuple[Ints, Ints]:
-    """(n, 3) keys as ids, and the positions of those that were skipped for an unknown label."""
+    """(n, 3) keys as ids, and the positions of those that were skipped for an unknown label.
+
+    `first_row` is where these triples start in the caller's array, for the position in an error.
+    """
     if not keys.size:
         return np.empty((0, 3), np.int64), np.empty(0, np.int64)
     if keys.ndim != 2 or keys.shape[1] != 3:
@@ -71,4 +82,4 @@ def resolve_triples(
     if skip_unknown and keys.dtype == object:
         return ids[~unknown.any(1)], np.flatnonzero(unknown.any(1))
     row, column = divmod(int(unknown.argmax()), 3)
-    raise columns[column].unknown(keys[row, column], field, (row, column), _TRIPLE_REACH)
+    raise columns[column].unknown(keys[row, column], field, (first_row + row, column), _TRIPLE_REACH)

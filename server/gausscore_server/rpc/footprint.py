@@ -9,7 +9,8 @@ from google.protobuf.message import Message
 from gausscore.errors import InvalidArgument
 from gausscore.v1 import tensor_pb2 as pb
 
-_LABEL_BYTES = 88  # a Python string less its text, a pointer to it, and its id
+_LISTED_LABEL_BYTES = 88  # a Python string less its text, a pointer to it, and its id
+_LABEL_BYTES = 32  # a label that stays in its bytes: where it starts and stops, and its id twice
 _LISTED_BYTES = 24  # a number in a list: in the parsed message, in an array, and converted
 # For each byte of a tensor, the bytes of the int64 ids or the float32 values that it becomes.
 _GROWTH = {
@@ -18,7 +19,7 @@ _GROWTH = {
     pb.DATA_TYPE_INT64: 0.0,
     pb.DATA_TYPE_FLOAT16: 4.0,
     pb.DATA_TYPE_BFLOAT16: 4.0,
-    pb.DATA_TYPE_STRING: 3.0,
+    pb.DATA_TYPE_STRING: 1.0,
 }
 
 
@@ -52,5 +53,5 @@ def _decoded_bytes(tensor: pb.Tensor) -> float:
         count = 1
         for length in tensor.shape:
             count = min(count * max(length, 0), sent // 2)  # a label takes at least two bytes on the wire
-        size += _LABEL_BYTES * (len(tensor.strings) or count)
+        size += (_LISTED_LABEL_BYTES * len(tensor.strings) + 2 * sent) if tensor.strings else _LABEL_BYTES * count
     return size

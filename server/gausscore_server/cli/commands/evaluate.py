@@ -1,5 +1,6 @@
 """`gausscore evaluate`: link-prediction metrics for a file of test triples."""
 
+import dataclasses
 import enum
 from pathlib import Path
 from typing import Annotated
@@ -9,9 +10,10 @@ import typer
 from gausscore.errors import InvalidArgument, quote
 from gausscore_server.cli.candidate_files import CandidateFiles
 from gausscore_server.cli.connection import Device, ModelArgument, Remote, open_model
+from gausscore_server.cli.destination import Output, Overwrite
 from gausscore_server.cli.files import check_paths
-from gausscore_server.cli.key_files import KeyReader, Layout, blame
-from gausscore_server.cli.output import AsJson, counted, note, print_json, progress
+from gausscore_server.cli.output import AsJson, note, print_json, progress
+from gausscore_server.cli.reading import FileOptions, check_labels_kept, model_lookup, reading
 from gausscore_server.cli.report import print_report
 
 
@@ -51,38 +53,47 @@ def evaluate(
         bool, typer.Option("--skip-unknown", help="Skip and count triples with a label that the model lacks.")
     ] = False,
     ranks: Annotated[Path | None, typer.Option(help="Save each triple's ranks in this CSV file.")] = None,
+    overwrite: Overwrite = False,
     as_json: AsJson = False,
     device: Device = "auto",
     candidates: CandidateFiles,
-    layout: Layout,
+    files: FileOptions,
     remote: Remote,
 ) -> None:
     """Rank test triples, and report MRR, Hits@k and mean rank."""
     cutoffs, known = _parse_ks(ks), known or []
     own_file = None if remote.server or not Path(model).is_file() else Path(model)
-    check_paths([own_file, test, *known, *candidates.paths(), remote.token_file], ranks)
+    inputs = [own_file, test, *known, *candidates.paths(), remote.token_file]
+    check_paths(inputs)
+    output = Output(ranks, inputs, overwrite) if ranks else None
+    from gausscore_server.formats.tabular import read_triples
+
     with open_model(model, remote, device) as handle:
         info = handle.info()
         if not info.relations:
             raise InvalidArgument(f"{model} is a table of items; only a model with relations can rank triples")
-        reader = KeyReader.for_model(handle, layout, info.has_entity_labels and info.has_relation_labels)
-        with progress("Reading triples"):
-            triples = reader.triples(test)
-            if not len(triples.keys):
-                raise InvalidArgument(f"{test} has no triples")
-            filters = [file for file in map(reader.triples, known) if len(file.keys)]
-            arguments, files = candidates.read(reader, triples)
-        files["triples"] = triples
-        files |= {f"known[{i}]" if len(filters) > 1 else "known": file for i, file in enumerate(filters)}
-        with blame(files, "--skip-unknown skips such rows"), progress("Ranking") as advance:
+        lookup = model_lookup(handle, info)
+        with reading(files, lookup) as reader, progress("Reading triples"):
+            triples = read_triples(reader, test, skip_unknown)
+            if not len(triples.ids):
+                reason = f": all {len(triples.skipped):,} have a label that the model lacks"
+                raise InvalidArgument(f"{test} has no triples{f' to evaluate{reason}' if len(triples.cells) else ''}")
+            filters, skipped_known = [], 0
+            for path in known:
+                keys = read_triples(reader, path, skip_unknown)
+                if not len(keys.cells):
+                    reader.notes.append(f"{path} has no triples")
+                filters += [keys.ids] if len(keys.ids) else []
+                skipped_known += len(keys.skipped)
+            arguments = candidates.read(reader, triples)
+        with progress("Ranking") as advance:
             report = handle.evaluate(
-                triples.keys,
-                known=[file.keys for file in filters] or None,
+                triples.ids,
+                known=filters or None,
                 filtered=not raw,
                 side=side.value,
                 ties=ties.value,
                 ks=cutoffs,
-                skip_unknown=skip_unknown,
                 by_relation=by_relation,
                 bootstrap=bootstrap,
                 confidence=confidence,
@@ -90,16 +101,16 @@ def evaluate(
                 on_progress=advance,
                 **arguments,
             )
-    if len(filters) < len(known):
-        note(f"{next(path for path in known if path not in {file.path for file in filters})} has no triples")
-    if len(report.skipped):
-        count, first = counted(len(report.skipped), "triple"), triples.lines[report.skipped[0]]
-        note(f"{test}: skipped {count} with an unknown label, the first on line {first}")
+        check_labels_kept(lookup, info, report.version)
+    report = dataclasses.replace(
+        report, triples=triples.as_written(), skipped=triples.skipped, skipped_known=skipped_known
+    )
     if not (raw or filters or info.known_triples or candidates.head_negatives or candidates.tail_negatives):
         note("only the test triples filter these ranks; pass the training and validation triples as --known")
     try:
-        if ranks:
-            report.save_ranks(ranks)
+        if output:
+            with output.writing() as path:
+                report.save_ranks(path)
     finally:  # a full disk must not cost the result of a long run
         if as_json:
             print_json(report.as_dict())

@@ -5,12 +5,13 @@ from typing import Annotated
 
 import typer
 
-from gausscore import ModelInfo
+from gausscore import Model, ModelInfo
 from gausscore.errors import InvalidArgument, quote
 from gausscore_server.cli.connection import Device, ModelArgument, Remote, open_model
-from gausscore_server.cli.files import UTF8, check_paths
-from gausscore_server.cli.key_files import KeyReader, Layout, blame
+from gausscore_server.cli.files import check_paths
 from gausscore_server.cli.output import AsJson, note, print_json, print_table
+from gausscore_server.cli.reading import FileOptions, check_labels_kept, model_lookup, reading
+from gausscore_server.models.unknown import unknown_label
 
 _ANSWERS = {
     ("head", "relation"): "tail",
@@ -32,8 +33,10 @@ def predict(
     keep_known: Annotated[
         bool, typer.Option("--keep-known", help="Include the model's known answers, or the item itself.")
     ] = False,
-    ids: Annotated[bool, typer.Option("--ids", help="Keys are integer ids, even if the model has labels.")] = False,
-    encoding: Annotated[str, typer.Option(help="That of the candidates, if not UTF-8.", show_default=False)] = UTF8,
+    ids: Annotated[
+        bool | None, typer.Option("--ids/--no-ids", help="Whether numbers are ids, even if the model has labels.")
+    ] = None,
+    encoding: Annotated[str, typer.Option(help="That of the candidates, if not UTF-8.", show_default=False)] = "utf-8",
     as_json: AsJson = False,
     device: Device = "auto",
     remote: Remote,
@@ -50,24 +53,23 @@ def predict(
             raise InvalidArgument(f"{model} has relations; give two of --head, --relation and --tail")
         if not info.relations and asked != "item":
             raise InvalidArgument(f"{model} has no relations; give --item")
-        query = {
-            name: text if _is_labelled(info, name) and not ids else _as_id(name, text) for name, text in given.items()
-        }
-        reader = KeyReader.for_model(handle, Layout(encoding=encoding, ids=ids), _is_labelled(info, asked))
-        files = {"candidates": reader.entities(candidates)} if candidates else {}
-        try:
-            with blame(files):
-                best = handle.top_k(
-                    **{f"{name}s": [key] for name, key in query.items()},  # type: ignore[arg-type]
-                    k=min(k, max(info.entities, info.relations)),
-                    candidates=files["candidates"].keys if files else None,
-                    exclude=[query["item"]] if asked == "item" and not keep_known else None,
-                    exclude_known=not keep_known,
-                )
-        except InvalidArgument as error:
-            if (name := (error.field or "").removesuffix("s")) not in query or error.index is None:
-                raise
-            raise InvalidArgument(f"--{name} is {str(error).partition(' is ')[2]}") from None
+        query = {name: _as_key(handle, info, name, text, ids) for name, text in given.items()}
+        lookup = among = None
+        if candidates:
+            from gausscore_server.formats.tabular import read_candidates
+
+            lookup = model_lookup(handle, info, _is_labelled(info, asked))
+            with reading(FileOptions(encoding=encoding, ids=ids), lookup) as reader:
+                among = read_candidates(reader, candidates, table=int(asked == "relation"))
+        best = handle.top_k(
+            **{f"{name}s": [key] for name, key in query.items()},  # type: ignore[arg-type]
+            k=min(k, max(info.entities, info.relations)),
+            candidates=among,
+            exclude=[query["item"]] if asked == "item" and not keep_known else None,
+            exclude_known=not keep_known,
+        )
+        if lookup:
+            check_labels_kept(lookup, info, best.version)
 
     labels = best.labels[0].tolist() if best.labels else [None] * len(best.ids[0])
     answers = list(enumerate(zip(best.ids[0].tolist(), labels, best.scores[0], strict=True), 1))
@@ -89,7 +91,17 @@ def _is_labelled(info: ModelInfo, name: str) -> bool:
     return info.has_relation_labels if name == "relation" else info.has_entity_labels
 
 
-def _as_id(name: str, text: str) -> int:
+def _as_key(model: Model, info: ModelInfo, name: str, text: str, ids: bool | None) -> int | str:
+    """An option's value as a label or an id that the model has."""
+    noun, count = ("relation", info.relations) if name == "relation" else ("entity", info.entities)
+    if _is_labelled(info, name) and not ids:
+        found = model.look_up([text])
+        if (found.relations if name == "relation" else found.entities)[0] >= 0:
+            return text
+        near = model_lookup(model, info).suggest(text, int(name == "relation"))
+        raise InvalidArgument(f"--{name} is {unknown_label(text, noun, near)}")
     if not text.isdecimal() or len(text) > 18:
         raise InvalidArgument(f"--{name} is {quote(text)}; with --ids, or for a model without labels, it must be an id")
+    if int(text) >= count:
+        raise InvalidArgument(f"--{name} is {text}; the model's {noun} ids run from 0 to {count - 1}")
     return int(text)

@@ -4,7 +4,7 @@ import asyncio
 
 from gausscore.v1 import evaluation_pb2 as pb
 from gausscore.v1 import scoring_pb2
-from gausscore.v1.codec import Buffer, Packer, unpack
+from gausscore.v1.codec import Buffer, Packer
 from gausscore.v1.messages import enum_name, write_metrics
 from gausscore_server.engine.queries.bootstrap import Bootstrap
 from gausscore_server.engine.queries.evaluation import Progress, evaluate
@@ -14,7 +14,8 @@ from gausscore_server.engine.scheduling.workers import until_done
 from gausscore_server.models.model import Model
 from gausscore_server.ops.ranks import check_ks, ranks
 from gausscore_server.rpc.exchange import Exchange
-from gausscore_server.rpc.handlers.fields import read_optional
+from gausscore_server.rpc.handlers.fields import read_selection
+from gausscore_server.rpc.handlers.labels import read_keys
 
 _PROGRESS_SECONDS = 0.2
 _GROUP_BYTES = 1 << 14  # writing a group's metrics takes as long as copying this many bytes
@@ -38,13 +39,13 @@ async def run_evaluation(exchange: Exchange, request: pb.EvaluateRequest) -> pb.
 
 
 def _read(model: Model, request: pb.EvaluateRequest, buffer: Buffer) -> Evaluation:
-    given = {side: read_optional(request, f"{side}_negatives", buffer) for side in ("head", "tail")}
+    sides = [side for side in ("head", "tail") if request.HasField(f"{side}_negatives")]  # type: ignore[arg-type]
     bootstrap = request.bootstrap
     confidence = bootstrap.confidence if bootstrap.HasField("confidence") else 0.95
     return Evaluation(
         model=model,
-        triples=unpack(request.triples, buffer, "triples"),
-        known=[unpack(tensor, buffer, "known") for tensor in request.known],
+        triples=read_keys(request.triples, buffer, "triples"),
+        known=[read_keys(tensor, buffer, "known") for tensor in request.known],
         filtered=not request.raw,
         side=enum_name(pb.Side, request.side, "side", "both"),
         ties=enum_name(scoring_pb2.Ties, request.ties, "ties", "realistic"),
@@ -52,12 +53,14 @@ def _read(model: Model, request: pb.EvaluateRequest, buffer: Buffer) -> Evaluati
         candidates=[
             CandidateSet(
                 enum_name(pb.Side, each.side, "candidates.side", "both"),
-                read_optional(each, "relation", buffer),
-                unpack(each.entities, buffer, "candidates"),
+                read_keys(each.relation, buffer, "relation") if each.HasField("relation") else None,
+                read_selection(each.entities, buffer, "candidates"),
             )
             for each in request.candidates
         ],
-        negatives={side: keys for side, keys in given.items() if keys is not None},
+        negatives={
+            side: read_selection(getattr(request, f"{side}_negatives"), buffer, f"{side}_negatives") for side in sides
+        },
         skip_unknown=request.skip_unknown,
         by_relation=request.by_relation,
         bootstrap=Bootstrap(bootstrap.samples, confidence, bootstrap.seed) if request.HasField("bootstrap") else None,

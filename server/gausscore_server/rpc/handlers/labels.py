@@ -1,46 +1,95 @@
-"""An upload's labels, from the bytes of their tensor to their index, a few thousand at a time.
+"""Labels on their way into and out of tensors, and the LookUp method.
 
-Decoded all at once, millions of labels would take several times their size and stop every other call meanwhile.
+Millions of labels never become Python strings all at once. That would take several times their size in memory, and
+hold up every other call meanwhile.
 """
 
+import math
 from collections.abc import Iterator
+from typing import cast
 
 import numpy as np
-from numba import uint8
 
 from gausscore.errors import InvalidArgument
-from gausscore.v1.codec import parse_strings
-from gausscore_server.kernels.jit import kernel, reads
+from gausscore.v1 import query_service_pb2 as pb
+from gausscore.v1 import tensor_pb2
+from gausscore.v1.codec import FEW_STRINGS, STRING_TAG, Array, Buffer, Packer, layout, parse_strings, raw_bytes, unpack
+from gausscore_server.kernels.cpu.labels import find_strings, write_strings
+from gausscore_server.kernels.interface import Ints
 from gausscore_server.models.labels import Bytes, Labels
+from gausscore_server.models.texts import SPAN, Texts
+from gausscore_server.rpc.exchange import Exchange
 
-_RUN_BYTES = 1 << 16
+_FRAME_BYTES = 6  # the most that protobuf puts before a string
+_MOST_SUGGESTED = 1 << 20  # a look-up asks for suggestions on purpose, so it may search this many labels
+
+
+async def look_up(exchange: Exchange, request: pb.LookUpRequest) -> pb.LookUpResponse:
+    model = exchange.model(request.model)
+    vocabularies = model.catalogue.entities, model.catalogue.relations
+    labels = await exchange.decode(request, lambda: read_keys(request.labels, exchange.buffer, "labels"))
+    if labels.size and labels.dtype != object:
+        raise InvalidArgument(f"labels holds {labels.dtype}; it must hold text", "labels")
+    if request.suggest and labels.size != 1:
+        raise InvalidArgument(f"labels has {labels.size} values; with suggest it must have one", "labels")
+    exchange.ticket.reserve_result(16 * labels.size)
+
+    def answer() -> pb.LookUpResponse:
+        response = pb.LookUpResponse(version=model.version)
+        for vocabulary, ids, near in zip(
+            vocabularies,
+            (response.entities, response.relations),
+            (response.near_entities, response.near_relations),
+            strict=True,
+        ):
+            exchange.packer.put(ids, vocabulary.find_labels(labels))
+            if request.suggest:
+                near.extend(vocabulary.suggest(labels.reshape(-1)[0]))
+        return response
+
+    return await exchange.offload(answer, exchange.size + _MOST_SUGGESTED * request.suggest)
+
+
+def read_keys(tensor: tensor_pb2.Tensor, buffer: Buffer, field: str) -> Array:
+    """Ids or labels. Labels that came as bytes stay so, in a `Texts`, which a vocabulary takes like an array."""
+    if tensor.dtype != tensor_pb2.DATA_TYPE_STRING or tensor.strings or tensor.ints or tensor.floats:
+        return unpack(tensor, buffer, field)
+    shape, data = layout(tensor, field)[1], np.frombuffer(raw_bytes(tensor, buffer, field), np.uint8)
+    spans = np.empty((min(math.prod(shape), len(data) // 2), 2), np.int64)
+    if find_strings(data, STRING_TAG, spans) != (math.prod(shape), len(data)):
+        count = sum(1 for _ in decode_texts(data, field))
+        raise InvalidArgument(f"{field} has {count} values, but shape {shape} takes {math.prod(shape)}", field)
+    return cast(Array, Texts(data, spans.view(SPAN).reshape(shape)))
 
 
 def decode_labels(data: Bytes, count: int, field: str) -> Labels:
-    labels = Labels.of(_texts(data, field), field)
+    labels = Labels.of(decode_texts(data, field), field)
     if len(labels) != count:
         raise InvalidArgument(f"{field} has {len(labels)} values, but its shape takes {count}", field)
     return labels
 
 
-def _texts(data: Bytes, field: str) -> Iterator[str]:
+def decode_texts(data: Bytes, field: str) -> Iterator[str]:
+    """The strings in a tensor's bytes. Protobuf decodes and checks them, a few thousand at a time."""
+    spans = np.empty((FEW_STRINGS, 2), np.int64)
     while len(data):
-        run, data = np.split(data, [_first_run(data)])
-        yield from parse_strings(run, field).strings[:]
+        count, end = find_strings(data, STRING_TAG, spans)
+        if not count:
+            raise InvalidArgument(f"{field} does not hold a Tensor with UTF-8 strings", field)
+        yield from parse_strings(data[:end], field).strings[:]
+        data = data[end:]
 
 
-@kernel(reads(uint8))
-def _first_run(data: Bytes) -> int:
-    """Where to cut between two strings, each a tag, a varint length and text. Protobuf checks what lies before."""
-    at = 0
-    while at < _RUN_BYTES:
-        length = 0
-        for shift in range(0, 35, 7):
-            at += 1
-            if at >= len(data):
-                return len(data)
-            length += (np.int64(data[at]) & 127) << shift  # type: ignore[assignment]
-            if data[at] < 128:
-                break
-        at += 1 + length
-    return min(at, len(data))
+def written_bytes(labels: Labels, ids: Ints) -> int:
+    """The most that `put_labels` writes for these ids."""
+    return labels.text_bytes(ids) + _FRAME_BYTES * len(ids)
+
+
+def put_labels(packer: Packer, tensor: tensor_pb2.Tensor, labels: Labels, ids: Ints) -> None:
+    """Fill `tensor` with the labels of a vector of ids."""
+    if len(ids) <= FEW_STRINGS:
+        packer.put(tensor, labels.texts(ids))
+        return
+    message = np.empty(written_bytes(labels, ids), np.uint8)
+    length = write_strings(labels.data, labels.offsets, np.ascontiguousarray(ids, np.int64), STRING_TAG, message)
+    packer.put_serialised_strings(tensor, ids.shape, message[:length])

@@ -14,9 +14,10 @@ from gausscore_server.models.queries import QueryBatch
 from gausscore_server.ops import lists
 from gausscore_server.ops.gaussians import Gaussians
 from gausscore_server.rpc.exchange import Exchange
-from gausscore_server.rpc.handlers.fields import read_gaussians
+from gausscore_server.rpc.handlers.fields import read_gaussians, read_selection
+from gausscore_server.rpc.handlers.labels import put_labels, read_keys, written_bytes
 
-_LABEL_BYTES = 100  # as a Python string, on its way out
+_LABEL_BYTES = 24  # what measuring an answer's label takes; its text is reserved once its length is known
 
 
 async def score(exchange: Exchange, request: pb.ScoreRequest) -> pb.ScoreResponse:
@@ -25,7 +26,7 @@ async def score(exchange: Exchange, request: pb.ScoreRequest) -> pb.ScoreRespons
     def read() -> tuple[QueryBatch, Ints]:
         question = _read_question(model, request.queries, exchange.buffer)
         field = f"{question.side}s"
-        return question, question.answers.resolve(unpack(request.answers, exchange.buffer, field), field)
+        return question, question.answers.resolve(read_keys(request.answers, exchange.buffer, field), field)
 
     scores = await scoring.score(exchange.ticket, *await exchange.decode(request, read))
     response = pb.ScoreResponse(version=model.version)
@@ -41,10 +42,14 @@ async def score_candidates(exchange: Exchange, request: pb.ScoreCandidatesReques
         return question, _read_lists(question, request.candidates, exchange.buffer, "candidates")
 
     scores, lengths = await scoring.score_candidates(exchange.ticket, *await exchange.decode(request, read))
-    response = pb.ScoreCandidatesResponse(version=model.version)
-    exchange.packer.put(response.lengths, lengths)
-    await exchange.offload(lambda: exchange.packer.put(response.scores, scores), scores.size)
-    return response
+
+    def write() -> pb.ScoreCandidatesResponse:
+        response = pb.ScoreCandidatesResponse(version=model.version)
+        exchange.packer.put(response.lengths, lengths)
+        exchange.packer.put(response.scores, scores)
+        return response
+
+    return await exchange.offload(write, scores.size + lengths.size)
 
 
 async def find_top_k(exchange: Exchange, request: pb.TopKRequest) -> pb.TopKResponse:
@@ -61,6 +66,8 @@ async def find_top_k(exchange: Exchange, request: pb.TopKRequest) -> pb.TopKResp
     search = await exchange.decode(request, read)
     labels = None if request.omit_labels else search.question.answers.labels
     scores, ids, lengths = await top_k(exchange.ticket, search, _LABEL_BYTES if labels else 0)
+    text_bytes = await exchange.offload(lambda: written_bytes(labels, ids), ids.size) if labels else 0
+    exchange.ticket.reserve_result(text_bytes)
 
     def write() -> pb.TopKResponse:
         response, packer = pb.TopKResponse(version=model.version), exchange.packer
@@ -68,10 +75,10 @@ async def find_top_k(exchange: Exchange, request: pb.TopKRequest) -> pb.TopKResp
         packer.put(response.ids, ids)
         packer.put(response.scores, scores)
         if labels:
-            packer.put(response.labels, labels.texts(ids))
+            put_labels(packer, response.labels, labels, ids)
         return response
 
-    return await exchange.offload(write, len(ids) * (16 if labels else 1))
+    return await exchange.offload(write, ids.size + lengths.size + text_bytes)
 
 
 def _read_question(model: Model, message: pb.Queries, buffer: Buffer) -> QueryBatch:
@@ -81,7 +88,7 @@ def _read_question(model: Model, message: pb.Queries, buffer: Buffer) -> QueryBa
         if name != "relations" and value.HasField("gaussians"):
             named[name] = read_gaussians(value.gaussians, buffer, name)
         else:
-            named[name] = unpack(value if name == "relations" else value.keys, buffer, name)
+            named[name] = read_keys(value if name == "relations" else value.keys, buffer, name)
     return QueryBatch.ask(model, **named)
 
 
@@ -93,7 +100,7 @@ def _read_vector(model: Model, message: pb.Queries, buffer: Buffer) -> QueryBatc
 
 
 def _read_lists(question: QueryBatch, message: pb.KeyLists, buffer: Buffer, field: str) -> Lists | Ints:
-    keys = unpack(message.keys, buffer, field).reshape(-1)
+    keys = read_selection(message.keys, buffer, field).reshape(-1)
     if not message.HasField("lengths"):
         return question.answers.resolve(keys, field)
     lengths = unpack(message.lengths, buffer, f"{field}.lengths").reshape(-1)
