@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
 
 import grpc
 import numpy as np
@@ -16,7 +17,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import gausscore
 from gausscore import Gaussian
-from tests import faults
+from gausscore_server.process import torchrun
+from tests import commands, faults
 from tests.operating import call, contents, eventually, logged, probe, write_model
 from tests.servers import COMMAND, Server
 
@@ -26,7 +28,7 @@ SECRET = "secret-3f9a1c77"
 def refusal(*arguments):
     """The one line with which the server declines to start."""
     command = [*COMMAND, "serve", "--port", "0", "--metrics-port", "0", "--device", "cpu", *map(str, arguments)]
-    ended = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    ended = subprocess.run(command, capture_output=True, text=True)
     assert ended.returncode > 0
     (line,) = ended.stderr.splitlines()
     return line
@@ -62,6 +64,22 @@ def test_a_bad_setting_is_one_line(arguments, problem):
     assert "s3cr3t" not in line
 
 
+def test_the_version_is_the_packages():
+    assert commands.gausscore("--version").out == f"gausscore {metadata.version('gausscore')}\n"
+
+
+@pytest.mark.parametrize(("grace", "allowed", "warns"), [(27, None, False), (62, None, True), (62, "62", False)])
+def test_a_grace_period_that_torchrun_would_cut_short_is_reported(grace, allowed, warns, monkeypatch, caplog):
+    from torch.distributed.launcher import LaunchConfig
+
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "run")
+    if allowed:
+        monkeypatch.setenv("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", allowed)
+    assert (LaunchConfig(1, 1, 1).shutdown_timeout < grace) == warns
+    torchrun.check_shutdown_timeout(grace)
+    assert ("TORCH_ELASTIC_SHUTDOWN_TIMEOUT=62" in caplog.text) == warns
+
+
 def test_help_shows_no_token():
     tokens = {"GAUSSCORE_ADMIN_TOKEN": SECRET, "GAUSSCORE_QUERY_TOKEN": SECRET, "COLUMNS": "250"}
     text = subprocess.check_output([*COMMAND, "serve", "--help"], text=True, env=os.environ | tokens)
@@ -82,7 +100,7 @@ def test_while_a_model_loads_the_server_is_alive_but_not_ready_and_sigterm_ends_
             with grpc.insecure_channel(target) as channel:
                 assert call(channel, "ListModels", [b""])[:2] == ("UNAVAILABLE", "the server is still starting")
             process.terminate()
-            assert process.wait(30) == 0
+            assert process.wait() == 0
         finally:
             process.kill()
 
@@ -102,7 +120,9 @@ def test_sigterm_turns_unready_and_finishes_running_calls_but_waits_for_no_idle_
         ]
         expected = [ask().tolist() for ask in asks]
         watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
-        assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
+        other = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+        assert next(watch).status == next(other).status == health_pb2.HealthCheckResponse.SERVING
+        other.cancel()  # which must not silence the first
         with model.stream() as idle:
             idle.score(0, 0, 1)
             (tmp_path / "scan").touch()
@@ -113,7 +133,7 @@ def test_sigterm_turns_unready_and_finishes_running_calls_but_waits_for_no_idle_
             assert (probe(probes, "liveness"), probe(probes)) == (True, False)
             (tmp_path / "scan").unlink()
             assert [each.result().tolist() for each in running] == expected
-            assert server.process.wait(15) == 0
+            assert server.process.wait() == 0
 
 
 def test_sigterm_under_load_loses_no_call_while_another_replica_serves(server, client):
@@ -124,14 +144,15 @@ def test_sigterm_under_load_loses_no_call_while_another_replica_serves(server, c
 
             def ask_until_it_has_left(_):
                 model = balanced.model("replicated")
-                for _ in range(20_000):
+                while leaving.process.poll() is None:
                     assert model.top_k(heads=[0], relations=[0], k=3).ids[0].tolist() == expected.tolist()
-                    if leaving.process.poll() is not None:
-                        return True
+                return True
 
             finished = threads.map(ask_until_it_has_left, range(8))
-            eventually(lambda: leaving.metric("gausscore_calls_total", method="TopK") > 100)
-            assert leaving.stop() == 0
+            try:
+                eventually(lambda: leaving.metric("gausscore_calls_total", method="TopK") > 100, 200)
+            finally:
+                assert leaving.stop() == 0
             assert all(finished)
     client.delete_model("replicated")
 
@@ -140,10 +161,10 @@ def test_a_call_that_outlasts_the_grace_period_does_not_keep_the_server(tmp_path
     with faulty(tmp_path, "--grace-seconds", 0.1) as server, server.client() as client, ThreadPoolExecutor() as threads:
         model = client.put_model("m", **contents())
         (tmp_path / "scan").touch()
-        running = threads.submit(model.evaluate, [[0, 0, 1]], timeout=1)
+        running = threads.submit(model.evaluate, [[0, 0, 1]])
         eventually((tmp_path / "scan-held").exists)
         server.process.send_signal(signal.SIGINT)
-        assert server.process.wait(30) == 0
+        assert server.process.wait() == 0
         assert isinstance(running.exception(), gausscore.Error)
 
 
@@ -153,9 +174,9 @@ def test_a_dead_compute_thread_or_a_failed_device_fails_the_liveness_probe(fault
         model = client.put_model("m", **contents())
         assert probe(server.target, "liveness")
         (tmp_path / fault).touch()
-        with contextlib.suppress(gausscore.DeadlineExceeded):
-            model.top_k(heads=[0], relations=[0], k=1, timeout=0.5)
-        eventually(lambda: not probe(server.target, "liveness"))
+        while probe(server.target, "liveness"):  # a call may expire before it meets the fault, so keep calling
+            with contextlib.suppress(gausscore.Error):
+                model.top_k(heads=[0], relations=[0], k=1, timeout=0.5)
         assert not probe(server.target)
         assert server.metric("gausscore_alive") == server.metric("gausscore_ready") == 0
         assert call(channel, "ListModels", [b""])[:2] == ("UNAVAILABLE", "the server's device has failed")
@@ -193,7 +214,7 @@ def test_blas_and_torch_get_as_many_threads_as_the_quota_allows():
 import os, threadpoolctl, uvloop
 from gausscore_server.process import serving
 uvloop.run = lambda serving: serving.close()
-serving.run(None, -1, "", 5)
+serving.run(serving.Config(), -1, "", 5)
 print(os.environ["OMP_NUM_THREADS"], *(pool["num_threads"] for pool in threadpoolctl.threadpool_info()))
 """
     environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}

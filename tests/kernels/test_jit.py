@@ -1,6 +1,9 @@
-"""What keeps Numba's cache from serving a kernel whose source has changed."""
+"""Numba's cache never serves a kernel whose source has changed, and the kernels work without it."""
 
 import importlib
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 from numba.core.extending import _Intrinsic
@@ -20,3 +23,22 @@ def test_whatever_a_kernel_inlines_from_another_file_is_part_of_its_cache_key():
             assert own <= jit.sources(path)
             origins |= own - {path}
     assert origins
+
+
+def test_kernels_compile_where_no_cache_can_be_written(tmp_path):
+    (tmp_path / "doubling.py").write_text("""
+import numba
+from gausscore_server.kernels.jit import kernel
+
+@kernel(numba.int64)
+def double(x):
+    return 2 * x
+
+print(double(21))
+""")
+    (blocked := tmp_path / "__pycache__").touch()  # a file in the folder's place stops root too
+    environment = os.environ | dict.fromkeys(["NUMBA_CACHE_DIR", "HOME", "XDG_CACHE_HOME"], str(blocked))
+    ended = subprocess.run([sys.executable, tmp_path / "doubling.py"], env=environment, capture_output=True, text=True)
+    (line,) = ended.stderr.splitlines()
+    assert ended.stdout == "42\n"
+    assert "set NUMBA_CACHE_DIR" in line
