@@ -36,7 +36,7 @@ def _groups(root: Path) -> Iterator[Memory]:
         mount, limit_file, use_file, prefix = _LAYOUTS[controller]
         group = Path(path.lstrip("/"))
         for folder in (root / mount / each for each in (group, *group.parents)):
-            with contextlib.suppress(OSError, ValueError):  # a group out of sight, or one whose limit is "max"
+            with contextlib.suppress(OSError, ValueError):  # the group is not mounted here, or its limit is "max"
                 limit, used = (int((folder / name).read_text()) for name in (limit_file, use_file))
                 counts = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
                 cached = sum(int(counts.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))

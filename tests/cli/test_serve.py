@@ -19,7 +19,7 @@ import gausscore
 from gausscore import Gaussian
 from gausscore_server.process import torchrun
 from tests import commands, faults
-from tests.operating import call, contents, eventually, logged, probe, write_model
+from tests.operating import call, contents, eventually, logged, probe, request_class, table, write_model
 from tests.servers import COMMAND, Server
 
 SECRET = "secret-3f9a1c77"
@@ -159,13 +159,15 @@ def test_sigterm_under_load_loses_no_call_while_another_replica_serves(server, c
 
 def test_a_call_that_outlasts_the_grace_period_does_not_keep_the_server(tmp_path):
     with faulty(tmp_path, "--grace-seconds", 0.1) as server, server.client() as client, ThreadPoolExecutor() as threads:
-        model = client.put_model("m", **contents())
+        client.put_model("m", entities=table(2), entity_labels=["a", "b"], similarity="kl")
         (tmp_path / "scan").touch()
-        running = threads.submit(model.evaluate, [[0, 0, 1]])
-        eventually((tmp_path / "scan-held").exists)
-        server.process.send_signal(signal.SIGINT)
-        assert server.process.wait() == 0
-        assert isinstance(running.exception(), gausscore.Error)
+        request = request_class("TopK")(model={"name": "m"}, k=1, queries={"items": {"keys": {"strings": ["a"]}}})
+        with grpc.insecure_channel(server.target) as channel:  # the Python client would wait for another replica
+            running = threads.submit(call, channel, "TopK", [request.SerializeToString()])
+            eventually((tmp_path / "scan-held").exists)
+            server.process.send_signal(signal.SIGINT)
+            assert server.process.wait() == 0
+            assert running.result()[0] in ("UNAVAILABLE", "CANCELLED")
 
 
 @pytest.mark.parametrize("fault", ["thread", "device"])

@@ -21,7 +21,7 @@ _BURST = 16  # overdue calls to start at once; more would keep replies, and the 
 
 @dataclass
 class Load:
-    """What came of a run. A status is "OK", a failure's gRPC status or class name, or one of two more.
+    """A run's results. A status is "OK", a failure's gRPC status or class name, "NOT_SENT" or "UNFINISHED".
 
     "NOT_SENT" calls were due while too many others waited, or too late; "UNFINISHED" ones outlasted the run.
     """

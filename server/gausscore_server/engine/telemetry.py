@@ -1,4 +1,4 @@
-"""A server's Prometheus metrics. Label values come from the proto and from lasting models' names alone."""
+"""A server's Prometheus metrics. To keep series few, labels name only methods, statuses and lasting models."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -68,7 +68,7 @@ class Telemetry:
         self.gauges(name, meaning, [], lambda: [([], read())])
 
     def gauges(self, name: str, meaning: str, labels: list[str], read: Callable[[], Samples]) -> None:
-        """The same with labels. A series ends with the thing that it describes."""
+        """Add a gauge with labels. Its series are those that `read` returns, so they vanish with what they describe."""
         self.registry.register(_Gauge(f"gausscore_{name}", meaning, labels, read))
 
 

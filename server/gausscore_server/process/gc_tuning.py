@@ -1,4 +1,4 @@
-"""Keeping Python's garbage collector away from the many objects that a command imports, and never drops."""
+"""Settings that keep Python's garbage collector from scanning imported modules, which are never freed."""
 
 import atexit
 import gc
@@ -7,12 +7,12 @@ _USUAL = gc.get_threshold()
 
 
 def relax() -> None:
-    """Collect seldom, and not at the exit. That saves a short command a third of its time."""
+    """Collect seldom, and skip the collection at exit. That saves a short command a third of its time."""
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
 
 
 def settle() -> None:
-    """From here on, keep pauses short: collect as usual, but nothing that exists already."""
+    """Collect as often as usual again, but skip every object that exists now, so that pauses stay short."""
     gc.freeze()
     gc.set_threshold(*_USUAL)

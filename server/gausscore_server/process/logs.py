@@ -18,7 +18,7 @@ class _JsonLines(logging.Formatter):
             "message": record.getMessage(),
             **{name: value for name, value in vars(record).items() if name not in _STANDARD},
         }
-        if record.exc_info and (error := record.exc_info[1]):  # its text may quote a label or a number
+        if record.exc_info and (error := record.exc_info[1]):  # its text is left out, as it may quote a caller's value
             line["exception"] = type(error).__name__
             line["traceback"] = [
                 f"{frame.filename}:{frame.lineno} in {frame.name}"

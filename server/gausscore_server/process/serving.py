@@ -58,7 +58,7 @@ async def _serve(config: Config, telemetry: Telemetry, metrics_port: int, flush:
     loop.set_exception_handler(logs.report_loop_error)
     loop.set_default_executor(ThreadPoolExecutor(min(32, cores.count() + 4), "gausscore-worker"))
     for number in _SIGNALS:
-        loop.add_signal_handler(number, _leave)
+        loop.add_signal_handler(number, _exit)
     facts: dict[str, Any] = {"threads": cores.count()}
     if metrics_port >= 0:
         facts["metrics_port"] = start_http_server(metrics_port, config.host, telemetry.registry)[0].server_port
@@ -73,15 +73,15 @@ async def _serve(config: Config, telemetry: Telemetry, metrics_port: int, flush:
         log.info("ready", extra={"address": target, **facts})
         await stop.wait()
         for number in _SIGNALS:
-            loop.add_signal_handler(number, _leave)
-        threading.Timer(config.grace_seconds + _PAST_GRACE_SECONDS, _leave).start()
+            loop.add_signal_handler(number, _exit)
+        threading.Timer(config.grace_seconds + _PAST_GRACE_SECONDS, _exit).start()
     if flush:
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(asyncio.to_thread(flush), _PAST_GRACE_SECONDS)
-    _leave()
+    _exit()
 
 
-def _leave() -> NoReturn:
-    """Exit without waiting for a thread that compiles or loads. Every file is written to survive that."""
+def _exit() -> NoReturn:
+    """Exit without waiting for a thread that compiles or loads. That is safe, as files are written atomically."""
     log.info("stopped")
     os._exit(0)

@@ -1,6 +1,6 @@
-"""`gausscore serve` as one of torchrun's ranks: rank 0 is the server, and the others only hold rows.
+"""`gausscore serve` as one of torchrun's processes, or shards. Shard 0 is the server, and the others only hold rows.
 
-A rank that loses another exits with status 1, upon which torchrun restarts them all.
+A shard that loses contact with another exits with status 1, and torchrun then restarts them all.
 """
 
 import logging
@@ -31,7 +31,7 @@ _LINGER_SECONDS = 2.0  # for health to turn unready, and for the calls in progre
 
 
 def share_cores(place: RankInfo) -> None:
-    """Give this rank its part of the machine. It must come before anything counts the cores."""
+    """Give this shard its part of the machine's cores. Call this before anything counts them."""
     os.environ.setdefault("LOKY_MAX_CPU_COUNT", str(max(1, joblib.cpu_count() // place.local_size)))
 
 
@@ -50,7 +50,7 @@ def check_shutdown_timeout(drain_seconds: float) -> None:
 
 
 def choose_device(place: RankInfo, wanted: str) -> str:
-    """This rank's device, when every rank is asked for `wanted`."""
+    """This shard's device, when every shard is asked for `wanted`."""
     if wanted == "cuda" or (wanted == "auto" and has_gpu()):
         return f"cuda:{place.local_rank}"
     if wanted.startswith("cuda:") and place.local_size > 1:
@@ -62,22 +62,22 @@ def choose_device(place: RankInfo, wanted: str) -> str:
 
 
 def lead(place: RankInfo, timeout_seconds: float, metrics: CollectorRegistry, device: str) -> Backend:
-    """Rank 0's back end, once every rank has joined."""
-    crew = _join(place, device, timeout_seconds)
-    metrics.register(crew)
+    """Wait until every shard has joined, and return shard 0's back end."""
+    group = _join(place, device, timeout_seconds)
+    metrics.register(group)
 
     def exit_when_lost() -> None:
-        crew.lost.wait()
-        _report_loss(crew)
+        group.lost.wait()
+        _report_loss(group)
         time.sleep(_LINGER_SECONDS)
         os._exit(1)
 
     threading.Thread(target=exit_when_lost, name="gausscore-exit", daemon=True).start()
-    return ShardedBackend(crew)
+    return ShardedBackend(group)
 
 
 def follow(place: RankInfo, timeout_seconds: float, device: str, drain_seconds: float) -> NoReturn:
-    """Serve rank 0 until it is gone. After a signal that lasts `drain_seconds` at most, while it ends its calls."""
+    """Work for shard 0 until it exits. After a signal, allow it at most `drain_seconds` to finish its calls."""
     signals, stopping = (signal.SIGTERM, signal.SIGINT), threading.Event()
 
     def drain(*_: object) -> None:
@@ -86,17 +86,17 @@ def follow(place: RankInfo, timeout_seconds: float, device: str, drain_seconds: 
 
     for number in signals:
         signal.signal(number, lambda *_: os._exit(0))
-    # On another thread, since Python handles no signal while this one waits within torch.
-    crew = ThreadPoolExecutor(1).submit(_join, place, device, timeout_seconds).result()
+    # Join on another thread, because Python handles no signal while the main thread waits inside torch.
+    group = ThreadPoolExecutor(1).submit(_join, place, device, timeout_seconds).result()
     for number in signals:
         signal.signal(number, drain)
     gc_tuning.settle()
-    crew.follow()
-    while not crew.lost.wait(_SIGNAL_SECONDS):  # a signal that another thread took is handled when this one wakes
+    group.follow()
+    while not group.lost.wait(_SIGNAL_SECONDS):  # a signal that another thread took is handled when this one wakes
         pass
-    time.sleep(_SIGNAL_SECONDS)  # rank 0 may have had its signal, and left, before this one's came
+    time.sleep(_SIGNAL_SECONDS)  # shard 0 may have got its signal and exited before this shard got its own
     if not stopping.is_set():
-        _report_loss(crew)
+        _report_loss(group)
     os._exit(0 if stopping.is_set() else 1)
 
 
@@ -104,12 +104,12 @@ def _join(place: RankInfo, device: str, timeout_seconds: float) -> RankGroup:
     from gausscore_server.shards.joining import join
 
     backend = open_backend(choose_device(place, device))
-    if place.rank:  # the engine checks rank 0's
+    if place.rank:  # the engine checks shard 0's
         check_kernels(backend)
-    crew = RankGroup(Shard(backend, place), join(place, backend.name, timeout_seconds))
+    group = RankGroup(Shard(backend, place), join(place, backend.name, timeout_seconds))
     log.info("joined", extra={"rank": place.rank, "ranks": place.size, "device": backend.name, "pid": os.getpid()})
-    return crew
+    return group
 
 
-def _report_loss(crew: RankGroup) -> None:
-    log.error("a rank is lost, so this one exits", extra={"rank": crew.shard.place.rank, "reason": crew.reason})
+def _report_loss(group: RankGroup) -> None:
+    log.error("a rank is lost, so this one exits", extra={"rank": group.shard.place.rank, "reason": group.reason})

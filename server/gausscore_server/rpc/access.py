@@ -20,7 +20,7 @@ class Access:
     query_tokens: tuple[str, ...] = field(default=(), repr=False)
     admin_tokens: tuple[str, ...] = field(default=(), repr=False)
     anonymous: bool = False
-    """Callers without a token may query, and no more."""
+    """Callers without a token may query, but not change anything."""
     certificate: Path | None = None
     key: Path | None = None
     client_ca: Path | None = None

@@ -31,8 +31,8 @@ class Health(health.aio.HealthServicer):  # type: ignore[misc]
             await self.set(name, statuses.SERVING if good else statuses.NOT_SERVING)
 
     async def until_failure(self, engine: Engine) -> None:
-        """Return, having reported it, once the engine has failed."""
-        thread = ThreadPoolExecutor(1, "gausscore-health")  # its own, as loads may fill the shared ones
+        """Wait until the engine fails, report that the server is neither alive nor ready, and return."""
+        thread = ThreadPoolExecutor(1, "gausscore-health")  # not a worker, as loads may keep all of those busy
         try:
             while True:
                 check = asyncio.wrap_future(thread.submit(engine.is_alive))
@@ -46,7 +46,7 @@ class Health(health.aio.HealthServicer):  # type: ignore[misc]
         await self.report(ready=False)
 
     async def Watch(self, request: Any, context: Any) -> None:
-        """A watch ends when the server drains, or a proxy's would use up the whole grace period."""
+        """End each watch when the server drains. Otherwise an open one would use up the whole grace period."""
         watching = asyncio.create_task(super().Watch(request, context))
         watching.add_done_callback(lambda task: task.cancelled() or task.exception())  # it fails if its caller leaves
         try:

@@ -1,4 +1,4 @@
-"""A server's life: bind, get ready, serve, drain."""
+"""Running a server: it binds its ports, opens its device, loads its models, serves, and finally drains."""
 
 import asyncio
 import contextlib
@@ -43,9 +43,9 @@ class Config:
     host: str = "127.0.0.1"
     port: int = 50051
     unix_socket: Path | None = None
-    """Served in place of the host and port."""
+    """If set, the server listens here instead of on the host and port."""
     health_port: int = -1
-    """A second port, with the health service alone and never with TLS, for probes; none, at -1."""
+    """A second port for probes, with the health service alone and never with TLS. -1 means none."""
     device: str = "auto"
     open_backend: Callable[[str], Backend] = open_backend
     folder: Path | None = None
@@ -55,7 +55,7 @@ class Config:
     access: Access = field(default_factory=Access)
     grace_seconds: float = 25.0
     max_connection_seconds: float = 0.0
-    """After this long a client is asked to reconnect, and so finds new replicas; never, at 0."""
+    """After this long a client is asked to reconnect, and so finds new replicas. 0 means never."""
 
     def __post_init__(self) -> None:
         self.access.check_host(self.host)

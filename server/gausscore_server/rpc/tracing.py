@@ -1,4 +1,4 @@
-"""OpenTelemetry traces: a span for each call, under its caller's. Until `start`, none of the library is imported.
+"""OpenTelemetry traces: a span for each call, under its caller's. The library is imported only by `start`.
 
 The stock gRPC instrumentation would copy error messages, which quote callers' values, into spans, and would
 see a stream of many calls as one.
@@ -16,12 +16,9 @@ from gausscore_server.engine.telemetry import Tracer
 # OpenTelemetry's conventions mark a server's span as failed for these statuses alone. The rest are the caller's doing.
 _SERVER_ERRORS = {"UNKNOWN", "DEADLINE_EXCEEDED", "UNIMPLEMENTED", "INTERNAL", "UNAVAILABLE", "DATA_LOSS"}
 
-record: Tracer | None = None
-
 
 def start(endpoint: str) -> tuple[Tracer, Callable[[], object]]:
     """Two functions: one records a span for an OTLP collector, and one flushes them. The OTEL_* variables apply."""
-    global record
     try:
         from opentelemetry import propagate, trace
         from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter
@@ -50,5 +47,4 @@ def start(endpoint: str) -> tuple[Tracer, Callable[[], object]]:
         span.end(end)
         return trace.format_trace_id(span.get_span_context().trace_id)
 
-    record = record_span
     return record_span, provider.shutdown

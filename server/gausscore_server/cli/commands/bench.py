@@ -87,7 +87,7 @@ def load_row(load: Load) -> list[str]:
 
 
 async def measure(arguments: dict[str, Any], name: str, workload: Workload) -> tuple[ModelInfo, Load, float]:
-    """The model, how it bore the load, and the share of a core that making the load took."""
+    """The model's description, the run's results, and the fraction of a core that this command used."""
     async with contextlib.AsyncExitStack() as stack:
         client = await stack.enter_async_context(AsyncClient(**arguments))
         model = client.model(name)

@@ -74,7 +74,7 @@ def serve(
         ),
     ] = 0,
     rank_timeout_seconds: Annotated[
-        float, _option("Server", "rank-timeout-seconds", "Under torchrun: when a silent rank is lost.", min=1, max=1e6)
+        float, _option("Server", "rank-timeout-seconds", "Under torchrun: when a silent shard is lost.", min=1, max=1e6)
     ] = 5,
     log_level: Annotated[
         Level, _option("Server", "log-level", "debug logs every call.", case_sensitive=False)
@@ -85,9 +85,9 @@ def serve(
     query_token: Annotated[
         str, _option("Access", "query-token", "A token that may query. Prefer the variable, or a file.")
     ] = "",
-    query_token_file: Annotated[Path | None, _option("Access", "query-token-file", "Such tokens, one a line.")] = None,
+    query_token_file: Annotated[Path | None, _option("Access", "query-token-file", "Query tokens, one a line.")] = None,
     admin_token: Annotated[str, _option("Access", "admin-token", "A token that may also change models.")] = "",
-    admin_token_file: Annotated[Path | None, _option("Access", "admin-token-file", "Such tokens, one a line.")] = None,
+    admin_token_file: Annotated[Path | None, _option("Access", "admin-token-file", "Admin tokens, one a line.")] = None,
     allow_anonymous: Annotated[
         bool, _option("Access", "allow-anonymous", "Let callers without a token query.")
     ] = False,
@@ -103,7 +103,7 @@ def serve(
     ] = Limits.max_request_bytes,
     max_result_bytes: Annotated[int, _limit("max-result-bytes", "One result.")] = Limits.max_result_bytes,
     max_queue_bytes: Annotated[
-        int, _limit("max-queue-bytes", "All requests and results in progress.")
+        int, _limit("max-queue-bytes", "The memory of all calls in progress.")
     ] = Limits.max_queue_bytes,
     max_queue_calls: Annotated[int, _limit("max-queue-calls", "Calls in progress.")] = Limits.max_queue_calls,
     max_queue_seconds: Annotated[
@@ -131,7 +131,7 @@ def serve(
     access.check_host(host := host.strip("[]"))
     place = RankInfo.find()
     for setting, number in {"--port": port, "--metrics-port": metrics_port, "--health-port": health_port}.items():
-        if number >= 0 and not (place and place.rank):  # of torchrun's ranks, only the first listens
+        if number >= 0 and not (place and place.rank):  # of torchrun's processes, only the first listens
             free_address(host, number, setting)
 
     with start_failures.explained():
