@@ -29,7 +29,6 @@ class MethodMeters:
     compute: Histogram
     batch: Histogram
     pairs: Counter
-    reserved: Counter
     ok: Counter
     trace: Tracer | None
 
@@ -48,7 +47,6 @@ class Telemetry:
             Histogram("compute_duration_seconds", "Time on the device of a call's batch.", **timed),
             Histogram("batch_calls", "Calls that shared one batch.", buckets=CALLS, **by_method),
             Counter("pairs_scored", "(Query, candidate) pairs scored.", **by_method),
-            Counter("reserved_bytes", "Memory that calls reserved, each at its peak.", **by_method),
         ]
         self.calls = Counter("calls", "Finished calls.", ["method", "status"], **ours)
         self.loads = Counter("model_loads", "Loads of files in the models folder.", ["outcome"], **ours)
