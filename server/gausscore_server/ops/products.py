@@ -1,23 +1,28 @@
-"""The gradients of all queries against all items as two matrix products, where the similarity allows it.
+"""All queries against all items by matrix products: two for the gradients, and one for the scores.
 
-Under the KL divergences and the Wasserstein distance, each derivative in `kernels/arithmetic.py` is a sum of
-a number of the query times a number of the item, once x² is expanded. Its weighted sum over the items is then
-the matrix of weights times a table of the items' numbers, and likewise over the queries.
+Once x² is expanded, each derivative of the KL divergences and of the Wasserstein distance is a sum of a number of
+the query times a number of the item. Its weighted sum over the items is then the matrix of weights times a table
+of the items' numbers, and likewise over the queries. The KL divergence itself expands in the same way.
 
-Expanding x² cancels digits. With the means centred, the rounding error grows by at most a small multiple of
-μ²/v, where μ and v belong to the side whose variance divides. That ratio decides the type to compute in.
+Expanding x² cancels digits. With the means centred, the rounding error grows by a small multiple of μ²/v, where μ
+and v belong to the side whose variance divides. Where that ratio is too large, another way is taken.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from gausscore_server.kernels.arithmetic import KL, REVERSE_KL, WASSERSTEIN
+from gausscore_server.kernels.arithmetic import KINDS, KL, REVERSE_KL, WASSERSTEIN
+from gausscore_server.kernels.cpu.matmul import multiply
+from gausscore_server.ops.comparing import Scorer
 from gausscore_server.ops.gaussians import Array, Gaussians
-from gausscore_server.ops.operands import Comparison
+from gausscore_server.ops.operands import Comparison, between
+from gausscore_server.ops.steps import Steps
 
 _LEAST_ROWS = 32  # on each side; with fewer, making the tables costs more than the products save
 _LARGEST_RATIO = 256  # of μ²/v, for the products to be taken in the operands' own type
+_LARGEST_MEAN_RATIO = 6  # of its mean over a row's dimensions, for the scores to keep the accuracy of a scan
+_LARGEST_FACTOR = 1e15  # so that no sum of products overflows float32
 
 
 def applies(kind: int, comparison: Comparison) -> bool:
@@ -34,12 +39,55 @@ def tile_side(dimension: int) -> int:
     return min(1024, int((2**26 / dimension) ** 0.5), (1 << 17) // dimension)
 
 
+def scores(otherwise: Scorer, comparison: Comparison, role: int | None) -> Steps[Array]:
+    """The scores of (n, 1) queries with (1, m) items: by products where they keep their accuracy, else `otherwise`.
+
+    Equal items tie, but the last bits differ from those of a scan. So these scores must be compared with no others.
+    """
+    kind, side = KINDS.index(comparison.scoring.similarity), tile_side(comparison.dimension)
+    if kind not in (KL, REVERSE_KL) or comparison.dtype != np.float32 or not applies(kind, comparison):
+        return (yield from otherwise(comparison, role))
+    found = np.empty(comparison.shape, np.float32)
+    with np.errstate(all="ignore"):
+        centre = comparison.operands[0].gaussians.mean[:side, 0].mean(0)
+    for block in comparison.blocks(side * side, side):
+        yield from between(block)
+        if not _score_tile(kind, comparison.take(block), centre, found[block]):
+            del found
+            return (yield from otherwise(comparison, role))
+    return found
+
+
+@np.errstate(all="ignore")
+def _score_tile(kind: int, comparison: Comparison, centre: Array, out: Array) -> bool:
+    scoring, order = comparison.scoring, -1 if kind == REVERSE_KL else 1
+    query, item = (_as_rows(operand.gaussians) for operand in comparison.operands[::order])
+    query_mean, item_mean, precision = query.mean - centre, item.mean - centre, 1 / item.variance
+    scaled_mean = item_mean * precision
+    ratios = np.einsum("ij,ij->i", item_mean, scaled_mean)
+    query_own = scoring.constant(comparison.dimension) - np.log(query.variance).sum(1)
+    item_own = ratios + np.log(item.variance).sum(1)
+    tables = (
+        np.column_stack([np.square(query_mean) + query.variance, query_mean, query_own, np.ones_like(query_own)]),
+        np.column_stack([precision, -2 * scaled_mean, np.ones_like(item_own), item_own]),
+    )[::order]
+    is_bounded = all(np.abs(table).max() <= _LARGEST_FACTOR for table in tables)
+    if not (is_bounded and ratios.max() <= _LARGEST_MEAN_RATIO * comparison.dimension):
+        return False
+    multiply(tables[0] * (scoring.scale * scoring.formula.factor), tables[1].T, out)
+    return True
+
+
+def _as_rows(gaussians: Gaussians) -> Gaussians:
+    return Gaussians(*(part.reshape(-1, part.shape[-1]) for part in gaussians))
+
+
 def differentiate(kind: int, operands: Sequence[Gaussians], weights: Array) -> list[Sequence[Array]] | None:
     """As `Plain.differentiate`, or None if the products would lose too many digits even in float64."""
     order = -1 if kind == REVERSE_KL else 1  # which is the KL divergence with the roles exchanged
     query, item = operands[::order]
     weights = weights if query.mean.shape[:2] == (len(weights), 1) else weights.T
-    query, item = (Gaussians(*(part.reshape(-1, part.shape[-1]) for part in each)) for each in (query, item))
+    query, item = _as_rows(query), _as_rows(item)
     centre = item.mean.mean(0)
     ratio = (np.square(item.mean - centre) / item.variance).max() * np.finfo(np.float64).eps
     if not ratio <= _LARGEST_RATIO * np.finfo(weights.dtype).eps:
@@ -56,7 +104,7 @@ def differentiate(kind: int, operands: Sequence[Gaussians], weights: Array) -> l
 
 def _weighted_sums(weights: Array, first: Array, second: Array) -> tuple[Array, Array, Array]:
     """For each row of weights: their sum, and the sums of the rows of two tables under them."""
-    sums = weights @ np.hstack([first, second])
+    sums = (multiply if weights.dtype == np.float32 else np.matmul)(weights, np.hstack([first, second]))
     return weights.sum(1, keepdims=True), sums[:, : first.shape[1]], sums[:, first.shape[1] :]
 
 

@@ -110,7 +110,7 @@ class Scoring:
     def plain(self, xp: Any, query: Gaussians, item: Gaussians) -> Any:
         """Pair scores by the textbook formula, on broadcastable arrays of `xp`, which is NumPy or torch."""
         terms = self.formula.divergence(xp, (query.mean - item.mean) ** 2, query.variance, item.variance)
-        return self.scale * self.formula.factor * (terms.sum(-1) + self._constant(terms.shape[-1]))
+        return self.scale * self.formula.factor * (terms.sum(-1) + self.constant(terms.shape[-1]))
 
     def prepare_pair(self, query: Gaussians, extent: Extent) -> Prepared:
         """(Q, d) float32 queries, prepared for a table of items with this extent."""
@@ -126,14 +126,14 @@ class Scoring:
             variances = np.array(entity.variance, order="C"), np.ascontiguousarray(relation.variance)
             return self._prepare(mean, self.formula.triple(*variances), extent)
 
-    def _constant(self, dimension: int) -> float:
+    def constant(self, dimension: int) -> float:
         return dimension * self.formula.constant if self.exact else 0.0
 
     def _prepare(self, mean: Floats, terms: Terms, extent: Extent) -> Prepared:
         factor = self.scale * self.formula.factor
         # NumPy sums a contiguous row pairwise, in the same order whatever the other rows are.
         own = np.zeros(len(mean), np.float32) if terms.own is None else terms.own.sum(1)
-        offset = (own + np.float32(self._constant(mean.shape[1]))) * np.float32(factor)
+        offset = (own + np.float32(self.constant(mean.shape[1]))) * np.float32(factor)
         groups, bounds = choose_groups(terms.form, mean, terms.a, terms.w, extent)
         bounded = bounds + np.abs(own) < LARGEST / max(1.0, abs(factor))
         return Prepared(Queries(terms.form, factor, mean, terms.a, terms.w, offset, groups), bounded)

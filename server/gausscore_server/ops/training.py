@@ -109,7 +109,7 @@ class Batch:
         if self.item_ids is not None:
             for run in parts(len(scores), _MASKED_AT_ONCE // len(self.item_ids)):
                 yield from pause(run)
-                np.copyto(scores[run], -np.inf, where=self.item_ids[rows][run, None] == self.item_ids)
+                scores[run][self.item_ids[rows][run, None] == self.item_ids] = -np.inf
             scores[places, columns] = positives[:, 0]
         if self.corrupted:
             first, scores = scores, np.empty((len(scores), self.width), scores.dtype)

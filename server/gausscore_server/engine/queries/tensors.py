@@ -12,7 +12,7 @@ from gausscore.metrics import Metrics
 from gausscore_server.engine.scheduling.admission import Ticket
 from gausscore_server.kernels.cpu import gradients as cpu_gradients
 from gausscore_server.kernels.interface import Backend
-from gausscore_server.ops import comparing, gradients, losses, metrics, plain
+from gausscore_server.ops import comparing, gradients, losses, metrics, plain, products
 from gausscore_server.ops.comparing import Scorer
 from gausscore_server.ops.gaussians import Array
 from gausscore_server.ops.gradients import Differentiator, Gradients, GradientSums
@@ -70,7 +70,10 @@ async def train_step(
     rows = (slice(0, batch.block_rows),)
     scoring = max(comparing.working_bytes(each.take(rows)) for each in batch.comparisons)
     ticket.reserve_working(scoring + _BLOCK_ARRAYS * batch.block_rows * batch.width * itemsize)
-    steps = partial(batch.step, objective, ks, ties, await _scorer(ticket, backend, batch.true))
+    scorer = await _scorer(ticket, backend, batch.true)
+    if backend.name == "cpu" and not batch.corrupted:  # then each row's scores all come from one comparison
+        scorer = partial(products.scores, scorer)
+    steps = partial(batch.step, objective, ks, ties, scorer)
     return await _run_with_gradients(ticket, backend, batch.comparisons, frozen, steps)
 
 
