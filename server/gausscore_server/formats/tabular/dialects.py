@@ -142,9 +142,10 @@ def _looks_like_csv(lines: list[str]) -> bool:
 def _differences(
     sample: dict[int, str], first: Reading, second: Reading, width: int
 ) -> list[tuple[int, list[str], list[str]]]:
-    """The lines that have enough cells in both readings, but not the same ones."""
+    """The lines that have enough cells in both readings, but not the same ones, spaces around them aside."""
     rows = zip(sample, first, second, strict=True)
-    return [(number, a, b) for number, a, b in rows if a and b and a != b and min(len(a), len(b)) >= width]
+    wide = [(number, a, b) for number, a, b in rows if a and b and min(len(a), len(b)) >= width]
+    return [(number, a, b) for number, a, b in wide if list(map(str.strip, a)) != list(map(str.strip, b))]
 
 
 def _ambiguous(path: Path, number: int, rows: dict[Dialect, list[str]], reason: str) -> InvalidArgument:

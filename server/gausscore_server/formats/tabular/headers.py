@@ -123,6 +123,8 @@ def choose_columns(reader: Reader, sheet: Sheet, header: Row | None, rows: list[
         return given
     if guessed:
         _check_vague_names(where, header, guessed, rows, lookup)
+        if guessed.places != Columns().places:
+            reader.note(sheet.path, f"took the columns {show(guessed.pick(header))} for head, relation and tail")
         return guessed
     if all(named):
         role, places = next((role, each) for role, each in zip(ROLES, named, strict=True) if len(each) > 1)

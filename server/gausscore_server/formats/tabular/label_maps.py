@@ -21,6 +21,7 @@ _ID = r"(id|idx|index)s?"
 _LABEL_NAME = re.compile(rf"\W*{_LABEL}([\W_]*{_LABEL})?\W*", re.IGNORECASE)
 _ID_NAME = re.compile(rf"\W*({_LABEL}[\W_]*)?{_ID}\W*", re.IGNORECASE)
 _NUMBERED = r"^(\d+[ ,;|].+|.+[ ,;|]\d+)$"
+_NUMBERED_ROW = re.compile(r"\d+[\t,;|].*\w.*|[^\t,;|]+[\t,;|]\d+")
 _MOST_TITLE_LINES = 10
 
 
@@ -73,7 +74,8 @@ def _read_text(reader: Reader, path: Path, blocks: list[Block], count: int) -> t
     split = _split_columns(path, blocks, lines, start, header, is_csv, has_count) if len(above) == len(titles) else None
     # Without ids to go by, the header must be the only line that looks like one, or the first label could be it.
     is_header = [_is_heading(line) for line in titles if not COMMENT.match(line)]
-    if not (has_count or (split and split[2]) or is_header in ([], [False] * (len(is_header) - 1) + [True])):
+    is_settled = split and split[2] and not any(map(_NUMBERED_ROW.fullmatch, titles))
+    if not (has_count or is_settled or is_header in ([], [False] * (len(is_header) - 1) + [True])):
         _check_count(path, len(above) + count, count, "remove any title")
     if len(above) > len(titles):
         _check_count(path, len(above) + count, count)
@@ -98,8 +100,8 @@ def _split_columns(
 ) -> tuple[Cells, list[str], bool] | None:
     """The cells, the header's names and whether a column has the ids; or None if each line is one label."""
     sample = list(top_lines([Block(1, lines, True)]).values())
-    # "Route 0" and "Route 1" are labels, so spaces separate columns only below a count, as OpenKE has it.
-    for delimiter in (name for name in DELIMITERS if name != "space" or has_count):
+    # "Route 0" and "Route 1" are labels, so spaces separate columns only in OpenKE's files.
+    for delimiter in (name for name in DELIMITERS if name != "space" or (has_count and "2id" in path.name)):
         if not any(DELIMITERS[delimiter] in line for line in sample):
             continue
         dialect = Dialect(delimiter, quotes=is_csv or delimiter != "tab" or bool(header))
@@ -121,10 +123,11 @@ def _split_columns(
 
 
 def _has_ids(rows: pa.ListArray, width: int) -> bool:
-    """Whether some column numbers the rows from 0."""
+    """Whether some column numbers the rows. Numbers from 1 count too, so that they are refused and not read as text."""
     offsets, cells = rows.offsets.to_numpy(), rows.values.fill_null("")
     columns = (cells.take(np.minimum(offsets[:-1] + place, offsets[1:] - 1)) for place in range(min(width, 16)))
-    return any(_order_of(parse_ids(pc.ascii_trim(column, " \t"))) is not None for column in columns)
+    numbers = (parse_ids(pc.ascii_trim(column, " \t")) for column in columns)
+    return any(_order_of(ids - first) is not None for ids in numbers for first in ((0, 1) if len(ids) > 2 else (0,)))
 
 
 def _order_of(ids: Integers) -> Integers | None:
