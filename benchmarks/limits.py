@@ -1,0 +1,209 @@
+"""For each RPC, the costliest requests that the limits admit: their peak memory, and how long they delay a small query.
+
+Each case is a family of requests with a size n. The size starts near the limits and shrinks until the server accepts
+it. Every request gets a new server, so that memory which an earlier one freed cannot hide its peak.
+"""
+
+# ruff: noqa: C408
+
+import contextlib
+import multiprocessing
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import gausscore
+from benchmarks import accounting
+from benchmarks.measure import duration, heading, row, verdict
+from benchmarks.memory import peak, table
+from gausscore import Gaussian
+from gausscore.v1.methods import METHODS
+from tests.servers import Server
+
+QUEUE_BYTES = 1 << 30  # what the server takes by default in the 4 GiB pod of deploy/kubernetes
+FACTOR, CONSTANT, DELAY = 1.5, 128e6, 0.05
+SECONDS = 8  # a request that would run longer is cut off, by which time its memory has peaked
+ROWS, HUB, RELATIONS = 1_000_000, 900_000, 30_000
+
+
+def same(value, *shape, dtype=np.int64):
+    """An array that takes no memory in this process."""
+    return np.broadcast_to(np.array(value, dtype), shape)
+
+
+def unit(*shape, dtype=np.float32, spread="variance"):
+    return Gaussian(same(1, *shape, dtype=dtype), **{spread: same(1, *shape, dtype=dtype)})
+
+
+def triples(count, relations=RELATIONS):
+    return np.random.default_rng(count).integers([ROWS, relations, ROWS], size=(count, 3), dtype=np.int32)
+
+
+def labels(count):
+    return np.char.mod("e%d", np.arange(count)).astype(object)
+
+
+def write_models(folder):
+    """A tiny graph, a large labelled one with a hub and many relations, and a graph of the largest dimension."""
+    random = np.random.default_rng(0)
+    hub = np.column_stack([np.zeros((HUB, 2), np.int32), np.arange(HUB)])
+    with Server(folder) as server, server.client() as client:
+        for name, rows, relations, dimension, more in (
+            ("tiny", 1000, 5, 16, {}),
+            ("large", ROWS, RELATIONS, 16, {"known": [hub, triples(2_000_000)], "entity_labels": labels(ROWS)}),
+            ("wide", 1000, 5, 16_384, {}),
+        ):
+            tables = {"entities": table(random, rows, dimension), "relations": table(random, relations, dimension)}
+            client.put_model(name, **tables, similarity="kl", **more)
+
+
+def on(model, method, arguments):
+    """A case that calls a method of a model. `arguments(n)` gives its keyword arguments."""
+    return lambda client, n: (getattr(client.model(model), method), arguments(n))
+
+
+def alone(method, arguments):
+    return lambda client, n: (getattr(client, method), arguments(n))
+
+
+def query(n=None):
+    return {"heads": 0 if n is None else same(0, n, dtype=np.int32), "relations": 0}
+
+
+def half(*shape):
+    return unit(*shape, dtype=np.float16, spread="log_variance")
+
+
+ITEMS = {"name": "new", "similarity": "kl"}
+# The RPC, what makes the request costly, the first size to try, and the case.
+CASES = [
+    ("Score", "a broadcast of three axes", 16_000, on("tiny", "score", lambda n: dict(
+        heads=same(0, n, 1, 1), relations=same(0, 1, 100, 200), tails=same(0, 1, 1, 200)))),
+    ("Score", "triples one by one, as int32", 50_000_000, on("tiny", "score", lambda n: dict(
+        **query(n), tails=same(0, n, dtype=np.int32)))),
+    ("Score", "labels", 12_000_000, on("large", "score", lambda n: dict(**query(), tails=same("e7", n, dtype=object)))),
+    ("Score", "new float16 heads, d = 16,384", 10_000, on("wide", "score", lambda n: dict(
+        heads=half(n, 16_384), relations=0, tails=0))),
+    ("ScoreCandidates", "one list for many queries", 300_000, on("tiny", "score_candidates", lambda n: dict(
+        **query(n), candidates=range(1000)))),
+    ("ScoreCandidates", "one long list", 100_000_000, on("tiny", "score_candidates", lambda n: dict(
+        **query(), candidates=same(0, 1, n, dtype=np.int32)))),
+    ("TopK", "every entity, with labels", 16, on("large", "top_k", lambda n: dict(
+        **query(n), k=ROWS, exclude_known=False))),
+    ("TopK", "a hub, with an exclusion", 10_000, on("large", "top_k", lambda n: dict(**query(n), exclude=[1]))),
+    ("TopK", "one long exclusion list", 100_000_000, on("large", "top_k", lambda n: dict(
+        **query(), exclude=np.arange(n, dtype=np.int32)[None] % ROWS))),
+    ("TopK", "one long candidate list", 100_000_000, on("large", "top_k", lambda n: dict(
+        **query(), candidates=np.arange(n, dtype=np.int32)[None] % ROWS))),
+    ("Stream", "many queries, as every large query travels", 30_000_000, on("tiny", "top_k", lambda n: dict(
+        **query(n), k=1))),
+    ("Evaluate", "many triples", 6_000_000, on("tiny", "evaluate", lambda n: dict(
+        triples=triples(n) % 5, tail_negatives=same(9, n, 1, dtype=np.int32)))),
+    ("Evaluate", "100 ks and a bootstrap", 400_000, on("tiny", "evaluate", lambda n: dict(
+        triples=triples(n) % 5, ks=range(1, 101), bootstrap=100_000))),
+    ("Evaluate", "known triples, all relevant", 12_000_000, on("large", "evaluate", lambda n: dict(
+        triples=[[0, 0, 1]], known=triples(n) * np.int32([0, 0, 1]), by_relation=True))),
+    ("Evaluate", "by relation", RELATIONS, on("large", "evaluate", lambda n: dict(
+        triples=np.arange(n)[:, None] * [0, 1, 0], candidates=[1, 2], by_relation=True))),
+    ("Evaluate", "one triple's negatives", 100_000_000, on("large", "evaluate", lambda n: dict(
+        triples=[[0, 0, 1]], tail_negatives=same(HUB, 1, n, dtype=np.int32)))),
+    ("PutModel", "float16 tables", 8_000_000, alone("put_model", lambda n: dict(**ITEMS, entities=half(n, 16)))),
+    ("PutModel", "labels", 10_000_000, alone("put_model", lambda n: dict(
+        **ITEMS, entities=unit(n, 1), entity_labels=labels(n)))),
+    ("PutModel", "known triples", 20_000_000, alone("put_model", lambda n: dict(
+        **ITEMS, entities=unit(ROWS, 1), relations=unit(RELATIONS, 1), known=triples(n)))),
+    ("UpdateModel", "float16 rows", ROWS, on("large", "update", lambda n: dict(entities=(range(n), half(n, 16))))),
+    ("UpdateModel", "known triples", 20_000_000, on("large", "update", lambda n: dict(known=triples(n)))),
+    ("DeleteModel", "the large model", 1, alone("delete_model", lambda n: dict(name="large"))),
+    ("GetModel", "the large model", 1, on("large", "info", lambda n: {})),
+    ("ListModels", "all models", 1, alone("models", lambda n: {})),
+    ("GetEmbeddings", "many rows", 10_000_000, on("large", "embeddings", lambda n: dict(entities=same(0, n)))),
+    ("ReadModel", "labels and known triples", 1, on("large", "read", lambda n: {})),
+    ("Similarity", "a broadcast", 18_000, alone("similarity", lambda n: dict(
+        head=unit(n, 1, 1, 4), relation=unit(1, 100, 200, 4), tail=unit(1, 1, 200, 4)))),
+    ("Similarity", "float16 rows, with gradients", 4_000_000, alone("similarity_gradients", lambda n: dict(
+        head=half(n, 16), relation=half(n, 16), tail=half(n, 16), weights=same(1, n, dtype=np.float16)))),
+    ("PairSimilarity", "one variance for all rows", 12_000_000, alone("pair_similarity", lambda n: dict(
+        query=unit(16), item=Gaussian(same(1, n, 16, dtype=np.uint8), 1.0)))),
+    ("PairSimilarity", "one pair of a huge dimension", 100_000_000, alone("pair_similarity", lambda n: dict(
+        query=half(n), item=half(n)))),
+    ("Loss", "one long row, with its gradient", 200_000_000, alone("loss", lambda n: dict(
+        scores=same(1, 1, n, dtype=np.float16), gradient=True))),
+    ("Metrics", "short rows, 100 ks", 60_000_000, alone("metrics", lambda n: dict(
+        scores=same(1, n, 2, dtype=np.uint8), ks=range(1, 101), per_row=True))),
+    ("Metrics", "one long row of ties", 200_000_000, alone("metrics", lambda n: dict(
+        scores=same(1, 1, n, dtype=np.uint8), ties="expected"))),
+    ("TrainStep", "shared negatives", 16_000, alone("train_step", lambda n: dict(
+        head=unit(n, 4), relation=unit(n, 4), tail=unit(n, 4), tail_negatives=unit(1, n, 4)))),
+]  # fmt: skip
+
+
+def probe(target, connection):
+    """Send small queries until told to stop, and report the longest time that one took."""
+    model, longest = gausscore.Client(target).model("tiny"), 0.0
+    model.top_k(**query())
+    connection.send("ready")
+    while not connection.poll(0.005):
+        start = time.perf_counter()
+        model.top_k(**query())
+        longest = max(longest, time.perf_counter() - start)
+    connection.send(longest)
+
+
+@contextlib.contextmanager
+def probing(server):
+    """Another caller, in a process of its own. The list that this gives holds its longest wait afterwards."""
+    context, longest = multiprocessing.get_context("spawn"), []
+    ours, theirs = context.Pipe()
+    context.Process(target=probe, args=(server.target, theirs), daemon=True).start()
+    ours.recv()
+    try:
+        yield longest
+    finally:
+        ours.send("stop")
+        longest.append(ours.recv())
+
+
+def measure(folder, size, case):
+    """The size that the server accepted, the memory that it reserved and that it took, and the probe's longest wait."""
+    reserved = np.memmap(Path(folder, "reserved"), np.int64, "w+", shape=1)
+    options = {"command": accounting.COMMAND, "env": {"RESERVED": reserved.filename}}
+    while True:
+        with Server(folder, "--max-queue-bytes", QUEUE_BYTES, **options) as server, server.client() as client:
+            call, arguments = case(client, size)
+            Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # the peak starts again from here
+            idle, reserved[0] = peak(server.process.pid), 0
+            try:
+                with probing(server) as longest, contextlib.suppress(gausscore.DeadlineExceeded):
+                    call(**arguments, timeout=SECONDS)
+                return size, reserved[0], peak(server.process.pid) - idle, longest[0]
+            except gausscore.InvalidArgument as error:
+                if "the limit of" not in str(error):
+                    raise
+                size = int(size * 0.7)
+
+
+def main(chosen):
+    if missing := METHODS.keys() - {method for method, *_ in CASES}:
+        sys.exit(f"there is no case for {', '.join(sorted(missing))}")
+    columns = "RPC", "Request", "n", "Reserved", "Peak memory", "Longest small query", "Targets"
+    heading(f"The costliest requests under --max-queue-bytes {QUEUE_BYTES:,}", *columns)
+    with tempfile.TemporaryDirectory() as models:
+        write_models(models)
+        for method, what, size, case in CASES:
+            if chosen and not any(word in f"{method} {what}" for word in chosen):
+                continue
+            with tempfile.TemporaryDirectory() as folder:
+                for file in Path(models).glob("*.safetensors"):
+                    Path(folder, file.name).hardlink_to(file)
+                size, held, most, longest = measure(folder, size, case)
+            targets = verdict("memory", most <= FACTOR * held + CONSTANT), verdict("delay", longest <= DELAY)
+            figures = f"{held / 1e6:,.0f} MB", f"{most / 1e6:,.0f} MB", duration(longest)
+            row(method, what, f"{size:,}", *figures, ", ".join(targets))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
