@@ -1,5 +1,8 @@
 """`gausscore import tables`, checked by reading its output with the safetensors library."""
 
+import os
+import tracemalloc
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -75,10 +78,11 @@ def test_tables_without_relations_are_items(run, write):
 
 
 def test_a_failed_import_says_why_and_leaves_the_old_output(run, write, tmp_path):
-    write("out.safetensors", "old")
+    assert run(**tables()).status == 0
+    old = (tmp_path / "out.safetensors").read_bytes()
     spoiled = tables()
     spoiled["relation_variance"][1, 2] = np.nan
-    assert "relations.variance[1, 2] is nan" in run(**spoiled).error
+    assert "in.npz, tensor 'relation_variance': relations.variance[1, 2] is nan" in run(**spoiled).error
     assert "no tensor of numbers named entity_mean" in run(**{**tables(), "entity_mean": np.array([{}])}).error
     assert "compares pairs" in run(similarity="wasserstein", **tables()).error
     assert "would overwrite the input" in run(out="in.npz").error
@@ -90,5 +94,96 @@ def test_a_failed_import_says_why_and_leaves_the_old_output(run, write, tmp_path
         ("x.pt", "is neither"),
     ):
         assert message in run(source=write(name, "junk").name).error
-    assert (tmp_path / "out.safetensors").read_text() == "old"
+    assert (tmp_path / "out.safetensors").read_bytes() == old
     assert not list(tmp_path.glob(".*"))
+
+
+def imported(tmp_path, *arguments):
+    """The command's outcome, and the tensors that it wrote."""
+    out = tmp_path / "out.safetensors"
+    outcome = gausscore("import", "tables", *arguments, out, "--similarity", "kl")
+    assert outcome.status == 0, outcome.err
+    return outcome, load_file(out)
+
+
+def assert_same(written, given):
+    assert written.keys() == given.keys()
+    for name, table in given.items():
+        assert written[name] == pytest.approx(table, rel=1e-6)
+
+
+def test_npy_files_may_be_listed_named_by_option_or_left_in_a_folder(tmp_path, monkeypatch):
+    given = tables()
+    monkeypatch.chdir(tmp_path)
+    for name, table in given.items():
+        np.save(name, table)
+    options = [word for name in given for word in (f"--{name.replace('_', '-')}", f"{name}.npy")]
+    for arguments in ([f"{name}.npy" for name in given], options, [tmp_path], [tmp_path, *options]):
+        assert_same(imported(tmp_path, *arguments)[1], given)
+
+
+@pytest.mark.parametrize(("form", "convert"), [("variance", np.asarray), ("log-variance", np.log), ("std", np.sqrt)])
+@pytest.mark.parametrize("source", ["in.npz", "in.safetensors"])
+def test_the_spread_may_come_in_any_form_under_any_name(tmp_path, source, form, convert):
+    given = tables()
+    own = {name: convert(table) if name in "sS" else table for name, table in zip("msMS", given.values(), strict=True)}
+    save_file(own, tmp_path / "in.safetensors")
+    np.savez(tmp_path / "in.npz", **own)
+    options = "--entity-mean", "m", f"--entity-{form}", "s", "--relation-mean", "M", f"--relation-{form}", "S"
+    assert_same(imported(tmp_path, tmp_path / source, *options)[1], given)
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+@pytest.mark.parametrize("wrap", ["state_dict", "checkpoint", "module"])
+def test_torch_files_import_and_none_of_their_code_runs(tmp_path, monkeypatch, wrap, legacy):
+    torch = pytest.importorskip("torch")
+
+    class Marker:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    monkeypatch.setattr(building, "_BLOCK_VALUES", 1)
+    module = torch.nn.ModuleDict({"mu": torch.nn.Embedding(2500, 4), "log_var": torch.nn.Embedding(2500, 4)})
+    both = torch.rand(3, 8)
+    module.register_buffer("relation_mean", both[1:, :4])  # views of one storage
+    module.register_buffer("relation_std", both[1:, 4:])
+    module.register_buffer("mask", torch.ones(3, dtype=torch.bool))
+    checkpoint = {"epoch": 3, "args": Marker(), "best": np.float64(0.5), "state": {"model": module.state_dict()}}
+    saved = {"state_dict": module.state_dict(), "checkpoint": checkpoint, "module": module}[wrap]
+    torch.save(saved, tmp_path / "in.pt", _use_new_zipfile_serialization=not legacy)
+
+    _, written = imported(
+        tmp_path, tmp_path / "in.pt", "--entity-mean", "mu", "--entity-log-variance", "log_var.weight"
+    )
+    expected = module.mu.weight, module.log_var.weight.exp(), both[1:, :4], both[1:, 4:] ** 2
+    for name, table in zip(tables(), expected, strict=True):
+        assert np.allclose(written[name], table.detach(), rtol=1e-6, atol=0)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_large_table_is_never_whole_in_memory(tmp_path):
+    torch = pytest.importorskip("torch")
+    table = np.ones((100_000, 100), np.float32)
+    np.save(tmp_path / "std.npy", table)
+    torch.save({"entity_mean": torch.from_numpy(table)}, tmp_path / "in.pt")
+    arguments = tmp_path / "in.pt", tmp_path / "out", "--entity-std", tmp_path / "std.npy", "--similarity", "kl"
+    gausscore("import", "tables", *arguments)  # loads the modules
+    tracemalloc.start()
+    try:
+        assert gausscore("import", "tables", *arguments).status == 0
+        assert tracemalloc.get_traced_memory()[1] < table.nbytes
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_wrong_choice_of_tensors_is_explained(run):
+    own = {"net.mu": np.zeros((3, 2)), "ema.mu": np.zeros((3, 2)), "spread": -np.ones((3, 2))}
+    assert "choose with --entity-mean. The tensors are 'net.mu' (3, 2), 'ema.mu' (3, 2), 'spread'" in run(**own).error
+    assert "'mu' could be 'net.mu' (3, 2), 'ema.mu' (3, 2)" in run("--entity-mean", "mu").error
+    mean = "--entity-mean", "ema.mu"
+    assert "--entity-variance or --entity-log-variance or --entity-std" in run(*mean).error
+    assert "name them with --entity-log-variance" in run(*mean, "--entity-variance", "spread").error
+    assert "standard deviations must not be negative" in run(*mean, "--entity-std", "spread").error
+    assert "give only one" in run(*mean, "--entity-variance", "spread", "--entity-std", "spread").error
+    assert "named relation_mean" in run(*mean, "--entity-log-variance", "spread", "--relation-std", "spread").error
+    assert "note: left out 'net.mu' (3, 2)" in run(*mean, "--entity-log-variance", "spread").err

@@ -15,7 +15,9 @@ from gausscore.errors import Error, FailedPrecondition, InvalidArgument
 from gausscore_server.cli.files import check_paths
 from gausscore_server.cli.output import note
 
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the output file if it exists, whatever it holds.")]
+Overwrite = Annotated[
+    bool, typer.Option("--overwrite", help="Replace the output file if it exists, whatever it holds.")
+]
 
 
 class Output:
@@ -38,7 +40,7 @@ class Output:
     @contextlib.contextmanager
     def writing(self) -> Iterator[Path]:
         """A hidden path beside the output. What the block writes there becomes the output, unless the block fails."""
-        temporary = self.path.with_name(f".{uuid.uuid4().hex}.new")
+        temporary = self.path.with_name(f".{self.path.name[:50]}.{uuid.uuid4().hex[:12]}")
         try:
             try:
                 yield temporary
@@ -81,7 +83,7 @@ class Output:
 
     def _keep_beside(self, temporary: Path, refusal: InvalidArgument) -> None:
         """Another file took the name while the command ran. Both are kept, as the result may have taken hours."""
-        kept = temporary.rename(self.path.with_name(f"{self.path.name[:100]}.{temporary.name[1:9]}"))
+        kept = temporary.rename(temporary.with_name(temporary.name.removeprefix(".")))
         raise InvalidArgument(f"{refusal}. It appeared while this command ran, so the result is in {kept}")
 
 

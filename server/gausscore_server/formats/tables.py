@@ -1,55 +1,151 @@
-"""The tensors of a .safetensors or .npz file, read a block at a time."""
+"""A model's tables, chosen by name from the tensors in a user's files."""
 
 import contextlib
-import zipfile
-import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.lib import format as npy
 
-from gausscore.errors import InvalidArgument
-from gausscore_server.models.file import Sliceable, columns_of
-from gausscore_server.models.tensor_file import StoredTensor, read_header
+from gausscore.errors import InvalidArgument, quote
+from gausscore_server.formats.tensor_files import FileTensor, read_tensors
+from gausscore_server.models.building import Column
+from gausscore_server.models.file import Sliceable
+from gausscore_server.ops.gaussians import Array, to_variance
 
-ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError)  # the last: encrypted, or an unknown method
-_STREAMED = {np.dtype(name) for name in ("float16", "float32", "float64")}
+_TABLES = {"entity": "entities", "relation": "relations"}
+_SPREADS = ("variance", "log_variance", "std")
+_MOST_LISTED = 40
+
+
+@dataclass(frozen=True)
+class Tables:
+    """The tensors chosen for each role, such as "entity_mean" or "relation_std", and notes on how they were chosen."""
+
+    chosen: dict[str, FileTensor]
+    notes: list[str]
+
+    def tensors(self) -> dict[str, Sliceable]:
+        """The means and variances, under the names that a model file gives them."""
+        tensors: dict[str, Sliceable] = {}
+        for role, tensor in self.chosen.items():
+            noun, _, part = role.partition("_")
+            if part in ("mean", "variance"):
+                tensors[role] = tensor
+            else:
+                tensors[f"{noun}_variance"] = _Variances(
+                    tensor, Column(_TABLES[noun], part, tensor.dtype, tensor.shape)
+                )
+        return tensors
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        """Give an error about a table's shape or values the file and the tensor that it came from."""
+        try:
+            yield
+        except InvalidArgument as error:
+            raise self._explain(error) from None
+
+    def _explain(self, error: InvalidArgument) -> InvalidArgument:
+        table, _, part = (error.field or "").partition(".")
+        roles = [role for role in self.chosen if _TABLES[role.partition("_")[0]] == table]
+        if not roles:
+            return error
+        role = roles[0] if part in ("", "mean") else roles[1]
+        tensor, advice = self.chosen[role], ""
+        if part == "variance" and error.index and tensor[error.index[0] : error.index[0] + 1].min() < 0:
+            advice = f"; if these are log-variances, name them with {_option(role.replace('_', '_log_', 1))}"
+        return InvalidArgument(f"{tensor.path}, tensor {quote(tensor.name)}: {error}{advice}")
+
+
+@dataclass(frozen=True)
+class _Variances:
+    """Log-variances or standard deviations, converted as they are read."""
+
+    spread: FileTensor
+    column: Column
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self.column.stored_dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.column.shape
+
+    def __getitem__(self, rows: slice) -> Array:
+        return to_variance(self.spread[rows], self.column.name, self.dtype, self.column.field, rows.start or 0)
 
 
 @contextlib.contextmanager
-def open_tables(path: Path) -> Iterator[Mapping[str, Sliceable]]:
-    """A file's tensors by name, among them a model's. They can be read until the context ends."""
-    if path.suffix.lower() not in (".npz", ".safetensors"):
+def open_tables(paths: Sequence[Path], names: Mapping[str, str]) -> Iterator[Tables]:
+    """The tables among the tensors of some files, which can be read until the context ends.
+
+    `names` gives, for some roles, the name of a tensor or the path of a file that holds just one. Any other role goes
+    to the tensor of its own name.
+    """
+    with contextlib.ExitStack() as files:
+        found = [each for path in paths for each in read_tensors(path, files.enter_context(path.open("rb")))]
+        tables = Tables({}, [])
+        for noun in _TABLES:
+            if noun == "entity" or any(role in names or _matches(found, role) for role in _roles(noun)):
+                for role in (f"{noun}_mean", _spread_role(noun, found, names)):
+                    tables.chosen[role] = _choose(role, names.get(role, role), found, paths, tables.notes)
+        used = {id(tensor) for tensor in tables.chosen.values()}
+        if unused := [tensor for tensor in found if id(tensor) not in used]:
+            tables.notes.append(f"left out {_listed(unused, 5)}")
+        yield tables
+
+
+def _roles(noun: str) -> list[str]:
+    return [f"{noun}_{part}" for part in ("mean", *_SPREADS)]
+
+
+def _spread_role(noun: str, found: list[FileTensor], names: Mapping[str, str]) -> str:
+    """The form in which a table's spread comes: the one that an option names, or else the first that a tensor has."""
+    roles = _roles(noun)[1:]
+    named = [role for role in roles if role in names]
+    if len(named) > 1:
+        raise InvalidArgument(f"{' and '.join(map(_option, named))} both name the {noun} spread; give only one")
+    return (named or [role for role in roles if _matches(found, role)] or roles)[0]
+
+
+def _choose(role: str, name: str, found: list[FileTensor], paths: Sequence[Path], notes: list[str]) -> FileTensor:
+    matches = _matches(found, name)
+    if len(matches) == 1:
+        if matches[0].name not in (name, Path(name).stem, name.rpartition(":")[2]):
+            notes.append(f"took the tensor {matches[0].name!r} for {quote(name)}")
+        return matches[0]
+    source = ", ".join(map(str, paths))
+    if matches:
         raise InvalidArgument(
-            f"{path} is neither a .safetensors nor an .npz file; save the tables with safetensors or numpy.savez"
+            f"cannot import {source}: {quote(name)} could be {_listed(matches, _MOST_LISTED)};"
+            f" give {_option(role)} a full name, as NAME or as FILE:NAME"
         )
-    with path.open("rb") as file:
-        try:
-            try:
-                tensors = _read_npz(zipfile.ZipFile(file)) if path.suffix.lower() == ".npz" else read_header(file)[1]
-                columns_of(tensors)
-            except ValueError as error:
-                raise InvalidArgument(f"cannot import {path}: {error}") from None
-            yield tensors
-        except ZIP_ERRORS as error:
-            raise InvalidArgument(f"cannot import {path}: it is not a whole .npz file ({error})") from None
+    options = [role] if role.endswith("mean") or name != role else _roles(role.partition("_")[0])[1:]
+    raise InvalidArgument(
+        f"cannot import {source}: there is no tensor of numbers named {name[:200]};"
+        f" choose with {' or '.join(map(_option, options))}. The tensors are {_listed(found, _MOST_LISTED) or 'none'}"
+    )
 
 
-def _read_npz(archive: zipfile.ZipFile) -> Mapping[str, Sliceable]:
-    """Its arrays of real numbers. Those of objects, which are pickles, are never read."""
-    tensors: dict[str, Sliceable] = {}
-    for name in (name for name in archive.namelist() if name.endswith(".npy")):
-        member: Any = archive.open(name)
-        read = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
-        shape, by_column, dtype = read(member)
-        if dtype.kind not in "fiu":
-            continue
-        if dtype in _STREAMED and not by_column:
-            tensor: Sliceable = StoredTensor(member, member.tell(), dtype, shape)
-        else:
-            member.seek(0)
-            tensor = npy.read_array(member).astype(np.float32 if dtype.itemsize <= 4 else np.float64)
-        tensors[name.removesuffix(".npy")] = tensor
-    return tensors
+def _matches(found: list[FileTensor], name: str) -> list[FileTensor]:
+    """The tensors that a name means, as a whole name, a file, or the end of a name whose ".weight" may be left out."""
+    endings = f".{name}", f".{name}.weight"
+    return (
+        [tensor for tensor in found if name in (tensor.name, f"{tensor.path}:{tensor.name}")]
+        or [tensor for tensor in found if Path(name) in (tensor.path, Path(tensor.path.name))]
+        or [tensor for tensor in found if f".{tensor.name}".endswith(endings)]
+    )
+
+
+def _listed(tensors: list[FileTensor], most: int) -> str:
+    """Names and shapes. Where there are too many, matrices come first, as they are the likely tables."""
+    shown = tensors if len(tensors) <= most else sorted(tensors, key=lambda tensor: len(tensor.shape) != 2)[:most]
+    text = ", ".join(f"{tensor.name[:200]!r} {tensor.shape[:8]}" for tensor in shown)
+    return text if len(tensors) <= most else f"{text} and {len(tensors) - most:,} more"
+
+
+def _option(role: str) -> str:
+    return f"--{role.replace('_', '-')}"
