@@ -39,7 +39,7 @@ def _hold(name):
 
 if __name__ == "__main__":
     from gausscore.__main__ import main
-    from gausscore_server.engine.store import store
+    from gausscore_server.engine.store import drafts
     from gausscore_server.kernels.cpu.backend import CpuBackend, CpuTable
     from gausscore_server.models.tensor_file import TensorWriter
     from gausscore_server.ops import scan
@@ -48,7 +48,7 @@ if __name__ == "__main__":
     _before(CpuBackend, "check", _fail_the_device)
     _before(CpuTable, "best", _disturb_a_scan)
     _before(CpuTable, "count", _disturb_a_scan)
-    _before(store, "load_model", lambda *_: _hold("load"))
+    _before(drafts, "load_model", lambda *_: _hold("load"))
     _before(TensorWriter, "seal", lambda *_: _hold("seal"))
     _before(TensorWriter, "publish", lambda *_: _hold("publish"))
     main()

@@ -8,8 +8,8 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from gausscore import Gaussian
-from gausscore_server.models.building import NO_TRIPLES
 from gausscore_server.models.file import save_model
+from gausscore_server.models.known import NO_TRIPLES
 from gausscore_server.models.model import Settings
 from tests import oracle
 

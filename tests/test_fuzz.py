@@ -18,6 +18,7 @@ from gausscore_server.engine.limits import Limits
 from gausscore_server.engine.store.budget import MemoryBudget
 from gausscore_server.kernels.devices import open_backend
 from gausscore_server.models.file import load_model
+from gausscore_server.ops.steps import complete
 from tests.operating import METHODS, TWO_CORES, call, cap_memory, contents, request_class, write_model
 from tests.servers import Server
 
@@ -222,7 +223,8 @@ def test_a_truncated_or_corrupt_model_file_is_refused_or_is_still_the_same_model
         path.write_bytes(data)
         try:
             with room.claims() as claim:
-                return load_model(path, claim.allocate).version == version or pytest.fail("another model was loaded")
+                model = complete(load_model(path, claim.allocate))
+            return model.version == version or pytest.fail("another model was loaded")
         except gausscore.InvalidArgument as error:
             assert str(error).startswith("cannot load 'm.safetensors': ")
             return False

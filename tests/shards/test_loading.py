@@ -14,6 +14,7 @@ from gausscore.errors import InvalidArgument, ResourceExhausted
 from gausscore_server.kernels.devices import open_backend
 from gausscore_server.models.file import load_model, save_model
 from gausscore_server.models.model import Settings
+from gausscore_server.ops.steps import complete
 from tests.callers import eventually
 from tests.graphs import Graph
 
@@ -76,7 +77,7 @@ def test_a_bad_file_is_refused_in_the_words_of_one_process(three, ours, tmp_path
         builder.tables = {"entities": open_backend("cpu").allocate(4000, 4)}
 
     with pytest.raises(InvalidArgument) as alone:
-        load_model(path, allocate)
+        complete(load_model(path, allocate))
     path.rename(three.folder / path.name)
     eventually(lambda: ours.models().problems.get("bad") == str(alone.value))
     ours.delete_model("bad")

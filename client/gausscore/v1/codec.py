@@ -69,12 +69,6 @@ class Packer:
         else:
             self._defer(tensor, array.nbytes, lambda: _blocks(array))
 
-    def put_lazily(self, tensor: pb.Tensor, shape: tuple[int, ...], blocks: Iterable[NDArray[np.float32]]) -> None:
-        """Fill `tensor` with blocks of rows that are made only as they are sent."""
-        tensor.dtype = pb.DATA_TYPE_FLOAT32
-        tensor.shape.extend(shape)
-        self._defer(tensor, 4 * math.prod(shape), lambda: blocks)
-
     def put_blocks(
         self, tensor: pb.Tensor, dtype: np.dtype[Any], shape: tuple[int, ...], size: int, blocks: Iterable[Array]
     ) -> None:

@@ -236,6 +236,7 @@ class PutModelRequest(google.protobuf.message.Message):
     CONTENTS_FIELD_NUMBER: builtins.int
     TEMPORARY_FIELD_NUMBER: builtins.int
     LIKE_FIELD_NUMBER: builtins.int
+    MORE_KNOWN_FIELD_NUMBER: builtins.int
     PAYLOAD_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Its name: up to 128 bytes of printable text, without a slash, a backslash or a leading dot."""
@@ -250,6 +251,10 @@ class PutModelRequest(google.protobuf.message.Message):
         """A resident model whose labels and known triples stand in for those left out of `contents`."""
 
     @property
+    def more_known(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gausscore.v1.tensor_pb2.Tensor]:
+        """More known triples, each (k, 3) keys, so that some can be ids and others labels."""
+
+    @property
     def payload(self) -> gausscore.v1.tensor_pb2.Payload:
         """The bytes of large tensors."""
 
@@ -260,10 +265,11 @@ class PutModelRequest(google.protobuf.message.Message):
         contents: global___ModelContents | None = ...,
         temporary: builtins.bool = ...,
         like: global___ModelRef | None = ...,
+        more_known: collections.abc.Iterable[gausscore.v1.tensor_pb2.Tensor] | None = ...,
         payload: gausscore.v1.tensor_pb2.Payload | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["contents", b"contents", "like", b"like", "payload", b"payload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["contents", b"contents", "like", b"like", "name", b"name", "payload", b"payload", "temporary", b"temporary"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["contents", b"contents", "like", b"like", "more_known", b"more_known", "name", b"name", "payload", b"payload", "temporary", b"temporary"]) -> None: ...
 
 global___PutModelRequest = PutModelRequest
 
@@ -326,6 +332,7 @@ class UpdateModelRequest(google.protobuf.message.Message):
     RELATIONS_FIELD_NUMBER: builtins.int
     KNOWN_FIELD_NUMBER: builtins.int
     ADD_FIELD_NUMBER: builtins.int
+    MORE_KNOWN_FIELD_NUMBER: builtins.int
     PAYLOAD_FIELD_NUMBER: builtins.int
     add: builtins.bool
     """Let new labels add rows; in a table without labels, ids that carry on from its end."""
@@ -346,6 +353,10 @@ class UpdateModelRequest(google.protobuf.message.Message):
         """More known triples, (k, 3) keys."""
 
     @property
+    def more_known(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gausscore.v1.tensor_pb2.Tensor]:
+        """More known triples, each (k, 3) keys, so that some can be ids and others labels."""
+
+    @property
     def payload(self) -> gausscore.v1.tensor_pb2.Payload:
         """The bytes of large tensors."""
 
@@ -357,10 +368,11 @@ class UpdateModelRequest(google.protobuf.message.Message):
         relations: global___RowUpdate | None = ...,
         known: gausscore.v1.tensor_pb2.Tensor | None = ...,
         add: builtins.bool = ...,
+        more_known: collections.abc.Iterable[gausscore.v1.tensor_pb2.Tensor] | None = ...,
         payload: gausscore.v1.tensor_pb2.Payload | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["entities", b"entities", "known", b"known", "model", b"model", "payload", b"payload", "relations", b"relations"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["add", b"add", "entities", b"entities", "known", b"known", "model", b"model", "payload", b"payload", "relations", b"relations"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["add", b"add", "entities", b"entities", "known", b"known", "model", b"model", "more_known", b"more_known", "payload", b"payload", "relations", b"relations"]) -> None: ...
 
 global___UpdateModelRequest = UpdateModelRequest
 

@@ -11,7 +11,7 @@ from gausscore_server.engine.gauges import watch_device, watch_models, watch_que
 from gausscore_server.engine.limits import Limits
 from gausscore_server.engine.scheduling.admission import Admission
 from gausscore_server.engine.scheduling.scheduler import Scheduler
-from gausscore_server.engine.scheduling.workers import Workers
+from gausscore_server.engine.scheduling.workers import Lane, Workers
 from gausscore_server.engine.store.budget import MemoryBudget
 from gausscore_server.engine.store.folder import Folder
 from gausscore_server.engine.store.registry import Registry
@@ -19,7 +19,6 @@ from gausscore_server.engine.store.store import Store
 from gausscore_server.engine.store.warming import check_kernels
 from gausscore_server.engine.telemetry import Telemetry
 from gausscore_server.kernels.interface import Backend
-from gausscore_server.models.tensor_file import remove_abandoned
 from gausscore_server.shards.backend import ShardedBackend
 from gausscore_server.shards.table import STRETCH
 
@@ -35,11 +34,11 @@ class Engine:
         self.device = backend.local if isinstance(backend, ShardedBackend) else backend
         """This process's own back end, for a caller's tensors, which are not worth sending to other ranks."""
         self.registry, self.workers = Registry(), Workers()
-        self.store = Store(self.registry, MemoryBudget(backend, limits), Folder(folder) if folder else None, telemetry)
+        self.budget = MemoryBudget(backend, limits)
+        self.store = Store(self.registry, self.budget, self.workers, Folder(folder) if folder else None, telemetry)
         is_local = self.device is backend
         scheduler = Scheduler(is_cpu=is_local and backend.name == "cpu")
         self.admission = Admission(limits, scheduler, self.workers, 1 if is_local else STRETCH)
-        self._folder = folder
         watch_queue(telemetry, self.admission)
         watch_models(telemetry, self.registry)
         watch_device(telemetry, backend)
@@ -48,10 +47,8 @@ class Engine:
     async def running(self) -> AsyncIterator[None]:
         """Check the kernels and load the folder; then, within the block, follow the folder and the leases."""
         try:
-            await asyncio.to_thread(check_kernels, self.backend)
-            if self._folder:
-                remove_abandoned(self._folder)
-            await self.store.follow_folder()
+            await self.workers.run(lambda: check_kernels(self.backend), Lane.STORE)
+            await self.store.open()
             upkeep = asyncio.create_task(self._keep_up())
             try:
                 yield

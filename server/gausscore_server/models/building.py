@@ -1,7 +1,7 @@
 """Building a model from tables that arrive in blocks of rows, so that no second copy of one is ever held."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,20 +9,22 @@ from typing import Any
 import numpy as np
 
 from gausscore.errors import InvalidArgument
-from gausscore_server.kernels.interface import MEAN, VARIANCE, Floats, Ints, Table
+from gausscore_server.kernels.interface import MEAN, VARIANCE, Floats, Table
 from gausscore_server.kernels.keys import LAST_ID
 from gausscore_server.models.known import NO_KNOWN, Known
+from gausscore_server.models.known import NO_TRIPLES as NO_TRIPLES
 from gausscore_server.models.labels import Labels
 from gausscore_server.models.model import Catalogue, Settings
 from gausscore_server.models.pages import PAGE_ROWS, PageStats
-from gausscore_server.models.vocabulary import Vocabulary, resolve_triples
+from gausscore_server.models.triple_keys import TripleKeys, add_triples
+from gausscore_server.models.vocabulary import Vocabulary
 from gausscore_server.ops.gaussians import BFLOAT16, Array, refuse, to_mean, to_variance
 from gausscore_server.ops.similarities import SIMILARITIES
-from gausscore_server.ops.steps import complete
+from gausscore_server.ops.steps import Steps
 
 MAX_DIMENSION = 16384
-NO_TRIPLES: Ints = np.empty((0, 3), np.int64)
 _BLOCK_VALUES = 1 << 20
+_BLOCK_VALUE_BYTES = 32  # two blocks in float64, one of them also as variances, in float32 and as it is stored
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,16 @@ def blocks(count: int, dimension: int) -> Iterator[range]:
     """Runs of whole pages, a few megabytes each, that cover a table."""
     rows = max(1, _BLOCK_VALUES // (PAGE_ROWS * dimension)) * PAGE_ROWS
     return (range(start, min(start + rows, count)) for start in range(0, count, rows))
+
+
+def working_bytes(count: int, dimension: int) -> int:
+    """The host memory that writing a table takes: its page statistics, and the blocks on their way."""
+    return PageStats.bytes_for(count, dimension) + _BLOCK_VALUE_BYTES * len(next(blocks(count, dimension))) * dimension
+
+
+def label_bytes(text_bytes: int, count: int) -> int:
+    """The most memory that labels take while they are indexed."""
+    return 2 * (text_bytes + 16 * count)
 
 
 def check_shapes(settings: Settings, columns: list[Column]) -> dict[str, tuple[int, int]]:
@@ -92,11 +104,15 @@ def check_shapes(settings: Settings, columns: list[Column]) -> dict[str, tuple[i
 
 
 class Builder:
-    """Checks and surveys a model's rows, and writes them to `tables` if it has been given any."""
+    """Checks and surveys a model's rows, and writes them to `tables` if it has been given any.
 
-    def __init__(self, settings: Settings, columns: list[Column]) -> None:
+    `catalogue_bytes` is the memory that its labels and known triples will take.
+    """
+
+    def __init__(self, settings: Settings, columns: list[Column], catalogue_bytes: int = 0) -> None:
         self.settings, self.columns = settings, columns
         self.shapes = check_shapes(settings, columns)
+        self.host_bytes = catalogue_bytes + sum(working_bytes(*shape) for shape in self.shapes.values())
         self.tables: dict[str, Table] = {}
         self.counts = self.shapes["entities"][0], self.shapes.get("relations", (0,))[0] // settings.rows_a_relation
 
@@ -122,15 +138,15 @@ class Builder:
             self.tables[column.table].write(column.part, rows, served)
         return values.astype(column.stored_dtype, copy=False)
 
-    def finish(self, entity_labels: Labels | None, relation_labels: Labels | None, known: Array | Known) -> Catalogue:
-        """The catalogue, once all rows are in. `known` is (n, 3) keys, or triples already checked and indexed."""
+    def finish(
+        self, entity_labels: Labels | None, relation_labels: Labels | None, known: Sequence[TripleKeys] | Known
+    ) -> Steps[Catalogue]:
+        """The catalogue, once all rows are in. A `Known` must be that of a model with as many ids."""
         entities = _vocabulary("entity", self.counts[0], entity_labels)
         relations = _vocabulary("relation", self.counts[1], relation_labels)
         if not isinstance(known, Known):
-            known = complete(NO_KNOWN.adding(resolve_triples(known, entities, relations, "known")[0]))
-        catalogue = Catalogue(self.settings, entities, relations, known, self.surveys)
-        catalogue.check_scores_are_finite()
-        return catalogue
+            known = yield from add_triples(NO_KNOWN, known, entities, relations)
+        return (yield from Catalogue.build(self.settings, entities, relations, known, self.surveys))
 
 
 def check_rows(

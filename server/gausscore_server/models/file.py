@@ -2,20 +2,25 @@
 
 import contextlib
 import errno
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from gausscore.errors import Error, FailedPrecondition, InvalidArgument, ResourceExhausted
 from gausscore_server.kernels.interface import MEAN, VARIANCE
-from gausscore_server.models.building import NO_TRIPLES, Builder, Column
+from gausscore_server.models.building import Builder, Column, label_bytes
+from gausscore_server.models.known import NO_TRIPLES
 from gausscore_server.models.labels import Labels
 from gausscore_server.models.model import Catalogue, Model, Settings
 from gausscore_server.models.pages import PageStats
+from gausscore_server.models.tensor_file import Sliceable as Sliceable
 from gausscore_server.models.tensor_file import StoredTensor, TensorWriter, read_header
+from gausscore_server.models.triple_keys import TRIPLE_BYTES, TripleKeys
 from gausscore_server.ops.gaussians import Array
+from gausscore_server.ops.steps import Steps, complete
 
 FORMAT = "1"
 SUFFIX = ".safetensors"
@@ -25,16 +30,6 @@ TENSORS = {
     ("relations", MEAN): "relation_mean",
     ("relations", VARIANCE): "relation_variance",
 }
-
-
-class Sliceable(Protocol):
-    """An array, in memory or in a file."""
-
-    @property
-    def dtype(self) -> np.dtype[Any]: ...
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    def __getitem__(self, rows: slice, /) -> Array: ...
 
 
 @runtime_checkable
@@ -49,14 +44,15 @@ class ModelWriter(TensorWriter):
     def add(self, column: Column, rows: Array) -> None:
         self.append(TENSORS[column.table, column.part], rows)
 
-    def finish(self, catalogue: Catalogue) -> None:
+    def finish(self, catalogue: Catalogue) -> Steps[None]:
         """Write all but the tables, and seal the file."""
         for vocabulary in (catalogue.entities, catalogue.relations):
             if vocabulary.labels:
                 self.append(f"{vocabulary.noun}_label_offsets", vocabulary.labels.offsets)
                 self.append(f"{vocabulary.noun}_label_bytes", vocabulary.labels.data)
-        if catalogue.known:
-            self.append("known", catalogue.known.triples().astype(np.int32))
+        for triples in catalogue.known.blocks():
+            yield
+            self.append("known", triples.astype(np.int32))
         settings = catalogue.settings
         flags = {name: str(bool(getattr(settings, name))).lower() for name in ("exact", "inverse_relations")}
         scoring = {"similarity": settings.similarity, "scale": repr(float(settings.scale)), **flags}
@@ -112,27 +108,29 @@ def save_model(
         for column in builder.columns:
             for rows in _feed(builder, column, tensors):
                 writer.add(column, rows)
-        catalogue = builder.finish(labels[0], labels[1], known)
-        writer.finish(catalogue)
+        catalogue = complete(builder.finish(labels[0], labels[1], [TripleKeys("known", known)]))
+        complete(writer.finish(catalogue))
         writer.publish()
     return catalogue
 
 
-def load_model(path: Path, allocate: Callable[[Builder], object]) -> Model:
+def load_model(path: Path, allocate: Callable[[Builder], object]) -> Steps[Model]:
     """Read and check a model file. `allocate` gives the builder its tables, or refuses their size."""
     try:
         with disk_errors("read it"), path.open("rb") as file:
             metadata, tensors = read_header(file)
-            builder = Builder(_read_settings(metadata), columns_of(tensors))
+            settings, columns = _read_settings(metadata), columns_of(tensors)
+            known = TripleKeys("known", tensors.get("known", NO_TRIPLES))
+            builder = Builder(settings, columns, TRIPLE_BYTES * known.rows + _label_bytes(tensors))
             allocate(builder)
             for column in builder.columns:
                 if isinstance(table := builder.tables.get(column.table), ReadsFiles):
                     table.read(path, builder.settings, column, builder.surveys[column.table])
                 else:
                     for _ in _feed(builder, column, tensors):
-                        pass
-            known = tensors["known"][:] if "known" in tensors else NO_TRIPLES
-            catalogue = builder.finish(_read_labels(tensors, "entity"), _read_labels(tensors, "relation"), known)
+                        yield
+            labels = _read_labels(tensors, "entity"), _read_labels(tensors, "relation")
+            catalogue = yield from builder.finish(*labels, [known])
         if catalogue.version != metadata.get("version"):
             raise InvalidArgument("it is damaged: its contents do not match the hash that it was written with")
     except Error as error:
@@ -150,6 +148,13 @@ def _read_settings(metadata: dict[str, str]) -> Settings:
         return Settings(metadata["similarity"], exact, float(metadata["scale"]), inverse)
     except (KeyError, ValueError) as error:
         raise InvalidArgument(f"its settings are damaged ({str(error)[:200]})") from None
+
+
+def _label_bytes(tensors: Mapping[str, StoredTensor]) -> int:
+    def total(suffix: str) -> int:
+        return sum(math.prod(tensor.shape) for name, tensor in tensors.items() if name.endswith(suffix))
+
+    return label_bytes(total("_label_bytes"), total("_label_offsets"))
 
 
 def _read_labels(tensors: Mapping[str, StoredTensor], noun: str) -> Labels | None:

@@ -1,9 +1,9 @@
 """One immutable version of a model, resident on a device."""
 
+import itertools
 import json
 import math
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import xxhash
@@ -14,8 +14,11 @@ from gausscore_server.kernels.ranges import LARGEST
 from gausscore_server.models.known import Known
 from gausscore_server.models.pages import PageStats
 from gausscore_server.models.vocabulary import Vocabulary
-from gausscore_server.ops.gaussians import Gaussians
+from gausscore_server.ops.gaussians import Array, Gaussians
 from gausscore_server.ops.similarities import SIMILARITIES, Scoring
+from gausscore_server.ops.steps import Steps, parts
+
+_HASHED_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -46,45 +49,53 @@ class Catalogue:
     relations: Vocabulary
     known: Known
     surveys: dict[str, PageStats]
+    version: str
+    """A hash of all that can affect an answer."""
 
-    @cached_property
-    def version(self) -> str:
-        """A hash of all that can affect an answer."""
-        settings = self.settings
+    @staticmethod
+    def build(
+        settings: Settings, entities: Vocabulary, relations: Vocabulary, known: Known, surveys: dict[str, PageStats]
+    ) -> Steps["Catalogue"]:
+        """Check and hash the parts of a new version."""
+        _check_scores_are_finite(settings, surveys)
         scoring = [settings.similarity, bool(settings.exact), float(settings.scale), bool(settings.inverse_relations)]
-        arrays = [np.array([self.entities.count, self.relations.count]), self.known.triples()]
-        arrays += [self.surveys[name].digests for name in sorted(self.surveys)]
-        for labels in (self.entities.labels, self.relations.labels):
+        counts = np.array([entities.count, relations.count])
+        arrays: list[Array] = [surveys[name].digests for name in sorted(surveys)]
+        for labels in (entities.labels, relations.labels):
             arrays += [labels.offsets, labels.data] if labels else [np.empty(0), np.empty(0)]
-        state = xxhash.xxh3_128(json.dumps([scoring, [array.size for array in arrays]]).encode())
-        for array in arrays:
-            state.update(array.ravel().data)
-        return state.hexdigest()[:24]
+        sizes = [counts.size, 3 * len(known), *(array.size for array in arrays)]
+        state = xxhash.xxh3_128(json.dumps([scoring, sizes]).encode())
+        for values in map(np.ravel, itertools.chain([counts], known.blocks(), arrays)):
+            for part in parts(len(values), _HASHED_AT_ONCE):
+                yield
+                state.update(values[part].data)
+        return Catalogue(settings, entities, relations, known, surveys, state.hexdigest()[:24])
 
-    def check_scores_are_finite(self) -> None:
-        """Refuse a model in which some query could divide by zero, or leave float32's range."""
-        entities = self.surveys["entities"].extent.astype(np.float64)
-        others = self.surveys.get("relations", self.surveys["entities"]).extent.astype(np.float64)
-        lowest = {"entities": entities[VARIANCE, 0], "relations": others[VARIANCE, 0]}
-        positive = self.settings.formula.positive
-        combine = np.minimum if positive == "both" else np.add
-        floor = combine(*lowest.values()) if positive else np.ones(1)
-        if not floor.all():
-            j = int(floor.argmin())
-            name = next(name for name in lowest if not lowest[name][j])
-            raise InvalidArgument(
-                f"{name}.variance has a zero in dimension {j}; {self.settings.similarity} divides by it or takes"
-                " its logarithm, so it must be positive in float32",
-                f"{name}.variance",
-            )
-        widest = np.abs(entities).max(axis=(1, 2)) * 2 + np.abs(others).max(axis=(1, 2))
-        bound = ((widest[0] ** 2 + widest[1]) / min(1, floor.min()) + 200) * len(entities[0, 0]) * 2
-        if not bound * max(1, abs(self.settings.scale)) < LARGEST:
-            raise InvalidArgument(
-                f"the model's scores could reach 1e{math.log10(bound * abs(self.settings.scale)):.0f}, too near the end"
-                f" of float32's range: it has means up to {widest[0] / 3:.0e} and variances from {floor.min():.0e}"
-                f" to {widest[1] / 3:.0e}"
-            )
+
+def _check_scores_are_finite(settings: Settings, surveys: dict[str, PageStats]) -> None:
+    """Refuse a model in which some query could divide by zero, or leave float32's range."""
+    entities = surveys["entities"].extent.astype(np.float64)
+    others = surveys.get("relations", surveys["entities"]).extent.astype(np.float64)
+    lowest = {"entities": entities[VARIANCE, 0], "relations": others[VARIANCE, 0]}
+    positive = settings.formula.positive
+    combine = np.minimum if positive == "both" else np.add
+    floor = combine(*lowest.values()) if positive else np.ones(1)
+    if not floor.all():
+        j = int(floor.argmin())
+        name = next(name for name in lowest if not lowest[name][j])
+        raise InvalidArgument(
+            f"{name}.variance has a zero in dimension {j}; {settings.similarity} divides by it or takes"
+            " its logarithm, so it must be positive in float32",
+            f"{name}.variance",
+        )
+    widest = np.abs(entities).max(axis=(1, 2)) * 2 + np.abs(others).max(axis=(1, 2))
+    bound = ((widest[0] ** 2 + widest[1]) / min(1, floor.min()) + 200) * len(entities[0, 0]) * 2
+    if not bound * max(1, abs(settings.scale)) < LARGEST:
+        raise InvalidArgument(
+            f"the model's scores could reach 1e{math.log10(bound * abs(settings.scale)):.0f}, too near the end"
+            f" of float32's range: it has means up to {widest[0] / 3:.0e} and variances from {floor.min():.0e}"
+            f" to {widest[1] / 3:.0e}"
+        )
 
 
 @dataclass(frozen=True, eq=False)

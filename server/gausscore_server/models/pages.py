@@ -27,6 +27,10 @@ class PageStats:
         pages = -(-count // PAGE_ROWS)
         return PageStats(np.zeros((pages, 2), np.uint64), np.empty((pages, 2, 2, dimension), np.float32))
 
+    @staticmethod
+    def bytes_for(count: int, dimension: int) -> int:
+        return 16 * (1 + dimension) * -(-count // PAGE_ROWS)
+
     def grown(self, count: int) -> "PageStats":
         """A copy with room for `count` rows."""
         survey = PageStats.blank(count, self.extents.shape[-1])

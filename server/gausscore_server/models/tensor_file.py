@@ -1,7 +1,8 @@
 """A .safetensors file, read and written a block at a time.
 
-The library validates the header, but can only read a whole tensor or map the file. A map counts
-against the process's memory, and kills it with SIGBUS if the file is overwritten meanwhile.
+The safetensors library can only read a whole tensor or map the file. A map counts against the process's memory, and
+kills it with SIGBUS if the file is overwritten meanwhile. The library also opens a file again by its name, and reports
+any failure to do so as a missing file. So the header is read and checked here.
 """
 
 import contextlib
@@ -12,10 +13,9 @@ import os
 import struct
 import uuid
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 import numpy as np
-import safetensors
 
 from gausscore.errors import InvalidArgument
 from gausscore_server.ops.gaussians import BFLOAT16, Array
@@ -28,7 +28,18 @@ _TYPES: dict[str, np.dtype[Any]] = {
 }
 _CODES = {dtype: code for code, dtype in _TYPES.items()}
 _HEADER_BYTES = 4088  # with its length, a page; ample for a model's nine tensors
+_MAX_HEADER_BYTES = 10**8  # the format's own limit
 _PARTIAL = ".partial"
+
+
+class Sliceable(Protocol):
+    """An array, in memory or in a file."""
+
+    @property
+    def dtype(self) -> np.dtype[Any]: ...
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    def __getitem__(self, rows: slice, /) -> Array: ...
 
 
 class StoredTensor:
@@ -49,13 +60,18 @@ class StoredTensor:
 
 def read_header(file: BinaryIO) -> tuple[dict[str, str], dict[str, StoredTensor]]:
     """An open file's metadata, and its tensors of the types that a model can use."""
+    file_size = os.fstat(file.fileno()).st_size
     try:
-        with safetensors.safe_open(file.name, "numpy", backend="pread"):
-            (size,) = struct.unpack("<Q", file.read(8))
-            header = json.loads(file.read(min(size, 10**8)))
-    except (safetensors.SafetensorError, struct.error, ValueError) as error:
+        (size,) = struct.unpack("<Q", file.read(8))
+        if size > min(_MAX_HEADER_BYTES, file_size - 8):
+            raise ValueError("its header's length is impossible")
+        header = json.loads(file.read(size).decode())
+        metadata = header.pop("__metadata__", None) or {}
+        if not all(isinstance(value, str) for value in metadata.values()):
+            raise ValueError("its metadata is not all text")
+        _check_entries(header, file_size - 8 - size)
+    except (struct.error, ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
         raise InvalidArgument(f"it is not a whole .safetensors file ({str(error)[:200]})") from None
-    metadata = header.pop("__metadata__", None) or {}
     return metadata, {
         name: StoredTensor(file, 8 + size + entry["data_offsets"][0], _TYPES[entry["dtype"]], tuple(entry["shape"]))
         for name, entry in header.items()
@@ -63,13 +79,28 @@ def read_header(file: BinaryIO) -> tuple[dict[str, str], dict[str, StoredTensor]
     }
 
 
+def _check_entries(header: dict[str, Any], data_bytes: int) -> None:
+    """The tensors must follow one another to the end of the file, each with the size that its shape takes."""
+    end = 0
+    for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+        (start, stop), shape, dtype = entry["data_offsets"], entry["shape"], _TYPES.get(entry["dtype"])
+        is_sane = len(shape) <= 32 and all(type(each) is int and each >= 0 for each in [start, stop, *shape])
+        if not (is_sane and math.prod(filter(None, shape)) < 2**56 and end == start <= stop):
+            raise ValueError(f"the place or the shape of {name!r} is impossible")
+        if dtype is not None and stop - start != math.prod(shape) * dtype.itemsize:
+            raise ValueError(f"the size of {name!r} does not suit its shape")
+        end = stop
+    if end != data_bytes:
+        raise ValueError(f"its tensors take {end:,} bytes, and it has {data_bytes:,}")
+
+
 class TensorWriter:
     """Writes under a hidden name beside `path`. A crash at any moment leaves the old file or the new, whole."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._partial = path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}")
-        self._file = self._partial.open("xb")
+        self.hidden_path = path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}")
+        self._file = self.hidden_path.open("xb")
         fcntl.flock(self._file, fcntl.LOCK_EX)  # tells `remove_abandoned` that the writer lives
         self._entries: dict[str, dict[str, Any]] = {}
         self._file.seek(8 + _HEADER_BYTES)
@@ -91,15 +122,18 @@ class TensorWriter:
         self._file.flush()
         os.fsync(self._file.fileno())
 
-    def publish(self) -> os.stat_result:
-        """Give the file its name. Returns its own status, though another file may have taken that name since."""
-        self._partial.replace(self.path)
+    def publish(self) -> None:
+        """Give the file its name, in place of any file that has it."""
+        self.hidden_path.replace(self.path)
         sync_folder(self.path.parent)
+
+    def status(self) -> os.stat_result:
+        """The status of this very file, though another may have taken its name since."""
         return os.fstat(self._file.fileno())
 
     def close(self) -> None:
         """Close the file, and remove it unless it has been published."""
-        self._partial.unlink(missing_ok=True)
+        self.hidden_path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # the rest of its buffer may find the disk still full
             self._file.close()
 

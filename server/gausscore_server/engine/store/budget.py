@@ -28,21 +28,26 @@ class MemoryBudget:
     @contextlib.contextmanager
     def claims(self) -> Iterator["Claim"]:
         """Open an empty claim for one job. Running out of memory within the block fails that job alone."""
+        claim = Claim(self)
+        with self._lock:
+            self._claims.add(claim)
         try:
-            with self._open() as claim:
-                yield claim
+            yield claim
         except MemoryError:
             raise ResourceExhausted(f"{self.backend.name} ran out of memory for this model") from None
+        finally:
+            with self._lock:
+                self._claims.remove(claim)
 
     @contextlib.contextmanager
     def reserve(self, size: int) -> Iterator[None]:
         """Hold device memory for background work, on any thread. Raises MemoryError if too little is free."""
-        with self._open() as claim:
-            try:
+        try:
+            with self.claims() as claim:
                 claim.take(size, "the work")
-            except ResourceExhausted as error:
-                raise MemoryError(str(error)) from None
-            yield
+                yield
+        except ResourceExhausted as error:
+            raise MemoryError(str(error)) from None
 
     def grant(self, claim: "Claim", size: int, what: str, on_host: bool) -> None:
         with self._lock:
@@ -57,17 +62,6 @@ class MemoryBudget:
                 claim.host_bytes += size
             else:
                 claim.device_bytes += size
-
-    @contextlib.contextmanager
-    def _open(self) -> Iterator["Claim"]:
-        claim = Claim(self)
-        with self._lock:
-            self._claims.add(claim)
-        try:
-            yield claim
-        finally:
-            with self._lock:
-                self._claims.remove(claim)
 
 
 class Claim:
@@ -93,6 +87,10 @@ class Claim:
         self.take(size, "the model's tables")
 
     def allocate(self, builder: Builder) -> None:
-        """Give a builder its tables."""
+        """Claim all that a builder will need, and give it its tables."""
         self.take_tables(builder.nbytes)
+        self.take_buffers(builder)
         builder.tables = {name: self._budget.backend.allocate(*shape) for name, shape in builder.shapes.items()}
+
+    def take_buffers(self, builder: Builder) -> None:
+        self.take_host(builder.host_bytes, "the model's labels, indexes and buffers")

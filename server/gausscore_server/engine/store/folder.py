@@ -1,68 +1,99 @@
-"""The models folder: which files it holds, and which of them have changed.
+"""The models folder: which files it holds, and which of them have changed. Its methods block, so workers call them.
 
-It is polled. That costs one `stat` a file, and unlike change notifications works on network
-file systems and through the symbolic links that Kubernetes swaps.
+It is polled. That costs one `stat` for each file, and unlike change notifications it works on network file systems
+and through the symbolic links that Kubernetes swaps.
 """
 
-import math
+import contextlib
 import os
-import time
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple
 
-from gausscore_server.models.file import SUFFIX
-
-Signature: TypeAlias = tuple[int, int, int, int]
-_RETRY_SECONDS = 10
-
-
-def signature(path: Path) -> Signature | None:
-    """What changes when a file does; None if there is no such file."""
-    try:
-        return signature_of(path.stat())
-    except FileNotFoundError:
-        return None
-    except OSError:  # a link that cannot be followed is a file to refuse, and must not hide the others
-        return signature_of(path.lstat())
+from gausscore_server.engine.store import swapping
+from gausscore_server.engine.store.locking import LOCK_SUFFIX, FileLock
+from gausscore_server.models.file import SUFFIX, ModelWriter
+from gausscore_server.models.tensor_file import remove_abandoned, sync_folder
 
 
-def signature_of(status: os.stat_result) -> Signature:
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+class Signature(NamedTuple):
+    """What changes when a file does. `changed` also shows a change of its permissions."""
+
+    identity: str
+    changed: int
+
+    @staticmethod
+    def of(status: os.stat_result) -> "Signature":
+        return Signature(swapping.identity_of(status), status.st_ctime_ns)
 
 
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.handled: dict[str, Signature | None] = {}
-        """Each file as it was when it was last loaded, refused or written."""
         self._previous: dict[str, Signature | None] | None = None
-        self._retries: dict[str, float] = {}
 
     def file(self, name: str) -> Path:
         return self.path / f"{name}{SUFFIX}"
 
-    def is_current(self, name: str) -> bool:
-        return self._is_handled(name, signature(self.file(name)))
+    def signature(self, name: str) -> Signature | None:
+        """The signature of a model's file, or None if it has none."""
+        return Signature.of(status) if (status := swapping.status_of(self.file(name))) else None
 
-    def note(self, name: str, state: Signature | None) -> None:
-        self._retries.pop(name, None)
-        if state is None:
-            self.handled.pop(name, None)
-        else:
-            self.handled[name] = state
-
-    def retry_later(self, name: str) -> None:
-        """Have a file come up among the changes again in a while, even if it stays as it is."""
-        self._retries[name] = time.monotonic() + _RETRY_SECONDS
-
-    def changes(self) -> list[str]:
-        """The models whose files have come, gone or changed, and have since been still for one poll."""
-        files = [entry for entry in os.listdir(self.path) if entry.endswith(SUFFIX) and not entry.startswith(".")]  # noqa: PTH208
-        now = {file.removesuffix(SUFFIX): signature(self.path / file) for file in files}
+    def changes(self, handled: dict[str, Signature]) -> list[str]:
+        """The models whose files differ from those `handled`, and have not changed since the previous poll."""
+        entries = os.listdir(self.path)  # noqa: PTH208
+        interrupted = {file for entry in entries if (file := swapping.interrupted_file(entry))}
+        unsettled = {file.removesuffix(SUFFIX) for file in interrupted if not self._try_to_recover(file)}
+        names = {each.removesuffix(SUFFIX) for each in {*entries, *interrupted} if _is_model_file(each)}
+        now = {name: self.signature(name) for name in names}
         previous = now if self._previous is None else self._previous
         self._previous = now
-        still = [name for name in {**now, **self.handled} if previous.get(name) == now.get(name)]
-        return sorted(name for name in still if not self._is_handled(name, now.get(name)))
+        # A file that is missing in the middle of a change has only been moved aside.
+        still = [name for name in {*now, *handled} if previous.get(name) == now.get(name)]
+        return sorted(
+            name for name in still if now.get(name) != handled.get(name) and (now.get(name) or name not in unsettled)
+        )
 
-    def _is_handled(self, name: str, state: Signature | None) -> bool:
-        return state == self.handled.get(name) and time.monotonic() < self._retries.get(name, math.inf)
+    def clean(self) -> None:
+        """Remove the unfinished files and the locks of writers that were killed."""
+        remove_abandoned(self.path)
+        for lock in self.path.glob(f".*{SUFFIX}{LOCK_SUFFIX}"):
+            self._try_to_recover(lock.name[1:].removesuffix(LOCK_SUFFIX))
+
+    def try_lock(self, name: str, lock: FileLock) -> bool:
+        """Take a model's lock unless another process has it, and finish any change that was interrupted."""
+        if (is_held := lock.try_acquire()) and swapping.recover(self.file(name)):
+            sync_folder(self.path)
+        return is_held
+
+    def publish(self, writer: ModelWriter, replacing: Signature | None) -> Signature | None:
+        """Give a sealed file its name. With `replacing`, return None instead if another file has taken that name."""
+        if replacing is None:
+            writer.publish()
+        else:
+            is_replaced = swapping.replace_if(writer.path, replacing.identity, writer.hidden_path)
+            sync_folder(self.path)
+            if not is_replaced:
+                return None
+        return Signature.of(writer.status())
+
+    def remove(self, name: str, expected: Signature | None) -> bool:
+        """Remove a model's file. With `expected`, return False instead if another file has taken its name."""
+        if expected is None:
+            self.file(name).unlink(missing_ok=True)
+        is_removed = expected is None or swapping.remove_if(self.file(name), expected.identity)
+        sync_folder(self.path)
+        return is_removed
+
+    def _try_to_recover(self, file: str) -> bool:
+        """It cannot be done while the file's writer is alive, or in a read-only folder."""
+        lock = FileLock(self.path / file)
+        try:
+            with contextlib.suppress(OSError):
+                return self.try_lock(file.removesuffix(SUFFIX), lock)
+            return False
+        finally:
+            lock.release()
+
+
+def _is_model_file(entry: str) -> bool:
+    return entry.endswith(SUFFIX) and not entry.startswith(".")

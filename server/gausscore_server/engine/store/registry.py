@@ -1,6 +1,6 @@
 """The models being served, by name. Only the event loop changes it, so a swap is one assignment."""
 
-import difflib
+import bisect
 import logging
 import time
 from dataclasses import dataclass, field
@@ -10,6 +10,7 @@ from gausscore_server.models.model import Model
 
 log = logging.getLogger(__name__)
 MAX_NAME_BYTES = 128
+_NAMES_SHOWN = 5
 
 
 @dataclass
@@ -22,10 +23,14 @@ class Resident:
     used: float = field(default_factory=time.monotonic)
 
 
+def is_valid_name(name: str) -> bool:
+    """Whether a name is safe as a file's name in the models folder, and in a log."""
+    is_text = len(name) <= MAX_NAME_BYTES and name.isprintable() and 0 < len(name.encode()) <= MAX_NAME_BYTES
+    return is_text and name[0] != "." and not set(name) & set("/\\")
+
+
 def check_name(name: str) -> None:
-    """A name must be safe as a file's name in the models folder, and in a log."""
-    is_text = name.isprintable() and 0 < len(name.encode()) <= MAX_NAME_BYTES
-    if not is_text or name[0] == "." or set(name) & set("/\\"):
+    if not is_valid_name(name):
         raise InvalidArgument(
             f"{quote(name)} cannot name a model: use up to {MAX_NAME_BYTES} bytes of printable text,"
             " without a slash, a backslash or a leading dot",
@@ -42,10 +47,8 @@ class Registry:
     def get(self, name: str, version: str = "") -> Resident:
         resident = self.residents.get(name)
         if resident is None:
-            near = difflib.get_close_matches(name[:MAX_NAME_BYTES], self.residents, n=5, cutoff=0)
-            hint = self.problems.get(name) or (f"it holds {', '.join(map(quote, near))}" if near else "it holds none")
-            more = ", …" if len(self.residents) > len(near) and name not in self.problems else ""
-            raise NotFound(f"the server has no model {quote(name)}: {hint}{more}", "model")
+            hint = self.problems.get(name) or f"it holds {self._names_near(name)}"
+            raise NotFound(f"the server has no model {quote(name)}: {hint}", "model")
         if version and version != resident.model.version:
             raise FailedPrecondition(
                 f"model {quote(name)} is at version {resident.model.version}, not {quote(version)}; ask for it by"
@@ -71,3 +74,11 @@ class Registry:
         for resident in list(self.residents.values()):
             if resident.storage == "temporary" and time.monotonic() - resident.used > lease_seconds:
                 self.remove(resident.name, "its lease ran out")
+
+    def _names_near(self, name: str) -> str:
+        """A name's neighbours in alphabetical order. A fuzzy match would hold up the event loop for milliseconds."""
+        names = sorted(self.residents, key=str.casefold)
+        place = bisect.bisect(names, name[:MAX_NAME_BYTES].casefold(), key=str.casefold)
+        first = max(0, min(place - _NAMES_SHOWN // 2, len(names) - _NAMES_SHOWN))
+        shown = ", ".join(map(quote, names[first : first + _NAMES_SHOWN])) or "none"
+        return f"{shown}, …" if len(names) > _NAMES_SHOWN else shown

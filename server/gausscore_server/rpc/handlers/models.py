@@ -1,24 +1,31 @@
 """The calls that describe, read back and delete models."""
 
-import asyncio
+import math
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from gausscore.errors import InvalidArgument
 from gausscore.v1 import model_service_pb2 as pb
 from gausscore.v1 import scoring_pb2
-from gausscore.v1.codec import unpack
+from gausscore.v1.codec import Packer
 from gausscore.v1.messages import enum_code
+from gausscore.v1.tensor_pb2 import Tensor
 from gausscore_server.engine.engine import Engine
+from gausscore_server.engine.scheduling.admission import INLINE_BYTES
+from gausscore_server.engine.scheduling.workers import Lane
 from gausscore_server.engine.store.registry import Resident
 from gausscore_server.kernels.interface import MEAN, VARIANCE, Floats, Table
-from gausscore_server.models.building import blocks
+from gausscore_server.models.labels import Labels
 from gausscore_server.models.model import Settings, relation_rows
+from gausscore_server.ops.steps import parts
 from gausscore_server.rpc.exchange import Exchange
+from gausscore_server.rpc.handlers.labels import put_labels, read_keys
 from gausscore_server.shards.table import ShardedTable
 
-_TRIPLE_BYTES = 24
+_DESCRIPTION_BYTES = 1024  # describing a model takes about as long as decoding this much of a request
+_VALUES_AT_ONCE = 1 << 18
 
 
 def describe(engine: Engine, resident: Resident) -> pb.ModelInfo:
@@ -52,10 +59,14 @@ async def get_model(exchange: Exchange, request: pb.GetModelRequest) -> pb.GetMo
 
 async def list_models(exchange: Exchange, _: pb.ListModelsRequest) -> pb.ListModelsResponse:
     registry = exchange.engine.registry
-    models = [describe(exchange.engine, registry.residents[name]) for name in sorted(registry.residents)]
+    residents = [registry.residents[name] for name in sorted(registry.residents)]
     # A file's name need not be valid Unicode.
     problems = {name.encode(errors="replace").decode(): reason for name, reason in registry.problems.items()}
-    return pb.ListModelsResponse(models=models, problems=problems)
+
+    def write() -> pb.ListModelsResponse:
+        return pb.ListModelsResponse(models=[describe(exchange.engine, each) for each in residents], problems=problems)
+
+    return await exchange.offload(write, _DESCRIPTION_BYTES * len(residents))
 
 
 async def delete_model(exchange: Exchange, request: pb.DeleteModelRequest) -> pb.DeleteModelResponse:
@@ -68,44 +79,51 @@ async def get_embeddings(exchange: Exchange, request: pb.GetEmbeddingsRequest) -
     if name is None or name not in model.tables:
         raise InvalidArgument(f"the request needs the keys of {' or '.join(model.tables)}", "keys")
     vocabulary = getattr(model.catalogue, name)
-    rows = await exchange.offload(
-        lambda: vocabulary.resolve(unpack(getattr(request, name), exchange.buffer, name), name)
+    ids = await exchange.decode(
+        request, lambda: vocabulary.resolve(read_keys(getattr(request, name), exchange.buffer, name), name)
     )
-    if name == "relations":
-        rows = relation_rows(model.catalogue.settings, rows)
-    exchange.ticket.reserve_result(size := 8 * rows.size * model.dimension)
-    response = pb.GetEmbeddingsResponse(version=model.version)
+    settings, response = model.catalogue.settings, pb.GetEmbeddingsResponse(version=model.version)
+    count = ids.size * (settings.rows_a_relation if name == "relations" else 1)
+    exchange.ticket.reserve_result(size := 8 * count * model.dimension)
+    exchange.ticket.reserve_working(8 * count)
 
     def write() -> None:
+        rows = relation_rows(settings, ids) if name == "relations" else ids
         for part, values in model.gather(name, rows.ravel())._asdict().items():
             exchange.packer.put(getattr(response.gaussians, part), values.reshape(*rows.shape, model.dimension))
 
-    waits = isinstance(model.tables[name], ShardedTable)  # for other ranks, however few the rows
-    await (asyncio.to_thread(write) if waits else exchange.offload(write, size))
+    if size <= INLINE_BYTES and isinstance(model.tables[name], ShardedTable):
+        await exchange.engine.workers.run(write, Lane.SHORT)  # however few the rows, fetching them means waiting
+    else:
+        await exchange.offload(write, size)
     return response
 
 
 async def read_model(exchange: Exchange, request: pb.ReadModelRequest) -> pb.ReadModelResponse:
+    """The tables and the known triples are read a block at a time as they are sent, so only the labels are held."""
     model, packer = exchange.model(request.model), exchange.packer
     catalogue, response = model.catalogue, pb.ReadModelResponse(version=model.version)
-    vocabularies = [each for each in (catalogue.entities, catalogue.relations) if each.labels]
-    size = _TRIPLE_BYTES * len(catalogue.known) + sum(each.labels.nbytes for each in vocabularies if each.labels)
-    exchange.ticket.reserve_result(size)
-
-    def write() -> None:
-        contents = response.contents
-        contents.settings.CopyFrom(_write_settings(catalogue.settings))
-        for each in vocabularies:
-            packer.put(getattr(contents, f"{each.noun}_labels"), np.array(each.names(np.arange(each.count)), object))
-        if catalogue.known:
-            packer.put(contents.known, catalogue.known.triples())
-        for name, table in model.tables.items():
-            packer.put_lazily(getattr(contents, name).mean, table.shape, _read_blocks(table, MEAN))
-            packer.put_lazily(getattr(contents, name).variance, table.shape, _read_blocks(table, VARIANCE))
-
-    await exchange.offload(write, size)
+    contents, known = response.contents, catalogue.known
+    contents.settings.CopyFrom(_write_settings(catalogue.settings))
+    for vocabulary in (catalogue.entities, catalogue.relations):
+        if labels := vocabulary.labels:
+            exchange.ticket.reserve_result(labels.nbytes)
+            tensor = getattr(contents, f"{vocabulary.noun}_labels")
+            await exchange.offload(partial(_put_all_labels, packer, tensor, labels), labels.nbytes)
+    if known:
+        packer.put_blocks(contents.known, np.dtype(np.int64), (len(known), 3), 24 * len(known), known.blocks())
+    for name, table in model.tables.items():
+        for part, tensor in ((MEAN, getattr(contents, name).mean), (VARIANCE, getattr(contents, name).variance)):
+            size = 4 * math.prod(table.shape)
+            packer.put_blocks(tensor, np.dtype(np.float32), table.shape, size, _read_blocks(table, part))
     return response
 
 
+def _put_all_labels(packer: Packer, tensor: Tensor, labels: Labels) -> None:
+    put_labels(packer, tensor, labels, np.arange(len(labels)))
+
+
 def _read_blocks(table: Table, part: int) -> Iterator[Floats]:
-    return (table.gather(np.arange(rows.start, rows.stop))[part] for rows in blocks(*table.shape))
+    count, dimension = table.shape
+    for rows in parts(count, _VALUES_AT_ONCE // dimension):
+        yield table.gather(np.arange(rows.start, rows.stop))[part]

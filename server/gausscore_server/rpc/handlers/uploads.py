@@ -1,71 +1,114 @@
 """PutModel and UpdateModel. An upload's tables go to the device block by block, as their chunks arrive."""
 
-from typing import Any
+import math
+from collections.abc import Sequence
 
 import numpy as np
 
 from gausscore.errors import InvalidArgument
-from gausscore.v1 import codec, scoring_pb2, tensor_pb2
+from gausscore.v1 import codec, scoring_pb2
 from gausscore.v1 import model_service_pb2 as pb
 from gausscore.v1.messages import enum_name
-from gausscore_server.engine.store.store import Upload
-from gausscore_server.models.building import NO_TRIPLES, Builder, Column
-from gausscore_server.models.labels import Labels
+from gausscore.v1.tensor_pb2 import DATA_TYPE_STRING, Tensor
+from gausscore_server.engine.store.drafts import Draft
+from gausscore_server.models.building import Builder, Column, label_bytes
+from gausscore_server.models.labels import Bytes, Labels
 from gausscore_server.models.model import Catalogue, Model, Settings
-from gausscore_server.ops.gaussians import Array, spread_shape
+from gausscore_server.models.triple_keys import TRIPLE_BYTES, TripleKeys
+from gausscore_server.models.updating import Update
+from gausscore_server.ops.gaussians import spread_shape
+from gausscore_server.ops.steps import Steps
 from gausscore_server.rpc.exchange import Exchange, PayloadReader
-from gausscore_server.rpc.handlers.fields import read_gaussians, read_optional, spread_name
-from gausscore_server.rpc.handlers.labels import decode_labels
+from gausscore_server.rpc.footprint import check_ranges
+from gausscore_server.rpc.handlers.fields import read_gaussians, spread_name
+from gausscore_server.rpc.handlers.labels import decode_labels, read_keys
 from gausscore_server.rpc.handlers.models import describe
 
-_CATALOGUE: tuple[Any, ...] = ("entity_labels", "relation_labels", "known")
+_MOST_KNOWN_PARTS = 1024
+_SPAN_BYTES = 16  # where a label starts and stops in its tensor
 
 
 async def put_model(exchange: Exchange, request: pb.PutModelRequest) -> pb.PutModelResponse:
     contents, store = request.contents, exchange.engine.store
     like = exchange.model(request.like).catalogue if request.HasField("like") else None
-    columns = _read_columns(contents)
-    others = {name: getattr(contents, name) for name in _CATALOGUE if contents.HasField(name)}
-    tensors: dict[Column | str, tensor_pb2.Tensor] = {**columns, **others}  # type: ignore[dict-item]
+    labels = {name: getattr(contents, name) for name in ("entity_labels", "relation_labels") if contents.HasField(name)}
+    known = _known_fields(contents.known if contents.HasField("known") else None, request.more_known)
+    builder, tensors = await exchange.offload(lambda: _plan_upload(request, labels, known))
+    exchange.ticket.check_request(sum(tensor.range.length for tensor in (labels | known).values()))
+    _check_like(builder, like)
+    reader = PayloadReader(exchange.wire, request.payload.size)
+    received: dict[str, Bytes] = {}
+
+    def finish(draft: Draft) -> Steps[Model]:
+        indexed = {name: _read_labels(tensor, name, received.pop(name, None)) for name, tensor in labels.items()}
+        triples = [_read_triples(tensor, field, received.pop(field, None)) for field, tensor in known.items()]
+        return (yield from _finish(draft, indexed, triples, like))
+
+    async with store.draft(request.name, builder, request.temporary) as draft:
+        for key, tensor in sorted(tensors.items(), key=lambda item: item[1].range.offset):
+            if isinstance(key, Column):
+                await _add_column(exchange, draft, key, tensor, reader)
+            elif tensor.HasField("range"):
+                exchange.ticket.reserve_request(tensor.range.length)
+                received[key] = await reader.read(tensor.range.offset, tensor.range.length)
+        resident = await store.commit(draft, finish(draft))
+    return pb.PutModelResponse(model=describe(exchange.engine, resident))
+
+
+async def update_model(exchange: Exchange, request: pb.UpdateModelRequest) -> pb.UpdateModelResponse:
+    given = {name: getattr(request, name) for name in ("entities", "relations") if request.HasField(name)}
+    known = _known_fields(request.known if request.HasField("known") else None, request.more_known)
+    if not (given or known):
+        raise InvalidArgument("an update needs entities, relations or known triples")
+    buffer = exchange.buffer
+
+    def read() -> Update:
+        rows = {
+            name: (codec.unpack(each.keys, buffer, f"{name}.keys"), read_gaussians(each.gaussians, buffer, name))
+            for name, each in given.items()
+        }
+        triples = [TripleKeys(field, read_keys(tensor, buffer, field)) for field, tensor in known.items()]
+        return Update(rows, triples, request.add, sum(_sent_bytes(each.keys) for each in given.values()))
+
+    update = await exchange.decode(request, read)
+    resident = await exchange.engine.store.update(request.model.name, request.model.version, update)
+    return pb.UpdateModelResponse(model=describe(exchange.engine, resident))
+
+
+def _plan_upload(
+    request: pb.PutModelRequest, labels: dict[str, Tensor], known: dict[str, Tensor]
+) -> tuple[Builder, dict[Column | str, Tensor]]:
+    """Check all that an upload declares, before any memory is claimed for it. Returns its builder and its tensors."""
+    columns = _read_columns(request.contents)
+    tensors: dict[Column | str, Tensor] = {**columns, **labels, **known}  # type: ignore[dict-item]
     for key, tensor in tensors.items():
         if tensor.HasField("range"):
             field = key if isinstance(key, str) else key.field
             codec.check_range(tensor, request.payload.size, field)
             codec.check_length(tensor.range.length, *codec.layout(tensor, field), field)
-    exchange.ticket.reserve_request(sum(tensor.range.length for tensor in others.values()))
-    builder = Builder(_read_settings(contents.settings), list(columns))
-    reader = PayloadReader(exchange.wire, request.payload.size)
-    extras: dict[str, Any] = {}
-
-    async with store.upload(request.name, builder, request.temporary) as upload:
-        for key, tensor in sorted(tensors.items(), key=lambda item: item[1].range.offset):
-            if isinstance(key, Column):
-                await _add_column(exchange, upload, key, tensor, reader)
-            elif key == "known":
-                extras[key] = await _read_whole(exchange, tensor, key, reader)
-            else:
-                extras[key] = await _read_labels(exchange, tensor, key, reader)
-        resident = await store.commit(request.name, upload, request.temporary, lambda: _finish(upload, extras, like))
-    return pb.PutModelResponse(model=describe(exchange.engine, resident))
+    check_ranges(request)
+    size = sum(label_bytes(_sent_bytes(tensor), _value_count(tensor, field)) for field, tensor in labels.items())
+    for field, tensor in known.items():
+        is_text = tensor.dtype == DATA_TYPE_STRING
+        size += (TRIPLE_BYTES // 3 + _SPAN_BYTES * is_text) * _value_count(tensor, field)
+    return Builder(_read_settings(request.contents.settings), list(columns), size), tensors
 
 
-async def update_model(exchange: Exchange, request: pb.UpdateModelRequest) -> pb.UpdateModelResponse:
-    buffer = exchange.buffer
+def _known_fields(first: Tensor | None, more: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Each tensor of known triples, under the name that an error would give it."""
+    if len(more) >= _MOST_KNOWN_PARTS:
+        raise InvalidArgument(f"known triples can come in at most {_MOST_KNOWN_PARTS} parts; join some", "known")
+    tensors = [*([] if first is None else [first]), *more]
+    return {f"known[{i}]" if len(tensors) > 1 else "known": tensor for i, tensor in enumerate(tensors)}
 
-    def read() -> tuple[dict[str, Any], Array]:
-        given = {name: getattr(request, name) for name in ("entities", "relations") if request.HasField(name)}
-        known = read_optional(request, "known", buffer)
-        if not given and known is None:
-            raise InvalidArgument("an update needs entities, relations or known triples")
-        rows = {
-            name: (codec.unpack(each.keys, buffer, f"{name}.keys"), read_gaussians(each.gaussians, buffer, name))
-            for name, each in given.items()
-        }
-        return rows, NO_TRIPLES if known is None else known
 
-    rows, known = await exchange.offload(read)
-    resident = await exchange.engine.store.update(request.model.name, request.model.version, rows, known, request.add)
-    return pb.UpdateModelResponse(model=describe(exchange.engine, resident))
+def _value_count(tensor: Tensor, field: str) -> int:
+    """How many values a tensor declares, up to as many as its bytes could hold."""
+    return min(math.prod(codec.layout(tensor, field)[1]), _sent_bytes(tensor))
+
+
+def _sent_bytes(tensor: Tensor) -> int:
+    return tensor.range.length or tensor.ByteSize()
 
 
 def _read_settings(message: pb.ModelSettings) -> Settings:
@@ -77,8 +120,8 @@ def _read_settings(message: pb.ModelSettings) -> Settings:
     )
 
 
-def _read_columns(contents: pb.ModelContents) -> dict[Column, tensor_pb2.Tensor]:
-    columns: dict[Column, tensor_pb2.Tensor] = {}
+def _read_columns(contents: pb.ModelContents) -> dict[Column, Tensor]:
+    columns: dict[Column, Tensor] = {}
     for table in ("entities", "relations") if contents.HasField("relations") else ("entities",):
         gaussians = getattr(contents, table)
         name = spread_name(gaussians, table)
@@ -90,49 +133,48 @@ def _read_columns(contents: pb.ModelContents) -> dict[Column, tensor_pb2.Tensor]
     return columns
 
 
-async def _read_whole(exchange: Exchange, tensor: tensor_pb2.Tensor, field: str, reader: PayloadReader) -> Array:
-    if not tensor.HasField("range"):
-        return await exchange.offload(lambda: codec.unpack(tensor, None, field))
-    data = await reader.read(tensor.range.offset, tensor.range.length)
-    return await exchange.offload(lambda: codec.from_bytes(data, *codec.layout(tensor, field), field), len(data))
-
-
-async def _read_labels(exchange: Exchange, tensor: tensor_pb2.Tensor, field: str, reader: PayloadReader) -> Labels:
+def _read_labels(tensor: Tensor, field: str, data: Bytes | None) -> Labels:
     dtype, shape = codec.layout(tensor, field)
     if dtype.kind != "O" or len(shape) != 1:
         raise InvalidArgument(f"{field} must be a list of text, not {dtype} of shape {shape}", field)
-    if not tensor.HasField("range"):
-        return await exchange.offload(lambda: Labels.of(codec.unpack(tensor, None, field), field))
-    data = await reader.read(tensor.range.offset, tensor.range.length)
-    return await exchange.offload(lambda: decode_labels(data, shape[0], field), len(data))
+    return Labels.of(codec.unpack(tensor, None, field), field) if data is None else decode_labels(data, shape[0], field)
 
 
-async def _add_column(
-    exchange: Exchange, upload: Upload, column: Column, tensor: tensor_pb2.Tensor, reader: PayloadReader
-) -> None:
+def _read_triples(tensor: Tensor, field: str, data: Bytes | None) -> TripleKeys:
+    if data is not None:  # it holds this tensor alone, and not the whole payload
+        tensor.range.offset = 0
+    return TripleKeys(field, read_keys(tensor, data, field))
+
+
+async def _add_column(exchange: Exchange, draft: Draft, column: Column, tensor: Tensor, reader: PayloadReader) -> None:
     count, width = column.shape
     row_bytes = width * column.dtype.itemsize
     if tensor.range.length == count * row_bytes:
-        for rows in upload.builder.blocks(column):
+        for rows in draft.builder.blocks(column):
             data = await reader.read(tensor.range.offset + rows.start * row_bytes, len(rows) * row_bytes)
-            await upload.add(column, rows, data.view(column.dtype).reshape(len(rows), width))
-    else:  # it came within the first message, or is one row that stands for all
-        whole = await _read_whole(exchange, tensor, column.field, reader)
-        whole = np.broadcast_to(whole.reshape(-1, width), column.shape)
-        for rows in upload.builder.blocks(column):
-            await upload.add(column, rows, whole[rows.start : rows.stop])
+            await draft.add(column, rows, data.view(column.dtype).reshape(len(rows), width))
+        return
+    if tensor.HasField("range"):  # it is one row that stands for all
+        whole = (await reader.read(tensor.range.offset, tensor.range.length)).view(column.dtype)
+    else:
+        whole = await exchange.decode(tensor, lambda: codec.unpack(tensor, None, column.field))
+    whole = np.broadcast_to(whole.reshape(-1, width), column.shape)
+    for rows in draft.builder.blocks(column):
+        await draft.add(column, rows, whole[rows.start : rows.stop])
 
 
-def _finish(upload: Upload, extras: dict[str, Any], like: Catalogue | None) -> Model:
-    entity_labels, relation_labels = extras.get("entity_labels"), extras.get("relation_labels")
-    if like is None:
-        return upload.finish(entity_labels, relation_labels, extras.get("known", NO_TRIPLES))
-    entities, relations = upload.builder.counts
-    if (entities, relations) != (like.entities.count, like.relations.count):
+def _check_like(builder: Builder, like: Catalogue | None) -> None:
+    entities, relations = builder.counts
+    if like and (entities, relations) != (like.entities.count, like.relations.count):
         raise InvalidArgument(
             f"the model has {entities:,} entities and {relations:,} relations,"
             f" and the one that it is `like` has {like.entities.count:,} and {like.relations.count:,}",
             "like",
         )
-    known = extras.get("known", like.known)
-    return upload.finish(entity_labels or like.entities.labels, relation_labels or like.relations.labels, known)
+
+
+def _finish(draft: Draft, labels: dict[str, Labels], known: list[TripleKeys], like: Catalogue | None) -> Steps[Model]:
+    entities, relations = labels.get("entity_labels"), labels.get("relation_labels")
+    if like is None:
+        return draft.finish(entities, relations, known)
+    return draft.finish(entities or like.entities.labels, relations or like.relations.labels, known or like.known)

@@ -1,5 +1,6 @@
 import dataclasses
 
+import grpc
 import ml_dtypes
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from gausscore import Gaussian, InvalidArgument
 from tests.graphs import Graph
+from tests.operating import call, request_class
 
 MEAN = np.arange(12.0).reshape(4, 3)
 STD = np.array([[1.0], [2.0], [4.0], [3.0]]).repeat(3, 1)  # exact in every type
@@ -104,3 +106,29 @@ def test_a_bad_upload_is_told_what_is_wrong_and_replaces_nothing(client, change,
     with pytest.raises(InvalidArgument, match=message):
         dataclasses.replace(graph, **change()).put(client)
     assert client.model("graph").info().version == model.version
+
+
+def test_a_bad_key_far_into_the_known_triples_is_told_its_row(client):
+    graph = Graph.random(labelled=True)
+    model, triples = graph.put(client), graph.triples(100_000)
+    labels = np.array(graph.triple_keys(triples), object)
+    assert model.update(known=labels).version == dataclasses.replace(graph, known=triples).put(client).version
+    triples[99_998, 2], labels[99_998, 2] = 12, "nobody"
+    for known in (triples, labels):
+        with pytest.raises(InvalidArgument, match=r"known\[99998, 2\] is (12|'nobody')"):
+            client.model("graph").update(known=known)
+
+
+def test_a_new_label_that_is_given_twice_is_told_its_place(client):
+    model = Graph.random(labelled=True).put(client)
+    with pytest.raises(InvalidArgument, match=r"entities.keys\[2\] is new; it is given twice"):
+        model.update(entities=(["new", "é 3", "new"], Gaussian(np.ones((3, 5)), 1.0)), add=True)
+
+
+def test_an_upload_whose_tensors_share_bytes_is_refused_before_its_payload(server):
+    mean = {"dtype": "DATA_TYPE_FLOAT32", "shape": [4, 2], "range": {"length": 32}}
+    model = {"settings": {"similarity": "SIMILARITY_KL"}, "entities": {"mean": mean, "variance": mean}}
+    request = request_class("PutModel")(name="overlapping", contents=model, payload={"size": 32})
+    with grpc.insecure_channel(server.target) as channel:
+        status, message = call(channel, "PutModel", [request.SerializeToString()])[:2]
+    assert (status, message) == ("INVALID_ARGUMENT", "the payload ranges of two tensors overlap")

@@ -63,7 +63,7 @@ def test_sigkill_keeps_what_was_acknowledged_and_nothing_of_what_was_not(tmp_pat
             server.process.kill()
         assert changes[0].result()[0] == "UNAVAILABLE"
         assert all(isinstance(change.exception(), gausscore.Unavailable) for change in changes[1:])
-    assert len(list(folder.glob(".*"))) == 3
+    assert len(list(folder.glob(".*.partial"))) == 3
     assert after_restart(folder) == {name: model.version for name, model in models.items()}
 
 

@@ -1,0 +1,139 @@
+"""Several writers on one models folder: two servers, and publishers that take no lock."""
+
+import errno
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gausscore import DeadlineExceeded, FailedPrecondition, Gaussian
+from gausscore_server import embedded
+from gausscore_server.engine.store import following, swapping
+from gausscore_server.engine.store.folder import Folder
+from gausscore_server.engine.store.locking import FileLock
+from gausscore_server.models import tensor_file, updating
+from tests.callers import eventually
+from tests.graphs import Graph
+
+ONES = Gaussian(np.ones((1, 5)), 1.0)
+
+
+@pytest.fixture(scope="module")
+def second(strict, folder):
+    """A second writable server on the folder of `strict`, in this process."""
+    with embedded(folder, device="cpu") as client:
+        yield client
+
+
+@pytest.fixture
+def unwatched(second, monkeypatch):
+    """That server, with polls that notice nothing."""
+    monkeypatch.setattr(Folder, "changes", lambda *_: [])
+    return second
+
+
+def _once_before(monkeypatch, owner, name, action):
+    original = getattr(owner, name)
+
+    def first(*arguments):
+        monkeypatch.setattr(owner, name, original)
+        action()
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, first)
+
+
+def test_two_servers_that_update_one_model_keep_each_other_s_rows(strict, second):
+    Graph.random(entities=20).put(strict, "shared")
+
+    def update(client, rows):
+        return [client.model("shared").update(entities=([row], ONES)).version for row in rows]
+
+    with ThreadPoolExecutor(2) as pool:
+        first, last = pool.map(update, (strict, second), (range(10), range(10, 20)))
+    assert len({*first, *last}) == 20
+    for client in (strict, second):
+        eventually(lambda client=client: (client.model("shared").embeddings(entities=range(20)).mean == 1).all())
+
+
+@pytest.mark.parametrize(("owner", "step"), [(updating, "blocks"), (swapping, "replace_if"), (swapping, "_rename")])
+@pytest.mark.parametrize("pinned", [False, True])
+def test_a_file_published_during_an_update_wins_or_gets_the_update(unwatched, folder, monkeypatch, owner, step, pinned):
+    model, theirs = Graph.random(0).put(unwatched, "raced"), Graph.random(1, entities=13)
+    version = theirs.save(folder / ".theirs")
+    _once_before(monkeypatch, owner, step, lambda: (folder / ".theirs").replace(folder / "raced.safetensors"))
+    if pinned:
+        with pytest.raises(FailedPrecondition, match=f"is at version {version}"):
+            model.update(entities=([0], ONES))
+    else:
+        unwatched.model("raced").update(entities=([0], ONES))
+        theirs.entities.mean[0] = 1
+    with (folder / "raced.safetensors").open("rb") as file:
+        assert np.array_equal(tensor_file.read_header(file)[1]["entity_mean"][:], theirs.entities.mean)
+    assert not list(folder.glob(".raced*"))
+
+
+@pytest.mark.parametrize("when", ["before", "during", "refused"])
+def test_deleting_an_old_version_leaves_a_newer_file(unwatched, folder, monkeypatch, when):
+    old, path = Graph.random(0).put(unwatched, "kept"), folder / "kept.safetensors"
+    Graph.random(1).save(theirs := folder / ".theirs")
+    theirs.write_bytes(newer := theirs.read_bytes()[: -9 if when == "refused" else None])
+    if when == "during":
+        _once_before(monkeypatch, swapping, "_move_aside", lambda: theirs.replace(path))
+    else:
+        theirs.replace(path)
+    with pytest.raises(FailedPrecondition, match="not a whole" if when == "refused" else "is at version"):
+        unwatched.delete_model("kept", old.version)
+    assert path.read_bytes() == newer
+    unwatched.delete_model("kept")
+    assert not path.exists()
+
+
+def test_a_change_waits_for_another_writer_s_lock_and_queries_do_not(second, folder):
+    graph, lock = Graph.random(), FileLock(folder / "locked.safetensors")
+    model = graph.put(second, "locked")
+    assert lock.try_acquire()
+    with pytest.raises(DeadlineExceeded):
+        model.update(entities=([0], ONES), timeout=0.1)
+    graph.check(model.score(0, 0, 1), 0, 0, 1)
+    lock.release()
+    assert second.model("locked").update(entities=([1], ONES)).version != model.version
+
+
+@pytest.mark.parametrize("step", ["_settle", "_restore"])
+def test_a_file_that_a_killed_writer_had_displaced_is_put_back_and_served(second, folder, monkeypatch, step):
+    Graph.random(0).save(path := folder / f"{step}.safetensors")
+    expected, lock = swapping.identity_of(path.stat()), FileLock(path)
+    version = Graph.random(1).save(theirs := folder / ".theirs")
+    Graph.random(2).save(ours := folder / ".ours")
+    eventually(lock.try_acquire)
+    with monkeypatch.context() as patch:
+        if step == "_restore":
+            patch.setattr(swapping, "_renameat2", None)
+        patch.setattr(swapping, step, lambda *_: sys.exit())
+        _once_before(patch, swapping, "_rename", lambda: theirs.replace(path))
+        with pytest.raises(SystemExit):
+            swapping.replace_if(path, expected, ours)
+    lock.release()
+    eventually(lambda: version in [info.version for info in second.models() if info.name == step])
+    eventually(lambda: not list(folder.glob(f".{step}*")))
+
+
+@pytest.mark.parametrize("code", [errno.EMFILE, errno.EIO])
+def test_a_file_that_could_not_be_read_says_why_and_is_tried_again(second, folder, monkeypatch, code):
+    name, failing, real_open = f"flaky-{code}", [True], Path.open
+
+    def flaky_open(path, *arguments, **options):
+        if failing and path.name == f"{name}.safetensors":
+            raise OSError(code, "a passing fault")
+        return real_open(path, *arguments, **options)
+
+    monkeypatch.setattr(following, "_FIRST_RETRY_SECONDS", 0)
+    monkeypatch.setattr(Path, "open", flaky_open)
+    version = Graph.random().save(folder / f"{name}.safetensors")
+    assert "cannot read it: a passing fault" in eventually(lambda: second.models().problems.get(name))
+    failing.clear()
+    eventually(lambda: name not in second.models().problems)
+    assert second.model(name).info().version == version
