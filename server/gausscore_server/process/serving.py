@@ -20,7 +20,7 @@ from prometheus_client import disable_created_metrics, start_http_server
 from gausscore_server import start_failures
 from gausscore_server.engine.telemetry import Telemetry
 from gausscore_server.kernels.cpu import cores
-from gausscore_server.process import gc_tuning, logs, torchrun
+from gausscore_server.process import allocator, gc_tuning, logs, torchrun
 from gausscore_server.rpc import tracing
 from gausscore_server.rpc.server import Config, serving
 from gausscore_server.shards.rank_info import RankInfo
@@ -35,6 +35,7 @@ _PAST_GRACE_SECONDS = 2.0
 def run(config: Config, metrics_port: int, otlp_endpoint: str, rank_timeout_seconds: float) -> None:
     """Serve until a signal comes, then drain and end the process."""
     sys.setswitchinterval(_SWITCH_SECONDS)
+    allocator.keep_freed_memory()
     disable_created_metrics()  # type: ignore[no-untyped-call]  # for the whole process, so not in `Telemetry`
     place, drain_seconds = RankInfo.find(), config.grace_seconds + _PAST_GRACE_SECONDS
     if place:
