@@ -64,6 +64,12 @@ def test_a_bad_setting_is_one_line(arguments, problem):
     assert "s3cr3t" not in line
 
 
+def test_a_missing_gpu_is_one_line(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert refusal("--device", "cuda").startswith("error: device is 'cuda', but ")
+
+
 def test_the_version_is_the_packages():
     assert commands.gausscore("--version").out == f"gausscore {metadata.version('gausscore')}\n"
 

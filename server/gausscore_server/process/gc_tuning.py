@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import sys
 
 _USUAL = gc.get_threshold()
 
@@ -9,7 +10,8 @@ _USUAL = gc.get_threshold()
 def relax() -> None:
     """Collect seldom, and skip the collection at exit. That saves a short command a third of its time."""
     gc.set_threshold(200_000)
-    atexit.register(gc.freeze)
+    # Triton's bindings print a long report of leaks if their objects are not collected at exit.
+    atexit.register(lambda: gc.unfreeze() if "triton" in sys.modules else gc.freeze())
 
 
 def settle() -> None:
