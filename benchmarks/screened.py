@@ -1,7 +1,5 @@
 """Screened scans beside the direct kernel, with identical answers checked. `exact` has the evaluation beside PyKEEN."""
 
-import time
-
 import numpy as np
 from matplotlib.figure import Figure
 
@@ -10,14 +8,13 @@ from benchmarks.measure import DOCS, compare, has_wn18rr, heading, in_turns
 from benchmarks.tables import Scan, random_model
 from gausscore import Gaussian
 from gausscore_server.index.screen.table import screened
+from gausscore_server.ops.steps import complete
 
 
 def with_screen(scan):
     """The scan's table as a server holds it, once enough queries have come for its screen to be built."""
-    table = screened(scan.table, scan.prepare())
-    scan.first(16, table).top_10()
-    while table.screen is None:
-        time.sleep(0.05)
+    table = screened(scan.table)
+    complete(table.build_screen(scan.prepare()))
     return table
 
 

@@ -7,7 +7,6 @@ import numpy as np
 from gausscore import Gaussian
 from gausscore_server.kernels import ranges
 from gausscore_server.kernels.devices import open_backend
-from gausscore_server.kernels.interface import Lists
 from gausscore_server.ops import scan
 from gausscore_server.ops.gaussians import Gaussians
 from gausscore_server.ops.similarities import Scoring
@@ -54,11 +53,9 @@ class Scan:
 
     def ranks(self):
         """How many entities beat each triple's tail."""
-        queries = self.prepare()
-        targets = self.table.score_pairs(queries, np.arange(len(self.triples)), self.triples[:, 2].copy())
-        return complete(scan.count(self.table, queries, range(self.table.shape[0]), targets))[:, 0]
+        opened = self.table.open(self.prepare())
+        targets = opened.score_pairs(np.arange(len(self.triples)), self.triples[:, 2].copy())
+        return complete(scan.count(opened, range(self.table.shape[0]), targets))[:, 0]
 
     def top_10(self):
-        return complete(
-            scan.best(self.table, self.prepare(), range(self.table.shape[0]), 10, Lists.empty(len(self.triples)))
-        ).ids
+        return complete(scan.best(self.table.open(self.prepare()), range(self.table.shape[0]), 10)).ids

@@ -22,11 +22,11 @@ def _fail_the_device(*_):
         raise RuntimeError("an illegal memory access was encountered")
 
 
-def _disturb_a_scan(_, queries, *__):
+def _disturb_a_scan(scan, *_):
     if _is_on("thread"):
         raise SystemExit  # which ends the thread that raises it
     if _is_on("bug"):
-        raise ValueError(f"cannot score {queries}")
+        raise ValueError(f"cannot score {scan.queries}")
     _hold("scan")
 
 
@@ -39,15 +39,15 @@ def _hold(name):
 
 if __name__ == "__main__":
     from gausscore.__main__ import main
+    from gausscore_server.engine.scheduling import cost
     from gausscore_server.engine.store import drafts
-    from gausscore_server.kernels.cpu.backend import CpuBackend, CpuTable
+    from gausscore_server.kernels.cpu.backend import CpuBackend, CpuScan
     from gausscore_server.models.tensor_file import TensorWriter
-    from gausscore_server.ops import scan
 
-    scan._BRIEF_TERMS = -1  # every scan is the compute thread's
+    cost._BRIEF_TERMS = -1  # every scan is the compute thread's
     _before(CpuBackend, "check", _fail_the_device)
-    _before(CpuTable, "best", _disturb_a_scan)
-    _before(CpuTable, "count", _disturb_a_scan)
+    _before(CpuScan, "best", _disturb_a_scan)
+    _before(CpuScan, "count", _disturb_a_scan)
     _before(drafts, "load_model", lambda *_: _hold("load"))
     _before(TensorWriter, "seal", lambda *_: _hold("seal"))
     _before(TensorWriter, "publish", lambda *_: _hold("publish"))

@@ -5,8 +5,8 @@ import threading
 import pytest
 
 from gausscore_server import embedded
+from gausscore_server.engine.scheduling import cost
 from gausscore_server.kernels.cpu.backend import CpuTable
-from gausscore_server.ops import scan
 from tests.servers import Server
 
 
@@ -53,7 +53,7 @@ def gate(monkeypatch):
         return gather(table, ids)
 
     monkeypatch.setattr(CpuTable, "gather", gated)
-    monkeypatch.setattr(scan, "_BRIEF_TERMS", -1)  # every call goes to that thread
+    monkeypatch.setattr(cost, "_BRIEF_TERMS", -1)  # every call goes to that thread
     yield gate
     gate.open.set()
 

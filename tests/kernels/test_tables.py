@@ -1,4 +1,4 @@
-"""The contract of `Table`, on both back ends, against the three sums in float64."""
+"""The contract of `Table` and `Scan`, on both back ends, against the three sums in float64."""
 
 from concurrent.futures import ThreadPoolExecutor
 
@@ -68,7 +68,7 @@ def best(table, queries, rows, k, floors=None, excluded=None):
     """Each query's k best (score, id), in order."""
     count = len(queries.offset)
     floors = np.full(count, keys.NONE) if floors is None else floors
-    found = np.sort(table.best(queries, rows, k, floors, excluded or Lists.empty(count)))[:, ::-1][:, :k]
+    found = np.sort(table.open(queries, excluded=excluded).best(rows, k, floors))[:, ::-1][:, :k]
     return [list(zip(*keys.unpack(row[row != keys.NONE]), strict=True)) for row in found]
 
 
@@ -82,12 +82,12 @@ def ranked(scores, ids, k, excluded=()):
 def assert_methods_agree(table, queries, rows, scores):
     """Every method sees exactly `scores`, of shape (queries, rows)."""
     ids = np.asarray(rows)
-    np.testing.assert_array_equal(table.score_all(queries, rows), scores)
+    np.testing.assert_array_equal(table.open(queries).score_all(rows), scores)
     owners, places = np.divmod(np.random.default_rng(0).permutation(scores.size)[:200], len(ids))
-    np.testing.assert_array_equal(table.score_pairs(queries, owners, ids[places]), scores[owners, places])
+    np.testing.assert_array_equal(table.open(queries).score_pairs(owners, ids[places]), scores[owners, places])
     last = scores[:, -1:]
     counts = np.stack([(scores > last).sum(1), (scores == last).sum(1)], axis=1)
-    np.testing.assert_array_equal(table.count(queries, rows, last[:, 0].copy()), counts)
+    np.testing.assert_array_equal(table.open(queries).count(rows, last[:, 0].copy()), counts)
     assert best(table, queries, rows, 5) == [ranked(row, ids, 5) for row in scores]
 
 
@@ -95,12 +95,12 @@ def assert_methods_agree(table, queries, rows, scores):
 @pytest.mark.parametrize("dimension", [1, 2, 3, 4, 17, 64, 65, 131])
 def test_scores_match_the_oracle_in_any_dimension(backend, form, dimension):
     case = Case(form, 9, 37, dimension)
-    case.assert_close(case.table(backend).score_all(case.queries, range(37)))
+    case.assert_close(case.table(backend).open(case.queries).score_all(range(37)))
 
 
 def test_long_sums_keep_their_accuracy(backend):
     case = Case(FRACTION, 3, 8, 4096)
-    case.assert_close(case.table(backend).score_all(case.queries, range(8)))
+    case.assert_close(case.table(backend).open(case.queries).score_all(range(8)))
 
 
 @every_form
@@ -109,7 +109,7 @@ def test_long_sums_keep_their_accuracy(backend):
 )
 def test_scores_match_the_oracle_at_extreme_variances(backend, form, decades):
     case = Case(form, 9, 21, 34, decades)
-    case.assert_close(case.table(backend).score_all(case.queries, range(21)))
+    case.assert_close(case.table(backend).open(case.queries).score_all(range(21)))
 
 
 def test_large_and_nearly_equal_means_do_not_cancel(backend):
@@ -117,14 +117,14 @@ def test_large_and_nearly_equal_means_do_not_cancel(backend):
     case.mean[:] = 1000 + case.mean / 1000
     case.queries.mean[:] = 1000 + case.queries.mean / 1000
     case.queries.group[:] = 1
-    case.assert_close(case.table(backend).score_all(case.queries, range(9)))
+    case.assert_close(case.table(backend).open(case.queries).score_all(range(9)))
 
 
 @every_form
 def test_a_pair_has_the_same_bits_in_every_method_and_group(backend, form):
     case = Case(form, 9, 45, 67 if form == WEIGHTED else 18)
     table = case.table(backend)
-    scores = table.score_all(case.queries, range(45))
+    scores = table.open(case.queries).score_all(range(45))
     case.mix_groups()
     assert_methods_agree(table, case.queries, range(45), scores)
 
@@ -133,7 +133,7 @@ def test_a_pair_has_the_same_bits_in_every_method_and_group(backend, form):
 def test_a_pair_has_the_same_bits_in_any_batch_and_row_list(backend, decades):
     case = Case(FRACTION, 9, 70, 6, decades)
     table = case.table(backend)
-    scores = table.score_all(case.queries, range(70))
+    scores = table.open(case.queries).score_all(range(70))
     for which, rows in [([3], range(31, 66)), ([6, 0, 2], case.random.permutation(70)[:33])]:
         assert_methods_agree(table, case.queries.take(np.array(which)), rows, scores[which][:, rows])
 
@@ -143,7 +143,7 @@ def test_a_pair_has_the_same_bits_in_any_batch_and_row_list(backend, decades):
 def test_nothing_is_lost_or_repeated_at_the_edges_of_tiles(backend, queries, rows):
     case = Case(WEIGHTED, queries, rows + 3, 3)
     table = case.table(backend)
-    scores = table.score_all(case.queries, range(rows + 3))
+    scores = table.open(case.queries).score_all(range(rows + 3))
     case.assert_close(scores)
     assert_methods_agree(table, case.queries, range(2, rows + 2), scores[:, 2:-1])
 
@@ -151,7 +151,7 @@ def test_nothing_is_lost_or_repeated_at_the_edges_of_tiles(backend, queries, row
 def test_a_scan_of_many_queries_and_rows_matches_the_oracle(backend):
     case = Case(WEIGHTED, 300, 700, 5)
     table = case.table(backend)
-    scores = table.score_all(case.queries, range(700))
+    scores = table.open(case.queries).score_all(range(700))
     case.assert_close(scores)
     assert_methods_agree(table, case.queries, range(700), scores)
 
@@ -160,8 +160,8 @@ def test_equal_rows_tie_exactly_and_the_lower_id_wins(backend):
     case = Case(FRACTION, 2, 70_000, 2)
     case.mean[:], case.variance[:] = case.mean[0], case.variance[0]
     table = case.table(backend)
-    score = table.score_pairs(case.queries, np.arange(2), np.array([0, 69_999]))
-    assert table.count(case.queries, range(70_000), score).tolist() == [[0, 70_000]] * 2
+    score = table.open(case.queries).score_pairs(np.arange(2), np.array([0, 69_999]))
+    assert table.open(case.queries).count(range(70_000), score).tolist() == [[0, 70_000]] * 2
     assert best(table, case.queries, range(70_000), 3) == [[(each, 0), (each, 1), (each, 2)] for each in score]
 
 
@@ -170,7 +170,7 @@ def test_best_matches_a_sort_and_leaves_out_what_is_excluded(backend, k):
     case = Case(WEIGHTED, 4, 45_000, 2)
     case.mix_groups()
     table, ids = case.table(backend), case.random.permutation(45_000)[:43_001]
-    scores = table.score_all(case.queries, ids)
+    scores = table.open(case.queries).score_all(ids)
     leaders = ids[np.argsort(-scores)]
     excluded = [leaders[0, :1], leaders[1, :0], leaders[2, :21:2], leaders[3, :-7]]
     expected = [ranked(row, ids, k, out) for row, out in zip(scores, excluded, strict=True)]
@@ -183,7 +183,7 @@ def test_best_finds_leaders_that_lie_together_or_at_a_fixed_stride(backend, peri
     rows = np.arange(9000)
     case.mean[:, 0], case.variance[:] = 100 + rows % period * 9 - rows / 1000, 1
     table = case.table(backend)
-    (scores,) = table.score_all(case.queries, range(9000))
+    (scores,) = table.open(case.queries).score_all(range(9000))
     assert best(table, case.queries, range(9000), 12) == [ranked(scores, rows, 12)]
 
 
@@ -201,20 +201,28 @@ def test_best_returns_only_what_lies_above_the_floor(backend, rows):
 
 def test_counts_take_infinite_thresholds_and_repeated_rows(backend):
     case = Case(WEIGHTED, 2, 4, 3)
-    counts = case.table(backend).count(case.queries, np.array([3, 3, 0]), np.float32([-np.inf, np.inf]))
+    counts = case.table(backend).open(case.queries).count(np.array([3, 3, 0]), np.float32([-np.inf, np.inf]))
     assert counts.tolist() == [[3, 0], [0, 0]]
+
+
+def test_a_form_that_the_kernels_do_not_know_is_refused(backend):
+    case = Case(DISTANCE, 2, 5, 3)
+    with pytest.raises(Exception, match="unknown form" if backend.name == "cpu" else "unknown form|^\\(<"):
+        case.table(backend).open(case.queries._replace(form=3)).score_all(range(5))
+    with pytest.raises(ValueError, match="unknown form"):
+        ranges.choose_groups(3, *case.queries[2:5], ranges.empty_extent(3))
 
 
 def test_empty_inputs_give_empty_results(backend):
     case = Case(WEIGHTED, 2, 5, 3)
     table, nothing = case.table(backend), np.empty(0, np.int64)
-    assert table.score_pairs(case.queries, nothing, nothing).shape == (0,)
+    assert table.open(case.queries).score_pairs(nothing, nothing).shape == (0,)
     assert [part.shape for part in table.gather(nothing)] == [(0, 3), (0, 3)]
     assert backend.wrap(case.mean[:0], case.variance[:0]).shape == (0, 3)
     for queries, rows in [(case.queries, range(2, 2)), (case.queries, nothing), (case.queries.take(nothing), range(5))]:
         count = len(queries.offset)
-        assert table.score_all(queries, rows).shape == (count, len(rows))
-        assert table.count(queries, rows, queries.offset).tolist() == [[0, 0]] * count
+        assert table.open(queries).score_all(rows).shape == (count, len(rows))
+        assert table.open(queries).count(rows, queries.offset).tolist() == [[0, 0]] * count
         assert best(table, queries, rows, 3) == [[]] * count
 
 
@@ -228,7 +236,7 @@ def test_rows_read_back_as_written_and_a_copy_is_independent(backend, dimension)
     grown = table.copy(12)
     for part, values in [(MEAN, case.mean), (VARIANCE, case.variance)]:
         grown.write(part, range(9, 12), values[9:])
-    case.assert_close(grown.score_all(case.queries, range(12)))
+    case.assert_close(grown.open(case.queries).score_all(range(12)))
     grown.copy(12).write(MEAN, range(12), -case.mean)
     ids = np.array([8, 0, 8, 11])
     assert (table.shape, grown.shape) == ((9, dimension), (12, dimension))
@@ -248,7 +256,7 @@ def test_a_large_read_only_array_is_written_whole(backend):
 def test_threads_may_load_and_scan_at_once(backend):
     def load_and_scan(dimension):
         case = Case(FRACTION, 3, 100, dimension)
-        case.assert_close(case.table(backend).score_all(case.queries, range(100)))
+        case.assert_close(case.table(backend).open(case.queries).score_all(range(100)))
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(load_and_scan, range(1, 9)))

@@ -24,8 +24,8 @@ def _disturbed(function):
 
 if __name__ == "__main__":
     from gausscore.__main__ import main
-    from gausscore_server.kernels.cpu.backend import CpuBackend, CpuTable
+    from gausscore_server.kernels.cpu.backend import CpuBackend, CpuScan
 
     CpuBackend.allocate = staticmethod(_disturbed(CpuBackend.allocate))
-    CpuTable.count = _disturbed(CpuTable.count)
+    CpuScan.count = _disturbed(CpuScan.count)
     main()

@@ -99,7 +99,7 @@ def test_a_model_too_large_for_all_ranks_is_refused_before_it_is_sent(three, our
     free = three.metric("gausscore_device_memory_bytes", state="free")
     assert free <= psutil.virtual_memory().total  # ranks on one machine count its memory once
     ones = np.broadcast_to(np.float32(1), (int(2 * free) // (8 * 4096), 4096))
-    with pytest.raises(ResourceExhausted, match=r"the model's tables take [\d,]+ bytes, and cpu has [\d,]+ free"):
+    with pytest.raises(ResourceExhausted, match=r"the model's tables would take [\d,]+ bytes, and cpu has [\d,]+ free"):
         ours.put_model("huge", entities=Gaussian(ones, ones), similarity="kl")
 
 

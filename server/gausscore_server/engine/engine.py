@@ -10,17 +10,15 @@ from gausscore.errors import InvalidArgument
 from gausscore_server.engine.gauges import watch_device, watch_models, watch_queue
 from gausscore_server.engine.limits import Limits
 from gausscore_server.engine.scheduling.admission import Admission
-from gausscore_server.engine.scheduling.scheduler import Scheduler
 from gausscore_server.engine.scheduling.workers import Lane, Workers
 from gausscore_server.engine.store.budget import MemoryBudget
 from gausscore_server.engine.store.folder import Folder
 from gausscore_server.engine.store.registry import Registry
+from gausscore_server.engine.store.screens import ScreenBuilder
 from gausscore_server.engine.store.store import Store
 from gausscore_server.engine.store.warming import check_kernels
 from gausscore_server.engine.telemetry import Telemetry
 from gausscore_server.kernels.interface import Backend
-from gausscore_server.shards.backend import ShardedBackend
-from gausscore_server.shards.table import STRETCH
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.25
@@ -31,14 +29,13 @@ class Engine:
         if folder and not folder.is_dir():
             raise InvalidArgument(f"the models folder {folder} is not a folder")
         self.backend, self.limits, self.telemetry = backend, limits, telemetry
-        self.device = backend.local if isinstance(backend, ShardedBackend) else backend
+        self.device = backend.local
         """This process's own back end, for a caller's tensors, which are not worth sending to other ranks."""
         self.registry, self.workers = Registry(), Workers()
         self.budget = MemoryBudget(backend, limits)
         self.store = Store(self.registry, self.budget, self.workers, Folder(folder) if folder else None, telemetry)
-        is_local = self.device is backend
-        scheduler = Scheduler(is_cpu=is_local and backend.name == "cpu")
-        self.admission = Admission(limits, scheduler, self.workers, 1 if is_local else STRETCH)
+        screens = ScreenBuilder(self.registry, self.budget, self.workers)
+        self.admission = Admission(limits, backend, self.workers, screens)
         watch_queue(telemetry, self.admission)
         watch_models(telemetry, self.registry)
         watch_device(telemetry, backend)
@@ -56,6 +53,7 @@ class Engine:
                 upkeep.cancel()
         finally:
             self.admission.scheduler.stop()
+            await self.admission.screens.stop()
             self.workers.stop()
 
     def is_alive(self) -> bool:

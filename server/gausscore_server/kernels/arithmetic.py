@@ -57,6 +57,7 @@ def step(form: int, total: Lanes, product: Lanes, x: Lanes, a: Lanes, b: Lanes, 
         total = fma(total, variance, fma(x, x, w) * unit * product)
         product = product * variance
     else:
+        assert form == DISTANCE, "unknown form"
         gap = a - b
         total = fma(gap, gap, fma(x, x, total))
     return total, product

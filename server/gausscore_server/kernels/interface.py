@@ -1,10 +1,10 @@
 """What a back end provides: a table of Gaussians to gather rows from, and to scan with prepared queries.
 
 Arguments and results are contiguous, writable NumPy arrays on the host. Ids are int64 and already checked.
-Nothing writes to an argument; the compiled kernels' signatures ask for that type.
+Nothing writes to an argument: they are writable only because the compiled kernels' signatures require it.
 """
 
-from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from numba import boolean, int64
@@ -12,13 +12,16 @@ from numpy.typing import NDArray
 
 from gausscore_server.kernels.jit import is_member, kernel, reads, writes
 
+if TYPE_CHECKING:
+    from gausscore_server.kernels.scan import Pace, Scan
+    from gausscore_server.kernels.trainable import Parameters
+
 Floats: TypeAlias = NDArray[np.float32]
 Ints: TypeAlias = NDArray[np.int64]
 Rows: TypeAlias = range | Ints
 """Rows of a table: a run with step 1, or ids in any order."""
 
 MEAN, VARIANCE = 0, 1
-SIEVE_ROWS = 32
 
 
 class Queries(NamedTuple):
@@ -59,7 +62,9 @@ class Lists(NamedTuple):
         return Lists(offsets - offsets[0], self.ids[offsets[0] : offsets[-1]])
 
     def select(self, which: Ints) -> "Lists":
-        """The lists at these places, in that order."""
+        """The lists at these places, in that order. A single list is not copied."""
+        if len(which) == 1:
+            return self.take(slice(which[0], which[0] + 1))
         starts, offsets = self.offsets[which], np.zeros(len(which) + 1, np.int64)
         lengths = self.offsets[which + 1] - starts
         lengths.cumsum(out=offsets[1:])
@@ -78,38 +83,8 @@ def _search(offsets: Ints, members: Ints, owners: Ints, ids: Ints, found: NDArra
         found[i] = is_member(members[offsets[owner] : offsets[owner + 1]], ids[i])
 
 
-class Probes(NamedTuple):
-    """Q queries, prepared for a sieve by `codes`."""
-
-    weights: NDArray[np.int16]  # (Q, features)
-    terms: Floats  # (Q, 10): the `middle` and then the `margin` that `codes.interval` takes
-
-
-class Sifter(Protocol):
-    """Queries at a sieve, which scan at least one row. Those that `codes.interval` settles go unscored."""
-
-    def count(self, rows: range, thresholds: Floats) -> Ints:
-        """As `Table.count`."""
-
-    def best(self, rows: range, k: int, floors: Ints, excluded: Lists) -> Ints:
-        """As `Table.best`."""
-
-
-class Sieve(Protocol):
-    """A table's rows as `codes` encodes them, on its device."""
-
-    gain: int
-    """About how many times as many terms as its table it gets through."""
-
-    def write(self, first: int, codes: NDArray[np.int8], terms: Floats, /) -> None:
-        """Set the rows from `first` on: a multiple of SIEVE_ROWS of them, or all that remain."""
-
-    def load(self, queries: Queries, probes: Probes) -> Sifter:
-        """Make at least one query ready for any number of scans."""
-
-
 class Table(Protocol):
-    """Gaussians in float32. A (query, row) pair has the same score, bit for bit, in every method."""
+    """Gaussians in float32, one in each row."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -117,7 +92,7 @@ class Table(Protocol):
 
     @property
     def slice_terms(self) -> int:
-        """How many (query, row, dimension) terms a scan gets through in about two milliseconds."""
+        """How many (query, row, dimension) terms a scan gets through in one slice."""
 
     @property
     def slice_queries(self) -> int:
@@ -126,6 +101,10 @@ class Table(Protocol):
     @property
     def screen_bytes(self) -> int:
         """The memory of its screen, once it has one."""
+
+    @property
+    def screen_needs(self) -> int:
+        """The free memory needed to build its screen; 0 if it has one already, or is never to have one."""
 
     def write(self, part: int, rows: Rows, values: Floats) -> None:
         """Set the MEAN or VARIANCE of distinct rows, before the table's first scan."""
@@ -136,29 +115,17 @@ class Table(Protocol):
     def gather(self, ids: Ints) -> tuple[Floats, Floats]:
         """The means and variances of these rows, each (n, d)."""
 
-    def score_pairs(self, queries: Queries, owners: Ints, ids: Ints) -> Floats:
-        """The score of query `owners[i]` with row `ids[i]`, shape (n,)."""
-
-    def score_all(self, queries: Queries, rows: Rows) -> Floats:
-        """The score of every query with every one of `rows`, shape (Q, n)."""
-
-    def count(self, queries: Queries, rows: Rows, thresholds: Floats) -> Ints:
-        """How many of `rows` score above, and how many exactly at, each query's threshold, shape (Q, 2)."""
-
-    def best(self, queries: Queries, rows: Rows, k: int, floors: Ints, excluded: Lists) -> Ints:
-        """Keys (see `keys`), shape (Q, any), in any order, padded with `keys.NONE`.
-
-        They include the k highest above each query's floor among the distinct `rows`, and no id of its
-        sorted `excluded` list.
-        """
+    def open(self, queries: Queries, pace: "Pace" = ..., excluded: Lists | None = None) -> "Scan":
+        """Begin a scan. `excluded` has a sorted list for each query, of rows that `best` must leave out."""
 
 
 @runtime_checkable
 class DeviceTable(Table, Protocol):
     """A table as one device holds it, neither screened nor sharded."""
 
-    def sieve(self, features: int) -> Sieve:
-        """An unwritten sieve for this table's rows. Raises MemoryError if that would leave the device short."""
+    @property
+    def screen_kernels(self) -> str | None:
+        """Which of the screen's kernels can read it: "cpu", "cuda", or None on a device that cannot run them."""
 
 
 class Backend(Protocol):
@@ -168,11 +135,26 @@ class Backend(Protocol):
     def name(self) -> str:
         """The device, such as "cpu" or "cuda:0"."""
 
+    @property
+    def is_host(self) -> bool:
+        """Whether it computes on this process's CPU, so that no call waits for a GPU or for another process."""
+
+    @property
+    def slice_seconds(self) -> float:
+        """About how long one slice of a table's work takes."""
+
+    @property
+    def local(self) -> "Backend":
+        """The back end for work that is not worth sending to another process."""
+
     def allocate(self, count: int, dimension: int) -> Table:
         """A table whose rows are yet to be written."""
 
     def wrap(self, mean: Floats, variance: Floats) -> DeviceTable:
         """A table of these (n, d) arrays, which it may go on reading in place."""
+
+    def parameters(self, entities: int, relations: int, dimension: int) -> "Parameters":
+        """Tables to train, whose rows are yet to be written. The first call may compile kernels."""
 
     def memory(self) -> tuple[int, int]:
         """The device's bytes in use by this process, and its bytes still available."""

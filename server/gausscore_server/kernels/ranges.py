@@ -47,8 +47,10 @@ def _choose(form: int, mean: Floats, a: Floats, w: Floats, extent: Extent, group
                 term = w[q, j] * (x * x + extent[VARIANCE, 1, j])
             elif form == FRACTION:
                 term = (x * x + w[q, j]) / low
-            else:
+            elif form == DISTANCE:
                 term = x * x + a[q, j] * a[q, j] + extent[VARIANCE, 1, j]
+            else:
+                raise ValueError("unknown form")
             lowest, highest, largest = min(lowest, low), max(highest, high), max(largest, term)
         defined = form == DISTANCE or (lowest > 0 and highest < LARGEST)
         bounds[q] = (largest + np.float32(100)) * mean.shape[1] if defined else np.inf  # 100 covers a logarithm
@@ -62,7 +64,7 @@ def _choose(form: int, mean: Floats, a: Floats, w: Floats, extent: Extent, group
 def choose_groups(form: int, mean: Floats, a: Floats, w: Floats, extent: Extent) -> tuple[Ints, Floats]:
     """Each query's `Queries.group`, and a bound on its sum against any row: infinite where none holds.
 
-    Both depend on that query and the whole table alone, never on its batch mates.
+    Both depend only on that query and on the whole table, never on the other queries in its batch.
     """
     groups, bounds = np.empty(len(mean), np.int64), np.empty(len(mean), np.float32)
     _choose(form, mean, a, w, extent, groups, bounds)

@@ -35,7 +35,7 @@ class QueryBatch:
     shape: tuple[int, ...]
     given: tuple[Given, ...]
     source: "tuple[QueryBatch, slice | Ints] | None" = None
-    """The question that these queries were taken from and their flat positions there, for error messages."""
+    """The batch that these queries were taken from and their flat positions there, for error messages."""
 
     @staticmethod
     def ask(model: Model, **named: Array | Gaussians) -> "QueryBatch":
@@ -53,20 +53,20 @@ class QueryBatch:
         return QueryBatch(model, _SIDES[names], shape, tuple(given))
 
     @staticmethod
-    def join(questions: Sequence["QueryBatch"]) -> "QueryBatch":
-        """The queries of questions of one `kind`, in turn, as a vector."""
-        if len(questions) == 1:
-            return questions[0] if len(questions[0].shape) == 1 else questions[0].take(slice(None))
-        columns = zip(*(QueryBatch.join([question]).given for question in questions), strict=True)
+    def join(batches: Sequence["QueryBatch"]) -> "QueryBatch":
+        """The queries of batches of one `kind`, in turn, as a vector."""
+        if len(batches) == 1:
+            return batches[0] if len(batches[0].shape) == 1 else batches[0].take(slice(None))
+        columns = zip(*(QueryBatch.join([batch]).given for batch in batches), strict=True)
         given = tuple(map(_concatenate, columns))
-        return QueryBatch(questions[0].model, questions[0].side, (sum(map(len, questions)),), given)
+        return QueryBatch(batches[0].model, batches[0].side, (sum(map(len, batches)),), given)
 
     def __len__(self) -> int:
         return math.prod(self.shape)
 
     @property
     def kind(self) -> tuple[object, ...]:
-        """What questions must share to be joined."""
+        """What batches must share to be joined."""
         return self.model, self.side, *map(type, self.given)
 
     @property
@@ -105,8 +105,8 @@ class QueryBatch:
         given = tuple(_select(each, index) for each in self.given)
         return QueryBatch(self.model, self.side, _shape(given[0]), given, (self, which))
 
-    def known_keys(self) -> Ints | None:
-        """A vector of queries as keys of the known answers; None where they can have none."""
+    def known_codes(self) -> Ints | None:
+        """The query codes of a vector of queries; None if they can have no known answers."""
         first, second = self.given[0], self.given[-1]
         if self.side == "item" or isinstance(first, Gaussians) or isinstance(second, Gaussians):
             return None
@@ -114,13 +114,13 @@ class QueryBatch:
 
     def known(self) -> Lists:
         """The model's known answers to a vector of queries."""
-        keys, known = self.known_keys(), self.model.catalogue.known
-        return known.answers[self.side].of(keys) if known and keys is not None else Lists.empty(len(self))
+        codes, known = self.known_codes(), self.model.catalogue.known
+        return known.answers[self.side].of(codes) if known and codes is not None else Lists.empty(len(self))
 
     def known_lengths(self) -> Ints:
         """How long the lists of `known` would be."""
-        keys, known = self.known_keys(), self.model.catalogue.known
-        return known.answers[self.side].lengths(keys) if known and keys is not None else np.zeros(len(self), np.int64)
+        codes, known = self.known_codes(), self.model.catalogue.known
+        return known.answers[self.side].lengths(codes) if known and codes is not None else np.zeros(len(self), np.int64)
 
     def prepare(self) -> Queries:
         """A vector of queries, ready for `table`."""
@@ -152,9 +152,9 @@ class QueryBatch:
         """The index, among the caller's queries, of the one at a flat position."""
         if self.source is None:
             return tuple(map(int, np.unravel_index(place, self.shape)))
-        question, which = self.source
-        places = range(len(question))[which] if isinstance(which, slice) else which
-        return question._locate(int(places[place]))
+        batch, which = self.source
+        places = range(len(batch))[which] if isinstance(which, slice) else which
+        return batch._locate(int(places[place]))
 
     def _entities(self, place: int) -> Gaussians:
         given = self.given[place]

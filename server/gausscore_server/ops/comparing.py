@@ -9,10 +9,10 @@ import numpy as np
 from gausscore.errors import InvalidArgument
 from gausscore_server.kernels.interface import Backend, Ints, Queries, Table
 from gausscore_server.kernels.ranges import Extent, empty_extent, widen
+from gausscore_server.ops.broadcast import score_broadcast
 from gausscore_server.ops.gaussians import Array, Gaussians, locate
 from gausscore_server.ops.operands import Comparison, Operand, between, blocks, first_not_finite, tiles
 from gausscore_server.ops.plain import Plain
-from gausscore_server.ops.scan import score_broadcast
 from gausscore_server.ops.similarities import difference
 from gausscore_server.ops.steps import Steps
 

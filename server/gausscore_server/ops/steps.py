@@ -1,12 +1,9 @@
-"""Long work as a generator that yields between slices, so that other work can get in."""
+"""Long work as a generator that yields between slices, so that other work can run in between."""
 
 from collections.abc import Generator, Iterator
 from typing import TypeAlias, TypeVar
 
-from gausscore_server.kernels.pace import pace
-
 T = TypeVar("T")
-_SHORT = 6  # slices that give way, in one that does not
 
 Steps: TypeAlias = Generator[None, None, T]
 """Work of about two milliseconds from one yield to the next. The generator returns its result."""
@@ -16,14 +13,6 @@ def parts(count: int, most: int) -> Iterator[slice]:
     """Slices of nearly equal length, at most `most` (but at least 1), that cover range(count)."""
     number = -(-count // max(1, most))
     return (slice(i * count // number, (i + 1) * count // number) for i in range(number))
-
-
-def paced(count: int, most: int) -> Iterator[slice]:
-    """`parts`, each sized when its turn comes: shorter while online calls are about."""
-    start = 0
-    while start < count:
-        first = next(parts(count - start, most // _SHORT if pace.giving_way else most))
-        yield slice(start, start := start + first.stop)
 
 
 def pause(part: slice) -> Steps[None]:

@@ -1,15 +1,13 @@
-"""Rank 0's `Backend`: it makes tables that span the ranks, frees them, and keeps the heartbeat."""
+"""Rank 0's `Backend`: it makes tables that span the ranks, and keeps the heartbeat."""
 
-import itertools
-import queue
 import threading
-import weakref
-from collections import Counter
 
+from gausscore.errors import FailedPrecondition
 from gausscore_server.kernels.interface import DeviceTable, Floats
+from gausscore_server.kernels.trainable import Parameters
 from gausscore_server.shards.group import RankGroup
-from gausscore_server.shards.shard import HEARTBEAT, LOADS, Shard
-from gausscore_server.shards.table import ShardedTable
+from gausscore_server.shards.shard import HEARTBEAT, Shard
+from gausscore_server.shards.table import STRETCH, ShardedTable
 
 _BEAT_SECONDS = 0.25
 
@@ -17,47 +15,38 @@ _BEAT_SECONDS = 0.25
 class ShardedBackend:
     """`memory`, `check` and a table's finaliser wait for no rank: the heartbeat does that for them."""
 
-    def __init__(self, crew: RankGroup) -> None:
-        self.local, self.name = crew.shard.backend, crew.shard.backend.name
-        self._crew, self._ranks = crew, range(crew.shard.place.size)
-        self._numbers = itertools.count()
-        self._dropped: queue.SimpleQueue[int] = queue.SimpleQueue()  # the one queue that a finaliser may use
-        self._dropping = threading.Lock()
+    def __init__(self, group: RankGroup) -> None:
+        self.local, self.name = group.shard.backend, group.shard.backend.name
+        self._group, self._ranks = group, range(group.shard.place.size)
+        self.is_host, self.slice_seconds = False, self.local.slice_seconds * STRETCH
         self._beat()
         threading.Thread(target=self._keep_beating, name="gausscore-heartbeat", daemon=True).start()
 
-    def allocate(self, count: int, dimension: int, source: ShardedTable | None = None) -> ShardedTable:
-        table = ShardedTable(self._crew, next(self._numbers), (count, dimension), self.allocate)
-        weakref.finalize(table, self._dropped.put, table.number)
-        arguments = (table.number, count, dimension, source and source.number, self._take_dropped())
-        self._crew.ask(LOADS, Shard.allocate, dict.fromkeys(self._ranks, arguments))
-        return table
+    def allocate(self, count: int, dimension: int) -> ShardedTable:
+        return ShardedTable(self._group, (count, dimension))
 
     def wrap(self, mean: Floats, variance: Floats) -> DeviceTable:
         return self.local.wrap(mean, variance)
+
+    def parameters(self, entities: int, relations: int, dimension: int) -> Parameters:
+        raise FailedPrecondition(
+            "a sharded server cannot train; train on a server with one device, and publish the model to this one"
+        )
 
     def memory(self) -> tuple[int, int]:
         return self._memory
 
     def check(self) -> None:
-        self._crew.check()
+        self._group.check()
 
     def _keep_beating(self) -> None:
         try:
-            while not self._crew.lost.wait(_BEAT_SECONDS):
+            while not self._group.lost.wait(_BEAT_SECONDS):
                 self._beat()
         except Exception as error:
-            self._crew.lose(error)
+            self._group.lose(error)
 
     def _beat(self) -> None:
-        replies = self._crew.ask(HEARTBEAT, Shard.heartbeat, dict.fromkeys(self._ranks, (self._take_dropped(),)))
-        used, free, screens = zip(*replies.values(), strict=True)
+        replies = self._group.ask(HEARTBEAT, Shard.heartbeat, dict.fromkeys(self._ranks, ()))
+        used, free = zip(*replies.values(), strict=True)
         self._memory: tuple[int, int] = sum(used), min(free) * len(free)  # the fullest rank decides
-        totals = Counter[int]()
-        for own in screens:
-            totals.update(dict(own))
-        self._crew.screen_bytes = totals
-
-    def _take_dropped(self) -> list[int]:
-        with self._dropping:
-            return [self._dropped.get() for _ in range(self._dropped.qsize())]

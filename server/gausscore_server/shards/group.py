@@ -1,7 +1,11 @@
 """The ranks at work together: rank 0 asks and the others follow, until any of them is lost."""
 
+import contextlib
+import itertools
+import queue
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from prometheus_client.core import CounterMetricFamily
@@ -17,18 +21,34 @@ T = TypeVar("T")
 
 
 class RankGroup(Collector):
-    """A crew that has lost a rank never answers again: its processes end, and torchrun starts new ones."""
+    """A group that has lost a rank never answers again: its processes end, and torchrun starts new ones."""
 
     def __init__(self, shard: Shard, channels: "dict[str, Channel]") -> None:
         self.shard, self.lost = shard, threading.Event()
         self.reason = ""
-        self.screen_bytes: Mapping[int, int] = {}
-        """Of each table by its number, over all ranks, as of the last heartbeat."""
+        self._numbers = itertools.count()
+        # For each rank, the numbers that it may forget. This is the one kind of queue that a finaliser may use.
+        self._dropped = [queue.SimpleQueue[int]() for _ in range(shard.place.size)]
         self._channels, self._locks = channels, {name: threading.Lock() for name in channels}
+
+    def number(self, owner: object, ranks: Iterable[int]) -> int:
+        """A number for the ranks' parts of a table or a scan. Once `owner` is gone, their next command frees those."""
+        number = next(self._numbers)
+        weakref.finalize(owner, self._drop, number, ranks)
+        return number
+
+    def _drop(self, number: int, ranks: Iterable[int]) -> None:
+        for rank in ranks:
+            self._dropped[rank].put(number)
+
+    def _take_dropped(self, rank: int) -> Iterator[int]:
+        with contextlib.suppress(queue.Empty):
+            while True:
+                yield self._dropped[rank].get_nowait()
 
     def ask(self, name: str, method: Callable[..., T], arguments: Mapping[int, Sequence[Any]]) -> dict[int, T]:
         """On rank 0: call a method of `Shard` on these ranks at once, each with its arguments. All answer, or none."""
-        commands = {rank: [method.__name__, *each] for rank, each in arguments.items()}
+        commands = {rank: [method.__name__, [*self._take_dropped(rank)], *each] for rank, each in arguments.items()}
         self.check()
         if commands.keys() <= {0}:
             return results({rank: execute(self.shard, command) for rank, command in commands.items()})

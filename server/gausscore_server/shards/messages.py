@@ -20,7 +20,6 @@ FRAME_BYTES = 8192
 _LENGTHS = struct.Struct("<QQ")
 _ALIGNMENT = 16
 _RECORDS: dict[str, Any] = {"Queries": Queries, "Lists": Lists}
-_REMEMBERED = 16
 
 
 def length(frame: Bytes) -> int:
@@ -32,64 +31,47 @@ def _aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
 
 
-class Codec:
-    """One end of a conversation, whose messages the other end must read in order.
+def write(value: Any) -> Bytes:
+    """Tuples are read back as lists."""
+    arrays: list[NDArray[Any]] = []
+    starts = [0]
+    text = json.dumps(_outline(value, arrays, starts), separators=(",", ":")).encode()
+    head = _LENGTHS.size + len(text)
+    message = np.zeros(max(FRAME_BYTES, _aligned(head) + starts[-1]), np.uint8)
+    message.data[:head] = _LENGTHS.pack(len(message), len(text)) + text
+    for array, start in zip(arrays, starts, strict=False):
+        _view(message[_aligned(head) :], array.dtype.str, array.shape, start)[...] = array
+    return message
 
-    Both ends remember the latest queries and lists, so these travel once for a scan, not with each of its slices.
-    """
 
-    def __init__(self) -> None:
-        self._recent: list[Any] = []
+def _outline(value: Any, arrays: list[NDArray[Any]], starts: list[int]) -> Any:
+    """A value for JSON. Its arrays are added to `arrays`, and to `starts` where the next one will go."""
+    if isinstance(value, np.ndarray):
+        arrays.append(value)
+        starts.append(starts[-1] + _aligned(value.nbytes))
+        return {"array": [value.dtype.str, value.shape, starts[-2]]}
+    if isinstance(value, Queries | Lists):
+        return {type(value).__name__: _outline([*value], arrays, starts)}
+    if isinstance(value, range):
+        return {"range": [value.start, value.stop]}
+    if isinstance(value, tuple | list):
+        return [_outline(each, arrays, starts) for each in value]
+    return value.item() if isinstance(value, np.generic) else value
 
-    def write(self, value: Any) -> Bytes:
-        """Tuples are read back as lists."""
-        arrays: list[NDArray[Any]] = []
-        starts = [0]
-        text = json.dumps(self._outline(value, arrays, starts), separators=(",", ":")).encode()
-        head = _LENGTHS.size + len(text)
-        message = np.zeros(max(FRAME_BYTES, _aligned(head) + starts[-1]), np.uint8)
-        message.data[:head] = _LENGTHS.pack(len(message), len(text)) + text
-        for array, start in zip(arrays, starts, strict=False):
-            _view(message[_aligned(head) :], array.dtype.str, array.shape, start)[...] = array
-        return message
 
-    def _outline(self, value: Any, arrays: list[NDArray[Any]], starts: list[int]) -> Any:
-        """A value for JSON. Its arrays are added to `arrays`, and to `starts` where the next one will go."""
-        if isinstance(value, np.ndarray):
-            arrays.append(value)
-            starts.append(starts[-1] + _aligned(value.nbytes))
-            return {"array": [value.dtype.str, value.shape, starts[-2]]}
-        if isinstance(value, Queries | Lists):
-            age = next((age for age, known in enumerate(self._recent) if known is value), None)
-            self._remember(value, age)
-            return {type(value).__name__: self._outline([*value], arrays, starts)} if age is None else {"again": age}
-        if isinstance(value, range):
-            return {"range": [value.start, value.stop]}
-        if isinstance(value, tuple | list):
-            return [self._outline(each, arrays, starts) for each in value]
-        return value.item() if isinstance(value, np.generic) else value
+def read(message: Bytes) -> Any:
+    """The arrays are views of the message."""
+    end = _LENGTHS.size + _LENGTHS.unpack_from(message.data)[1]
 
-    def read(self, message: Bytes) -> Any:
-        """The arrays are views of the message."""
-        end = _LENGTHS.size + _LENGTHS.unpack_from(message.data)[1]
+    def restore(outline: dict[str, Any]) -> Any:
+        ((kind, content),) = outline.items()
+        if kind == "array":
+            return _view(message[_aligned(end) :], *content)
+        if kind == "range":
+            return range(*content)
+        return _RECORDS[kind](*content)
 
-        def restore(outline: dict[str, Any]) -> Any:
-            ((kind, content),) = outline.items()
-            if kind == "array":
-                return _view(message[_aligned(end) :], *content)
-            if kind == "range":
-                return range(*content)
-            if kind == "again":
-                return self._remember(self._recent[content], content)
-            return self._remember(_RECORDS[kind](*content), None)
-
-        return json.loads(message[_LENGTHS.size : end].tobytes(), object_hook=restore)
-
-    def _remember(self, value: Any, age: int | None) -> Any:
-        if age is not None:
-            del self._recent[age]
-        self._recent = [value, *self._recent[: _REMEMBERED - 1]]
-        return value
+    return json.loads(message[_LENGTHS.size : end].tobytes(), object_hook=restore)
 
 
 def _view(data: Bytes, dtype: str, shape: tuple[int, ...], offset: int) -> NDArray[Any]:

@@ -1,6 +1,6 @@
-"""Which rank holds which row: a table's pages are dealt to the ranks in turn.
+"""Which rank holds which row: a table's pages are given to the process ranks in turn.
 
-So any long run of rows is spread evenly, a table can grow, and each page is surveyed whole. A rank keeps
+So any long run of rows is divided evenly, a table can grow, and each page is checked whole. A rank keeps
 its rows in their order, so ties break among its local ids as they do among the table's.
 """
 
@@ -45,7 +45,7 @@ class Partition(NamedTuple):
         return Lists(places.searchsorted(lists.offsets), self.before(lists.ids[places]))
 
     def local_floors(self, floors: Ints) -> Ints:
-        """Keys that its rows pass by their local ids exactly when they pass `floors` by the table's."""
+        """Packed keys that its rows pass by their local ids exactly when they pass `floors` by the table's."""
         ids = keys.unpack(floors)[1]
         return np.where(floors == keys.NONE, floors, floors + ids - self.before(ids))
 

@@ -1,19 +1,22 @@
-"""What every rank does, rank 0 too: it holds its share of each table, and carries out commands on them."""
+"""What every rank does, rank 0 too: it holds its part of each table, and carries out commands on them."""
 
+import itertools
 import logging
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from gausscore.errors import Error, Internal, InvalidArgument, for_status
-from gausscore_server.index.screen.table import screened
-from gausscore_server.kernels.interface import Backend, Floats, Ints, Lists, Queries, Rows, Table
+from gausscore_server.index.screen.table import Screenable, screened
+from gausscore_server.kernels.interface import Backend, Floats, Ints, Queries, Rows, Table
+from gausscore_server.kernels.scan import Pace, Scan
 from gausscore_server.models.building import check_rows, check_shapes
 from gausscore_server.models.file import TENSORS, columns_of, disk_errors
 from gausscore_server.models.model import Settings
 from gausscore_server.models.pages import PAGE_ROWS, PageStats
 from gausscore_server.models.tensor_file import read_header
+from gausscore_server.ops.steps import Steps
 from gausscore_server.shards.partition import Partition
 from gausscore_server.shards.rank_info import RankInfo
 
@@ -22,29 +25,32 @@ log = logging.getLogger(__name__)
 SCANS, LOADS, HEARTBEAT = "scans", "loads", "heartbeat"
 """The channels. A rank attends to each on a thread of its own, so none waits for another."""
 _OK, _OUT_OF_MEMORY = "OK", "OUT_OF_MEMORY"
+_BUILD_STEPS = 8  # of a screen, in one command: other loads wait meanwhile
 
 
 class Shard:
-    """A command is a method's name and its arguments. Tables go by number, and `Rows` are local."""
+    """A command is a method's name, the numbers to forget first, and the method's arguments.
+
+    Tables and scans go by number, and `Rows` are this rank's own ids. A `scan` argument is what `_open` takes.
+    """
 
     def __init__(self, backend: Backend, place: RankInfo) -> None:
         self.backend, self.place, self.tables = backend, place, dict[int, Table]()
-        self._share = Partition(place.rank, place.size)
+        self._partition = Partition(place.rank, place.size)
+        self._scans, self._builds, self._pace = dict[int, Scan](), dict[int, Steps[None]](), Pace()
 
-    def heartbeat(self, dropped: list[int]) -> tuple[int, int, list[tuple[int, int]]]:
-        """The bytes in use, this rank's part of those that are free, and each table's number and screen bytes."""
-        self._drop(dropped)
+    def heartbeat(self) -> tuple[int, int]:
+        """The bytes in use, and this rank's part of those that are free."""
         self.backend.check()
         used, free = self.backend.memory()
-        sharers = self.place.local_size if self.backend.name == "cpu" else 1
-        screens = [(number, table.screen_bytes) for number, table in self.tables.copy().items() if table.screen_bytes]
-        return used, free // sharers, screens
+        return used, free // (self.place.local_size if self.backend.is_host else 1)
 
-    def allocate(self, number: int, count: int, dimension: int, source: int | None, dropped: list[int]) -> None:
-        """Its share of a table of `count` rows, which starts with those of the table `source`, if there is one."""
-        self._drop(dropped)
-        own = int(self._share.before(count))
-        self.tables[number] = self.backend.allocate(own, dimension) if source is None else self.tables[source].copy(own)
+    def allocate(self, number: int, count: int, dimension: int, source: int | None) -> int:
+        """Make its part of a table, which starts with the rows of `source` if given. Returns its `screen_needs`."""
+        own = int(self._partition.before(count))
+        table = self.backend.allocate(own, dimension) if source is None else self.tables[source].copy(own)
+        self.tables[number] = table = screened(table)
+        return table.screen_needs
 
     def write(self, number: int, part: int, rows: Rows, values: Floats) -> None:
         self.tables[number].write(part, rows, values)
@@ -54,7 +60,7 @@ class Shard:
     ) -> tuple[Any, Floats]:
         """Read, check and write whole pages of the column `key` of a model file. Returns their digests and extents."""
         table, scoring, (name, part) = self.tables[number], Settings(*settings), key
-        survey = PageStats.blank(len(rows), table.shape[1])
+        stats = PageStats.blank(len(rows), table.shape[1])
         with disk_errors(f"read it on rank {self.place.rank}"), Path(path).open("rb") as file:
             tensors = read_header(file)[1]
             columns = {(column.table, column.part): column for column in columns_of(tensors)}
@@ -63,36 +69,51 @@ class Shard:
                 raise InvalidArgument(f"rank {self.place.rank} finds another file under that name")
             for start in range(0, len(rows), PAGE_ROWS):
                 page = rows[start : start + PAGE_ROWS]
-                first = self._share.table_ids(page.start)
+                first = self._partition.table_ids(page.start)
                 stored = tensors[TENSORS[name, part]][first : first + len(page)]
                 values = check_rows(scoring, shapes, columns[name, part], stored, first)
-                survey.record(part, start, values)
+                stats.record(part, start, values)
                 table.write(part, page, values)
-        return survey.digests[:, part], survey.extents[:, part]
+        return stats.digests[:, part], stats.extents[:, part]
 
-    def screen(self, number: int, typical: Queries) -> None:
-        self.tables[number] = screened(self.tables[number], typical)
+    def build_screen(self, number: int, typical: Queries) -> tuple[int, int]:
+        """Go on building a table's screen for a few steps. Returns its `screen_needs` and `screen_bytes`."""
+        if (table := cast(Screenable, self.tables[number])).screen_needs:
+            steps = self._builds.pop(number, None) or table.build_screen(typical)
+            if len([*itertools.islice(steps, _BUILD_STEPS)]) == _BUILD_STEPS:
+                self._builds[number] = steps
+        return table.screen_needs, table.screen_bytes
 
     def gather(self, number: int, ids: Ints) -> tuple[Floats, Floats]:
         return self.tables[number].gather(ids)
 
-    def score_pairs(self, number: int, queries: Queries, owners: Ints, ids: Ints) -> Floats:
-        return self.tables[number].score_pairs(queries, owners, ids)
+    def score_pairs(self, number: int, scan: list[Any], owners: Ints, ids: Ints) -> Floats:
+        return self._open(number, *scan).score_pairs(owners, ids)
 
-    def score_all(self, number: int, queries: Queries, rows: Rows) -> Floats:
-        return self.tables[number].score_all(queries, rows)
+    def score_all(self, number: int, scan: list[Any], rows: Rows) -> Floats:
+        return self._open(number, *scan).score_all(rows)
 
-    def count(self, number: int, queries: Queries, rows: Rows, thresholds: Floats) -> Ints:
-        return self.tables[number].count(queries, rows, thresholds)
+    def count(self, number: int, scan: list[Any], rows: Rows, thresholds: Floats) -> Ints:
+        return self._open(number, *scan).count(rows, thresholds)
 
-    def best(self, number: int, queries: Queries, rows: Rows, k: int, floors: Ints, excluded: Lists) -> Ints:
-        """The floors, and the keys returned, have the table's ids."""
-        found = self.tables[number].best(queries, rows, k, self._share.local_floors(floors), excluded)
-        return self._share.table_keys(np.sort(found)[:, -k:])
+    def best(self, number: int, scan: list[Any], rows: Rows, k: int, floors: Ints) -> Ints:
+        """The floors, and the packed keys returned, have the whole table's ids."""
+        found = self._open(number, *scan).best(rows, k, self._partition.local_floors(floors))
+        return self._partition.table_keys(np.sort(found)[:, -k:])
 
-    def _drop(self, numbers: list[int]) -> None:
+    def forget(self, numbers: list[int]) -> None:
         for number in numbers:
-            self.tables.pop(number, None)  # its allocation may have failed
+            self.tables.pop(number, None)
+            self._scans.pop(number, None)
+            self._builds.pop(number, None)
+
+    def _open(self, table: int, number: int | None, is_shared: bool, *opening: Any) -> Scan:
+        """A scan's first command brings its queries and excluded lists. It is kept unless its number is None."""
+        self._pace.is_shared = is_shared
+        if number is not None and not opening:
+            return self._scans[number]
+        scan = self.tables[table].open(opening[0], self._pace, *opening[1:])
+        return scan if number is None else self._scans.setdefault(number, scan)
 
 
 _COMMANDS = {name: method for name, method in vars(Shard).items() if not name.startswith("_")}
@@ -101,7 +122,8 @@ _COMMANDS = {name: method for name, method in vars(Shard).items() if not name.st
 def execute(shard: Shard, command: list[Any]) -> list[Any]:
     """A command's outcome: a status, then the result or the error. A failure too is a reply, so ranks keep in step."""
     try:
-        return [_OK, _COMMANDS[command[0]](shard, *command[1:])]
+        shard.forget(command[1])
+        return [_OK, _COMMANDS[command[0]](shard, *command[2:])]
     except Error as error:
         return [error.status, str(error), error.field, error.index]
     except MemoryError:

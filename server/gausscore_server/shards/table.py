@@ -1,4 +1,4 @@
-"""A `Table` whose rows lie on all ranks. It splits a call by rank, and joins the results as those of tiles join."""
+"""A `Table` whose rows lie on all ranks. It splits a call by rank, and merges the ranks' results."""
 
 from collections.abc import Callable
 from dataclasses import astuple
@@ -9,17 +9,18 @@ import numpy as np
 
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries, Rows
+from gausscore_server.kernels.scan import FULL_PACE, Pace, Scan
 from gausscore_server.models.building import Column
 from gausscore_server.models.model import Settings
 from gausscore_server.models.pages import PAGE_ROWS, PageStats
-from gausscore_server.ops.steps import parts
+from gausscore_server.ops.steps import Steps, parts
 from gausscore_server.shards.group import RankGroup
 from gausscore_server.shards.partition import Partition
 from gausscore_server.shards.shard import LOADS, SCANS, Shard
 
 T = TypeVar("T")
 STRETCH = 4
-"""How many of a device's slices make one of a sharded table, since an exchange takes about half of one."""
+"""A sharded table's slice is this many times a device's, since each exchange adds about half a device's slice."""
 _MOVED_VALUES = 1 << 20  # of each part, in one exchange: scans wait while rows are gathered
 _READ_VALUES = 1 << 23  # by each rank, in one exchange: other loads wait meanwhile
 
@@ -27,97 +28,114 @@ _READ_VALUES = 1 << 23  # by each rank, in one exchange: other loads wait meanwh
 class ShardedTable:
     """Only the ranks that hold some of a call's rows work on it. One page or less needs no exchange at all."""
 
-    def __init__(
-        self, crew: RankGroup, number: int, shape: tuple[int, int], allocate: "Callable[..., ShardedTable]"
-    ) -> None:
-        self.number, self.shape = number, shape
-        self._crew, self._allocate, size = crew, allocate, crew.shard.place.size
-        self._shares = [Partition(rank, size) for rank in range(min(size, -(-shape[0] // PAGE_ROWS)))]
-        self._excluded: tuple[Lists | None, list[Lists]] = None, []
+    def __init__(self, group: RankGroup, shape: tuple[int, int], source: int | None = None) -> None:
+        """Allocate it on every rank, starting with the rows of the table numbered `source` if there is one."""
+        self.group, self.shape, ranks = group, shape, range(group.shard.place.size)
+        self.number = group.number(self, ranks)
+        self._partitions = [Partition(rank, len(ranks)) for rank in ranks[: -(-shape[0] // PAGE_ROWS)]]
+        needs = group.ask(LOADS, Shard.allocate, dict.fromkeys(ranks, (self.number, *shape, source)))
+        self.screen_needs, self.screen_bytes = sum(needs.values()), 0
 
     @property
     def slice_terms(self) -> int:
-        return self._crew.shard.tables[self.number].slice_terms * len(self._shares) * STRETCH
+        return self.group.shard.tables[self.number].slice_terms * len(self._partitions) * STRETCH
 
     @property
     def slice_queries(self) -> int:
-        return self._crew.shard.tables[self.number].slice_queries
-
-    @property
-    def screen_bytes(self) -> int:
-        return self._crew.screen_bytes.get(self.number, 0)
+        return self.group.shard.tables[self.number].slice_queries
 
     def write(self, part: int, rows: Rows, values: Floats) -> None:
         for run in parts(len(rows), _MOVED_VALUES // self.shape[1]):
             self._write(part, rows[run], values[run])
 
     def _write(self, part: int, rows: Rows, values: Floats) -> None:
-        self._ask(LOADS, Shard.write, rows, lambda share, own: (part, own, values[share.places(rows)]))
+        self.ask(LOADS, Shard.write, rows, lambda share, own: (part, own, values[share.places(rows)]))
 
-    def read(self, path: Path, settings: Settings, column: Column, survey: PageStats) -> None:
-        """Have each rank read, check and survey its own pages of a model file's column."""
+    def read(self, path: Path, settings: Settings, column: Column, stats: PageStats) -> None:
+        """Have each rank read and check its own pages of a model file's column, and record their statistics."""
         source = (str(path.absolute()), astuple(settings), (column.table, column.part), self.shape)
-        step = max(1, _READ_VALUES // (PAGE_ROWS * self.shape[1])) * PAGE_ROWS * self._shares[0].size
+        step = max(1, _READ_VALUES // (PAGE_ROWS * self.shape[1])) * PAGE_ROWS * self._partitions[0].size
         for first in range(0, self.shape[0], step):
             rows = range(first, min(first + step, self.shape[0]))
-            for share, (digests, extents) in self._ask(LOADS, Shard.read, rows, lambda _, own: (own, *source)).items():
+            for share, (digests, extents) in self.ask(LOADS, Shard.read, rows, lambda _, own: (own, *source)).items():
                 pages = first // PAGE_ROWS + share.rank + share.size * np.arange(len(digests))
-                survey.digests[pages, column.part], survey.extents[pages, column.part] = digests, extents
+                stats.digests[pages, column.part], stats.extents[pages, column.part] = digests, extents
 
     def copy(self, count: int) -> "ShardedTable":
-        return self._allocate(count, self.shape[1], self)
+        return ShardedTable(self.group, (count, self.shape[1]), self.number)
 
-    def screened(self, typical: Queries) -> "ShardedTable":
-        """Have each rank screen its own rows."""
-        self._ask(LOADS, Shard.screen, range(self.shape[0]), lambda *_: (typical,))
-        return self
+    def build_screen(self, typical: Queries) -> Steps[None]:
+        """Have each rank build a screen of its own rows."""
+        while self.screen_needs:
+            replies = self.ask(LOADS, Shard.build_screen, range(self.shape[0]), lambda *_: (typical,))
+            self.screen_needs, self.screen_bytes = map(sum, zip(*replies.values(), strict=True))
+            yield
 
     def gather(self, ids: Ints) -> tuple[Floats, Floats]:
         mean, variance = (np.empty((len(ids), self.shape[1]), np.float32) for _ in range(2))
         for run in parts(len(ids), _MOVED_VALUES // self.shape[1]):
-            for share, rows in self._ask(SCANS, Shard.gather, ids[run], lambda _, own: (own,)).items():
+            for share, rows in self.ask(SCANS, Shard.gather, ids[run], lambda _, own: (own,)).items():
                 places = run.start + share.places(ids[run])
                 mean[places], variance[places] = rows
         return mean, variance
 
-    def score_pairs(self, queries: Queries, owners: Ints, ids: Ints) -> Floats:
-        def arguments(share: Partition, own: Rows) -> tuple[Queries, Ints, Rows]:
-            theirs = owners[share.places(ids)]
-            if len(own) < len(queries.offset):  # then a query for each pair is less to send than all queries
-                return queries.take(theirs), np.arange(len(own)), own
-            return queries, theirs, own
+    def open(self, queries: Queries, pace: Pace = FULL_PACE, excluded: Lists | None = None) -> "ShardedScan":
+        return ShardedScan(self, queries, pace, excluded)
 
-        scores = np.empty(len(ids), np.float32)
-        for share, found in self._ask(SCANS, Shard.score_pairs, ids, arguments).items():
-            scores[share.places(ids)] = found
-        return scores
-
-    def score_all(self, queries: Queries, rows: Rows) -> Floats:
-        scores = np.empty((len(queries.offset), len(rows)), np.float32)
-        for share, found in self._ask(SCANS, Shard.score_all, rows, lambda _, own: (queries, own)).items():
-            scores[:, share.places(rows)] = found
-        return scores
-
-    def count(self, queries: Queries, rows: Rows, thresholds: Floats) -> Ints:
-        counts = self._ask(SCANS, Shard.count, rows, lambda _, own: (queries, own, thresholds))
-        return sum(counts.values(), np.zeros((len(thresholds), 2), np.int64))
-
-    def best(self, queries: Queries, rows: Rows, k: int, floors: Ints, excluded: Lists) -> Ints:
-        whole, split = self._excluded
-        if whole is not excluded:  # it comes back with each slice of its scan
-            split = [share.local_lists(excluded) for share in self._shares]
-            self._excluded = excluded, split
-        found = self._ask(SCANS, Shard.best, rows, lambda share, own: (queries, own, k, floors, split[share.rank]))
-        return np.concatenate([*found.values()] or [np.full((len(floors), 1), keys.NONE)], axis=1)
-
-    def _ask(
+    def ask(
         self,
         channel: str,
         method: Callable[..., T],
         rows: Rows,
         arguments: Callable[[Partition, Rows], tuple[Any, ...]],
     ) -> dict[Partition, T]:
-        """Call a method on the ranks that hold any of `rows`. `arguments` gets a share, and its local ids of them."""
-        held = ((share, share.local(rows)) for share in self._shares)
+        """Call a method on the ranks that hold any of `rows`. `arguments` gets a rank and its own ids of them."""
+        held = ((share, share.local(rows)) for share in self._partitions)
         calls = {share.rank: (self.number, *arguments(share, own)) for share, own in held if len(own)}
-        return {self._shares[rank]: result for rank, result in self._crew.ask(channel, method, calls).items()}
+        return {self._partitions[rank]: result for rank, result in self.group.ask(channel, method, calls).items()}
+
+
+class ShardedScan(Scan):
+    """A rank gets the queries with its first command of the scan, and keeps them until the scan is dropped."""
+
+    table: ShardedTable
+
+    def __init__(self, table: ShardedTable, queries: Queries, pace: Pace, excluded: Lists | None) -> None:
+        super().__init__(table, queries, pace, excluded)
+        self._opened: set[int] = set()
+        self._number = table.group.number(self, self._opened)
+
+    def score_pairs(self, owners: Ints, ids: Ints) -> Floats:
+        def arguments(share: Partition, own: Rows) -> tuple[list[Any], Ints, Rows]:
+            theirs = owners[share.places(ids)]
+            if share.rank not in self._opened and len(own) < self.size:  # then a query for each pair is less to send
+                return [None, self.pace.is_shared, self.queries.take(theirs)], np.arange(len(own)), own
+            return self._on(share), theirs, own
+
+        scores = np.empty(len(ids), np.float32)
+        for share, found in self.table.ask(SCANS, Shard.score_pairs, ids, arguments).items():
+            scores[share.places(ids)] = found
+        return scores
+
+    def score_all(self, rows: Rows) -> Floats:
+        scores = np.empty((self.size, len(rows)), np.float32)
+        for share, found in self._send(Shard.score_all, rows).items():
+            scores[:, share.places(rows)] = found
+        return scores
+
+    def count(self, rows: Rows, thresholds: Floats) -> Ints:
+        return sum(self._send(Shard.count, rows, thresholds).values(), np.zeros((self.size, 2), np.int64))
+
+    def best(self, rows: Rows, k: int, floors: Ints) -> Ints:
+        found = self._send(Shard.best, rows, k, floors)
+        return np.concatenate([*found.values()] or [np.full((self.size, 1), keys.NONE)], axis=1)
+
+    def _send(self, method: Callable[..., T], rows: Rows, *arguments: Any) -> dict[Partition, T]:
+        return self.table.ask(SCANS, method, rows, lambda share, own: (self._on(share), own, *arguments))
+
+    def _on(self, share: Partition) -> list[Any]:
+        """How a command names this scan to a rank."""
+        if share.rank in self._opened:
+            return [self._number, self.pace.is_shared]
+        self._opened.add(share.rank)
+        return [self._number, self.pace.is_shared, self.queries, share.local_lists(self.excluded)]

@@ -12,7 +12,7 @@ from tempfile import NamedTemporaryFile
 import triton
 from triton.backends.compiler import GPUTarget
 
-from gausscore_server.kernels.cuda.device import VARIANTS
+from gausscore_server.kernels.cuda.device import variants
 
 
 def dump(binary):
@@ -48,6 +48,6 @@ def describe(binary):
 
 
 if __name__ == "__main__":
-    for kernel, form, tile in VARIANTS:
+    for kernel, form, tile in variants(int(sys.argv[1])):
         binary = kernel.compile(form, tile, GPUTarget("cuda", int(sys.argv[1]), 32))
         print(json.dumps({"kernel": kernel.name, "form": form, "tile": tile, **describe(binary)}))

@@ -10,11 +10,14 @@ import pytest
 import torch
 
 from gausscore.errors import InvalidArgument
+from gausscore_server.engine.store.warming import check_kernels
+from gausscore_server.index.screen.screen import build_screen
+from gausscore_server.index.screen.table import screened
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.arithmetic import DISTANCE, FRACTION, WEIGHTED
 from gausscore_server.kernels.devices import open_backend
-from gausscore_server.kernels.interface import MEAN, VARIANCE, Lists, Queries
-from gausscore_server.kernels.screen import build_screen
+from gausscore_server.kernels.interface import MEAN, VARIANCE, Queries
+from gausscore_server.ops.steps import complete
 
 device = pytest.importorskip("gausscore_server.kernels.cuda.device")
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -39,17 +42,29 @@ def test_jobs_of_every_size_use_just_the_binaries_made_in_advance(monkeypatch):
     sizes = itertools.product([WEIGHTED, FRACTION, DISTANCE], [1, 3, 16, 33], [1, 16], [1, 16, 2999], [1, 16, 10_000])
     for form, count, group, rows, k in sizes:
         queries, ids = zero_queries(form, count, 5, group), np.arange(rows)
-        table.score_pairs(queries, ids % count, ids)
-        table.score_all(queries, ids)
-        table.count(queries, range(1, rows + 1), queries.offset)
-        table.best(queries, range(rows), k, np.full(count, keys.NONE), Lists.empty(count))
+        table.open(queries).score_pairs(ids % count, ids)
+        table.open(queries).score_all(ids)
+        table.open(queries).count(range(1, rows + 1), queries.offset)
+        table.open(queries).best(range(rows), k, np.full(count, keys.NONE))
     for form in (WEIGHTED, FRACTION, DISTANCE):
-        screen = build_screen(table, zero_queries(form, 1, 5, 16))
+        screen = complete(build_screen(table, zero_queries(form, 1, 5, 16)))
         for count, rows in itertools.product([1, 16, 17, 100], [1, 2999]):
             queries = zero_queries(form, count, 5, 16)
-            screen.count(queries, range(1, rows + 1), queries.offset)
-            screen.best(queries, range(rows), 3, np.zeros(count, np.int64), Lists.empty(count))
-    assert launched == set(device.VARIANTS)
+            screen.open(table.open(queries)).count(range(1, rows + 1), queries.offset)
+            screen.open(table.open(queries)).best(range(rows), 3, np.zeros(count, np.int64))
+    assert launched == set(device.variants(80))
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only the interpreter can stand in for another GPU")
+def test_a_gpu_that_cannot_run_the_screen_passes_the_start_up_check_and_gets_none(monkeypatch):
+    launched, launch = set(), device.Interpreter.launch
+    monkeypatch.setattr(device.Interpreter, "capability", 75)
+    monkeypatch.setattr(device.Interpreter, "launch", lambda *each: launched.add(each[1]) or launch(*each))
+    monkeypatch.setattr("gausscore_server.engine.store.warming.SIMILARITIES", ["wasserstein"])
+    backend = open_backend("cuda")
+    check_kernels(backend)
+    assert launched <= {kernel for kernel, _, _ in device.variants(75)}
+    assert not screened(backend.allocate(20_000, 16)).screen_needs
 
 
 def test_a_gpu_that_is_not_there_is_refused():
@@ -85,5 +100,7 @@ def test_offsets_reach_past_two_to_the_31_elements():
     table.write(MEAN, last, np.full((1, dimension), 2, np.float32))
     table.write(VARIANCE, np.array(last), np.ones((1, dimension), np.float32))
     queries = zero_queries(DISTANCE, 3, dimension, 16)
-    assert table.score_all(queries, last).tolist() == [[-5 * dimension]] * 3
-    assert table.count(queries, range(count), np.full(3, -5 * dimension, np.float32)).tolist() == [[count - 1, 1]] * 3
+    assert table.open(queries).score_all(last).tolist() == [[-5 * dimension]] * 3
+    assert (
+        table.open(queries).count(range(count), np.full(3, -5 * dimension, np.float32)).tolist() == [[count - 1, 1]] * 3
+    )

@@ -14,20 +14,21 @@ scans = pytest.importorskip("gausscore_server.kernels.cuda.scans")
 device = pytest.importorskip("gausscore_server.kernels.cuda.device")
 
 
-@pytest.fixture(scope="module", params=["80", "90"], ids="sm_{}".format)
-def binaries(request):
-    command = [sys.executable, Path(__file__).with_name("disassemble.py"), request.param]
+def compile_all(capability):
+    command = [sys.executable, Path(__file__).with_name("disassemble.py"), str(capability)]
     printed = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"})
     return [json.loads(line) for line in printed.splitlines()]
 
 
-def test_every_variant_compiles_to_exact_unspecialised_and_tight_code(binaries):
-    assert len(binaries) == len(device.VARIANTS)
+@pytest.mark.parametrize("capability", [75, 80, 90], ids="sm_{}".format)
+def test_every_variant_compiles_to_exact_unspecialised_and_tight_code(capability):
+    binaries = compile_all(capability)
+    assert len(binaries) == len(device.variants(capability))
     for binary in binaries:
         # The assembler may fuse an addition or a product only where it names no rounding.
         exact = {f"{name}.rn.f32" for name in ("add", "sub", "mul", "fma", "sqrt")}
         assert set(binary["float_arithmetic"]) <= exact | {"rcp.approx.ftz.f32"}, binary
-        if binary["kernel"] == "sift":
+        if binary["kernel"] == "mark":
             # Asynchronous copies feed the tensor cores, and nothing spills.
             assert {"IMMA", "IGMMA"} & set(binary["loop_operations"]), binary
             assert "LDGSTS" in binary["loop_operations"], binary
@@ -40,3 +41,14 @@ def test_every_variant_compiles_to_exact_unspecialised_and_tight_code(binaries):
         if binary["tile"] == list(scans.WIDE):
             terms = 4 * 32  # a quad of each of a thread's pairs
             assert binary["loop_length"] / terms < {WEIGHTED: 6, FRACTION: 7, DISTANCE: 7}[binary["form"]], binary
+
+
+def test_a_form_that_the_kernels_do_not_know_does_not_compile():
+    code = """
+from triton.backends.compiler import GPUTarget
+from gausscore_server.kernels.cuda import scans
+scans.score_pairs.compile(3, scans.PAIRS, GPUTarget("cuda", 80, 32))
+"""
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    ended = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
+    assert "CompileTimeAssertionFailure" in ended.stderr

@@ -42,6 +42,6 @@ async def evaluate(ticket: Ticket, evaluation: Evaluation, progress: Progress) -
         ticket.meters.pairs.inc(pairs)
 
     for side, ranking in rankings.items():
-        report.counts[side] = await ticket.run(rank(ranking, advance))
+        report.counts[side] = await rank(ticket, ranking, advance)
     await ticket.offload_steps(finishing)
     return report

@@ -9,22 +9,26 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries
+from gausscore_server.engine.scheduling.admission import Ticket
+from gausscore_server.kernels.interface import Floats, Ints, Lists
+from gausscore_server.kernels.scan import Pace, Scan
 from gausscore_server.models.known import Answers
 from gausscore_server.models.queries import QueryBatch
 from gausscore_server.ops import lists, scan
 from gausscore_server.ops.ranks import RankCounts
-from gausscore_server.ops.steps import Steps, paced
+from gausscore_server.ops.steps import Steps, parts, pause
 
 _HUB = 512  # from this many known answers on, the queries that share them scan them together
+_HUB_AT_ONCE = 1 << 17
 
 
 @dataclass(frozen=True)
 class Ranking:
     """One side of an evaluation: a vector of queries by id, each with its target."""
 
-    question: QueryBatch
-    keys: Ints
+    batch: QueryBatch
+    codes: Ints
+    """Each query's code in `known`."""
     targets: Ints
     known: Answers | None
     """The answers to filter out, which include every target; None for a raw ranking."""
@@ -34,49 +38,69 @@ class Ranking:
     """(n, K): each query's own candidates, in place of `groups`."""
 
 
-def rank(ranking: Ranking, advance: Callable[[int, int], None]) -> Steps[RankCounts]:
-    """`advance` hears of the queries ranked, and of the pairs scored for them."""
-    table, results = ranking.question.table, np.empty((3, len(ranking.targets)), np.int64)
-    width = 0 if ranking.negatives is None else ranking.negatives.shape[1]
-    most = min(scan.pairs_a_slice(table) // width, scan.queries_a_slice(table)) if width else table.slice_queries
+async def rank(ticket: Ticket, ranking: Ranking, advance: Callable[[int, int], None]) -> RankCounts:
+    """`advance` is called with the number of queries just ranked, and of the pairs scored for them."""
+    if ranking.negatives is None and ranking.batch.side != "relation":
+        queries = sum(len(members) for members, candidates in ranking.groups if candidates is None)
+        ticket.screens.expect(ranking.batch.model, queries, is_ranking=True)
+    results = await ticket.run(_rank(ranking, advance, ticket.scheduler.pace))
+    return await ticket.offload(lambda: RankCounts.of_targets(results[0], results[1], results[2] + 1), results.nbytes)
+
+
+def _rank(ranking: Ranking, advance: Callable[[int, int], None], pace: Pace) -> Steps[Ints]:
+    """(3, n): how many rivals beat each target, how many tie with it, and how many there are."""
+    table, negatives, results = ranking.batch.table, ranking.negatives, np.empty((3, len(ranking.targets)), np.int64)
+    most = scan.queries_per_scan(table)
+    if negatives is not None:
+        most = min(scan.pairs_per_slice(table) // negatives.shape[1], scan.queries_per_slice(table))
     for members, candidates in ranking.groups:
-        for part in paced(len(members), most):
+        for part in pace.parts(len(members), most):
             yield
             at = members[part]
-            queries, targets = ranking.question.take(at).prepare(), ranking.targets[at]
-            thresholds = table.score_pairs(queries, np.arange(len(at)), targets)
-            if ranking.negatives is None:
-                counts = yield from _among_set(ranking, at, queries, thresholds, candidates)
+            opened = table.open(ranking.batch.take(at).prepare(), pace)
+            thresholds = opened.score_pairs(np.arange(len(at)), ranking.targets[at])
+            if negatives is None:
+                counts = yield from _among_set(ranking, at, opened, thresholds, candidates)
             else:
-                rivals = _rivals(ranking, at, ranking.negatives[at])
-                ahead = yield from scan.count_lists(table, queries, rivals, thresholds)
-                counts = np.column_stack([ahead, rivals.lengths()])
+                counts = yield from _among_negatives(ranking, at, opened, thresholds, negatives)
             results[:, at] = counts.T
             advance(len(at), int(counts[:, 2].sum()) + len(at))
-    return RankCounts.of_targets(results[0], results[1], results[2] + 1)
+    return results
 
 
-def _among_set(
-    ranking: Ranking, at: Ints, queries: Queries, thresholds: Floats, candidates: Ints | None
-) -> Steps[Ints]:
-    """(Q, 3): how many rivals beat each target, how many tie with it, and how many there are."""
-    table, known, rows = ranking.question.table, ranking.known, ranking.question.rows(candidates)
-    counts = np.column_stack([(yield from scan.count(table, queries, rows, thresholds)), np.full(len(at), len(rows))])
+def _among_set(ranking: Ranking, at: Ints, opened: Scan, thresholds: Floats, candidates: Ints | None) -> Steps[Ints]:
+    """The counts of `_rank`, shape (Q, 3), for the queries `at` among shared candidates."""
+    known, rows = ranking.known, ranking.batch.rows(candidates)
+    counts = np.column_stack([(yield from scan.count(opened, rows, thresholds)), np.full(len(at), len(rows))])
     yield
     if known is None:
         counts[:, 1:] -= 1 if candidates is None else lists.contains(candidates, ranking.targets[at])[:, None]
         return counts
-    keys = ranking.keys[at]
-    is_hub = known.lengths(keys) >= _HUB
-    ordinary = np.flatnonzero(~is_hub)
-    answers = _within(known.of(keys[ordinary]), candidates)
-    counts[ordinary, :2] -= yield from scan.count_lists(table, queries.take(ordinary), answers, thresholds[ordinary])
-    counts[ordinary, 2] -= answers.lengths()
-    for key in lists.distinct(keys[is_hub]):
-        yield
-        sharing, hub = np.flatnonzero(keys == key), _within(known.of(key[None]), candidates).ids
-        counts[sharing, :2] -= yield from scan.count(table, queries.take(sharing), hub, thresholds[sharing])
-        counts[sharing, 2] -= len(hub)
+    codes = ranking.codes[at]
+    is_hub = known.lengths(codes) >= _HUB
+    answers, lengths = _within(known.of(codes[~is_hub]), candidates), np.zeros(len(at), np.int64)
+    lengths[~is_hub] = answers.lengths()
+    counts[:, :2] -= yield from scan.count_lists(opened, lists.from_lengths(lengths, answers.ids), thresholds)
+    counts[:, 2] -= lengths
+    for code in lists.distinct(codes[is_hub]):
+        sharing, hub = np.flatnonzero(codes == code), known.of(code[None]).ids
+        of_hub = opened.table.open(opened.queries.take(sharing), opened.pace)
+        for part in parts(len(hub), _HUB_AT_ONCE):
+            yield
+            some = hub[part] if candidates is None else hub[part][lists.contains(candidates, hub[part])]
+            counts[sharing, :2] -= yield from scan.count(of_hub, some, thresholds[sharing])
+            counts[sharing, 2] -= len(some)
+    return counts
+
+
+def _among_negatives(ranking: Ranking, at: Ints, opened: Scan, thresholds: Floats, negatives: Ints) -> Steps[Ints]:
+    """The counts of `_rank`, shape (Q, 3), for the queries `at` among their own negatives."""
+    counts = np.zeros((len(at), 3), np.int64)
+    for columns in parts(negatives.shape[1], scan.pairs_per_slice(opened.table)):
+        yield from pause(columns)
+        rivals = _rivals(ranking, at, negatives[at, columns])
+        counts[:, :2] += yield from scan.count_lists(opened, rivals, thresholds)
+        counts[:, 2] += rivals.lengths()
     return counts
 
 
@@ -88,9 +112,9 @@ def _within(answers: Lists, candidates: Ints | None) -> Lists:
 
 
 def _rivals(ranking: Ranking, at: Ints, negatives: Ints) -> Lists:
-    """Each query's negatives, repeats included, but for its target and, if filtered, its known answers."""
+    """Each query's negatives, repeats included, without its target and, if filtered, its known answers."""
     if ranking.known is None:
         kept = negatives != ranking.targets[at, None]
     else:
-        kept = ~ranking.known.contains(ranking.keys[at], negatives)
+        kept = ~ranking.known.contains(ranking.codes[at], negatives)
     return lists.from_lengths(kept.sum(1), negatives[kept])

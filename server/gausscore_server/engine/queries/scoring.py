@@ -1,4 +1,4 @@
-"""Scores of given answers to a model's queries: small calls batch across callers, large ones run in slices."""
+"""Scores of given answers to a model's queries: small calls are batched across callers, large ones run in slices."""
 
 import math
 from collections.abc import Awaitable
@@ -6,82 +6,90 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gausscore_server.engine.scheduling import cost
 from gausscore_server.engine.scheduling.admission import Ticket
 from gausscore_server.kernels.interface import Floats, Ints, Lists
+from gausscore_server.kernels.scan import Pace
 from gausscore_server.models.queries import QueryBatch
-from gausscore_server.ops import lists, scan
+from gausscore_server.ops import scan
+from gausscore_server.ops.broadcast import score_broadcast
 from gausscore_server.ops.gaussians import broadcast
-from gausscore_server.ops.steps import Steps, pause
+from gausscore_server.ops.steps import Steps, parts, pause
 
 
 class _Pairs(NamedTuple):
-    question: QueryBatch
+    batch: QueryBatch
     owners: Ints
     ids: Ints
 
 
-async def score(ticket: Ticket, question: QueryBatch, ids: Ints, shape: tuple[int, ...] | None = None) -> Floats:
-    """Queries, seen in `shape` if one is given, with the answers `ids`, broadcast together."""
-    shape = question.shape if shape is None else shape
+async def score(ticket: Ticket, batch: QueryBatch, ids: Ints, shape: tuple[int, ...] | None = None) -> Floats:
+    """Score queries, seen in `shape` if one is given, with the answers `ids`, broadcast together."""
+    shape = batch.shape if shape is None else shape
     full = broadcast(queries=shape, answers=ids.shape) if shape else ids.shape
     size = math.prod(full)
     if not size:
         return np.empty(full, np.float32)
     ticket.reserve_result(4 * size)
-    slices = scan.pair_slices(question.table, len(question), size)
-    if slices > 1 or size > scan.pairs_a_slice(question.table):
-        rows = np.asarray(question.rows(ids))
-        steps = scan.score_broadcast(question.table, lambda at: question.take(at).prepare(), shape, rows)
-        scores = await ticket.run(steps)
-    else:
+    if (estimate := cost.of_pairs(batch.table, len(batch), size)).is_online:
         owners, answers = np.empty((2, *full), np.int64)[:, None]
-        owners[...], answers[...] = np.arange(len(question)).reshape(shape), ids
-        pairs = _Pairs(question, owners.ravel(), answers.ravel())
-        scores = (await _score_online(ticket, pairs, slices)).reshape(full)
+        owners[...], answers[...] = np.arange(len(batch)).reshape(shape), ids
+        scores = (await _score_online(ticket, _Pairs(batch, owners.ravel(), answers.ravel()), estimate)).reshape(full)
+    else:
+        copied = 0 if batch.stride == 1 and ids.flags.c_contiguous else ids.nbytes
+        ticket.reserve_working(copied)
+        rows = await ticket.offload(lambda: np.asarray(batch.rows(ids), order="C"), copied)
+        steps = score_broadcast(batch.table, lambda at: batch.take(at).prepare(), shape, rows, ticket.scheduler.pace)
+        scores = await ticket.run(steps)
     ticket.meters.pairs.inc(size)
     return scores
 
 
-async def score_candidates(ticket: Ticket, question: QueryBatch, candidates: Lists | Ints) -> tuple[Floats, Ints]:
+async def score_candidates(ticket: Ticket, batch: QueryBatch, candidates: Lists | Ints) -> tuple[Floats, Ints]:
     """The scores of each query's own list, or of one list for all, joined; and the lists' lengths."""
+    count = len(batch)
+    ticket.reserve_working(8 * count)
     if not isinstance(candidates, Lists):
-        scores = await score(ticket, question, candidates[None], (len(question), 1))
-        return scores.reshape(-1), np.full(len(question), len(candidates))
+        scores = await score(ticket, batch, candidates[None], (count, 1))
+        return scores.reshape(-1), await ticket.offload(lambda: np.full(count, len(candidates)), count)
     ticket.reserve_result(4 * len(candidates.ids))
-    if (slices := scan.pair_slices(question.table, len(question), len(candidates.ids))) > 1:
-        scores = await ticket.run(score_lists(question, candidates))
+    if (estimate := cost.of_pairs(batch.table, count, len(candidates.ids))).is_online:
+        scores = await _score_online(ticket, _Pairs(batch, candidates.owners(), candidates.ids), estimate)
     else:
-        pairs = _Pairs(question, candidates.owners(), candidates.ids)
-        scores = await _score_online(ticket, pairs, slices)
+        scores = await ticket.run(score_lists(batch, candidates, ticket.scheduler.pace))
     ticket.meters.pairs.inc(len(scores))
-    return scores, candidates.lengths()
+    return scores, await ticket.offload(candidates.lengths, count)
 
 
-def _score_online(ticket: Ticket, pairs: _Pairs, slices: float) -> Awaitable[Floats]:
-    question = pairs.question
-    is_brief = scan.is_brief(question.table, len(question), pairs=len(pairs.ids))
-    return ticket.batch(_score_batch, pairs, (_score_batch, question.kind), slices, is_brief)
-
-
-def score_lists(question: QueryBatch, candidates: Lists) -> Steps[Floats]:
-    scores, table = np.empty(len(candidates.ids), np.float32), question.table
-    for part in lists.batches(candidates.lengths(), scan.pairs_a_slice(table), scan.queries_a_slice(table)):
+def score_lists(batch: QueryBatch, candidates: Lists, pace: Pace) -> Steps[Floats]:
+    """The scores of each query's own list, joined."""
+    scores, table = np.empty(len(candidates.ids), np.float32), batch.table
+    for part in parts(len(batch), scan.queries_per_slice(table)):
         yield from pause(part)
-        chosen, at = candidates.take(part), slice(candidates.offsets[part.start], candidates.offsets[part.stop])
-        scores[at] = yield from _score_pairs(_Pairs(question.take(part), chosen.owners(), chosen.ids))
+        own = scores[candidates.offsets[part.start] : candidates.offsets[part.stop]]
+        opened = table.open(batch.take(part).prepare(), pace)
+        yield from scan.score_lists(opened, candidates.take(part), own, batch.stride)
     return scores
 
 
-def _score_pairs(pairs: _Pairs) -> Steps[Floats]:
-    question = pairs.question
-    return scan.score_pairs(question.table, question.prepare(), pairs.owners, pairs.ids * question.stride)
+def _score_online(ticket: Ticket, pairs: _Pairs, estimate: cost.Cost) -> Awaitable[Floats]:
+    return ticket.batch(_score_together, pairs, (_score_together, pairs.batch.kind), estimate.slices, estimate.is_brief)
 
 
-def _score_batch(batch: list[_Pairs]) -> Steps[list[Floats]]:
-    questions, owners, ids = zip(*batch, strict=True)
-    if len(batch) == 1:
-        return [(yield from _score_pairs(_Pairs(QueryBatch.join(questions), owners[0], ids[0])))]
-    sizes, counts = np.array([len(each) for each in ids]), np.array([len(each) for each in questions])
+def _score_together(calls: list[_Pairs]) -> Steps[list[Floats]]:
+    """Score several calls' pairs at once. If together they take more than a slice, halve them until they do not."""
+    batches, owners, ids = zip(*calls, strict=True)
+    if len(calls) == 1:
+        return [_score_pairs(QueryBatch.join(batches), owners[0], ids[0])]
+    sizes, counts = np.array([len(each) for each in ids]), np.array([len(each) for each in batches])
+    if not cost.of_pairs(batches[0].table, int(counts.sum()), int(sizes.sum())).is_online:
+        first = yield from _score_together(calls[: len(calls) // 2])
+        yield
+        return first + (yield from _score_together(calls[len(first) :]))
     joined = np.concatenate(owners) + (counts.cumsum() - counts).repeat(sizes)
-    scores = yield from _score_pairs(_Pairs(QueryBatch.join(questions), joined, np.concatenate(ids)))
+    scores = _score_pairs(QueryBatch.join(batches), joined, np.concatenate(ids))
     return [scores[stop - size : stop] for size, stop in zip(sizes.tolist(), sizes.cumsum().tolist(), strict=True)]
+
+
+def _score_pairs(batch: QueryBatch, owners: Ints, ids: Ints) -> Floats:
+    return batch.table.open(batch.prepare()).score_pairs(owners, ids * batch.stride)

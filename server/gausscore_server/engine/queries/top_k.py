@@ -1,69 +1,58 @@
-"""The best answers to a model's queries: small calls share one pass over the table, large ones run in slices."""
+"""The best answers to a model's queries: small calls share one pass over the table, and large ones run in parts.
 
-import asyncio
+A large call sorts its lists and its answers on a worker thread, so that the compute thread only scans.
+"""
+
 import itertools
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from gausscore_server.engine.queries.scoring import score_lists
+from gausscore_server.engine.queries.search import Found, Search, scan_for_best, search_in_steps, unpack
+from gausscore_server.engine.scheduling import cost
 from gausscore_server.engine.scheduling.admission import Ticket
 from gausscore_server.kernels import keys
-from gausscore_server.kernels.interface import Floats, Ints, Lists
+from gausscore_server.kernels.interface import Floats, Ints, Lists, Rows
 from gausscore_server.models.queries import QueryBatch
 from gausscore_server.ops import lists, scan
-from gausscore_server.ops.steps import Steps, pause
+from gausscore_server.ops.steps import Steps, parts
 
-_ONLINE_QUERIES = 64
-_ONLINE_SLICES = 64  # more would use up the online queue, and hold up the lone queries behind it
-_SMALL = 1 << 16  # ids in the lists of an online call, or in the results of a slice
-_FEW = 256
-_EXCLUDED_AT_ONCE = 1 << 19
-_ANSWER_BYTES = 20  # a key, an id and a score
-_ANSWER_PAIRS = 4  # selecting an answer costs as much as scoring this many pairs
+__all__ = ["Search", "top_k"]
 
-Found = tuple[Floats, Ints, Ints]
-"""The answers' scores and ids, best first, one query's after another; and how many each query has."""
-
-
-@dataclass(frozen=True, slots=True)
-class Search:
-    """A vector of queries. `candidates` and `exclude` are a list for each query, or one array for all."""
-
-    question: QueryBatch
-    k: int
-    candidates: Lists | Ints | None
-    exclude: Lists | Ints | None
-    exclude_known: bool
+_ANSWER_BYTES = 20  # an id and a score, and the packed key that they come from
+_QUERY_BYTES = 64  # the lengths of a query's lists and of its answers
+_SORTED_BYTES = 64  # the temporary arrays for each id that is sorted or selected
+_PART_IDS = 1 << 18  # in the lists of one part of a long search, and in its answers
 
 
 async def top_k(ticket: Ticket, search: Search, label_bytes: int) -> Found:
-    question, candidates, count = search.question, search.candidates, len(search.question)
+    batch, candidates, count = search.batch, search.candidates, len(search.batch)
     if isinstance(candidates, Lists):
-        rows, pairs, slices = 0, len(candidates.ids), scan.pair_slices(question.table, count, len(candidates.ids))
+        rows, pairs = 0, len(candidates.ids)
     else:
-        rows = question.answers.count if candidates is None else len(candidates)
-        pairs, slices = count * rows, scan.scan_slices(question.table, count, rows)
-    if search.k > question.answers.count:
-        search = replace(search, k=question.answers.count)
+        rows = batch.answers.count if candidates is None else len(candidates)
+        pairs = count * rows
+    if search.k > batch.answers.count:
+        search = replace(search, k=batch.answers.count)
     answers = min(count * search.k, pairs)
     ticket.reserve_result(answers * (_ANSWER_BYTES + label_bytes))
+    if candidates is None and batch.side != "relation":
+        ticket.screens.expect(batch.model, count, is_ranking=False)
     listed = _size(candidates, count) + _size(search.exclude, count)
-    is_online = count == 1 or (count <= _ONLINE_QUERIES and slices <= _ONLINE_SLICES)
-    if is_online and max(listed, answers) <= _SMALL:
-        key = (_search_batch, question.kind, candidates is None, search.exclude_known, (search.k // 64).bit_length())
-        sorted_known = int(question.known_lengths().sum()) if listed and search.exclude_known else 0
-        is_brief = scan.is_brief(question.table, count, rows, listed + sorted_known + _ANSWER_PAIRS * answers)
-        found = await ticket.batch(_search_batch, search, key, slices, is_brief)
+    estimate = cost.of_search(batch.table, count, rows, listed, answers)
+    if estimate.is_online and search.exclude_known and (known := int(batch.known_lengths().sum())):
+        estimate = cost.of_search(batch.table, count, rows, listed + known, answers)
+    if estimate.is_online:
+        # A call of several slices gets a batch key of its own, so that single queries never wait for all its slices.
+        size = (search.k // 64).bit_length(), count > 1 and estimate.slices > 1
+        key = (_search_together, batch.kind, candidates is None, search.exclude_known, size)
+        found = await ticket.batch(_search_together, search, key, estimate.slices, estimate.is_brief)
     else:
-        found = await asyncio.to_thread(_unpack, await ticket.run(_search(search)), question.stride)
+        found = await _search_long(ticket, search, answers)
     ticket.meters.pairs.inc(pairs)
     return found
-
-
-def _unpack(best: Lists, stride: int) -> Found:
-    scores, rows = keys.unpack(best.ids)
-    return scores, rows // stride, best.lengths()
 
 
 def _each(given: Lists | Ints | None, count: int) -> Lists:
@@ -79,70 +68,74 @@ def _size(given: Lists | Ints | None, count: int) -> int:
     return len(given.ids) if isinstance(given, Lists) else count * len(given)
 
 
-def _search_batch(batch: list[Search]) -> Steps[list[Found]]:
+def _search_together(calls: list[Search]) -> Steps[list[Found]]:
     """One search for the largest k, cut back to each caller's."""
-    counts = [len(each.question) for each in batch]
+    counts = [len(each.batch) for each in calls]
 
     def join(given: list[Lists | Ints | None]) -> Lists | None:
         return None if all(each is None for each in given) else lists.concatenate(list(map(_each, given, counts)))
 
-    question, k = QueryBatch.join([each.question for each in batch]), max(each.k for each in batch)
-    candidates, exclude = join([each.candidates for each in batch]), join([each.exclude for each in batch])
-    best = yield from _search(Search(question, k, candidates, exclude, batch[0].exclude_known))
-    if len(batch) == 1:
-        return [_unpack(best, question.stride)]
-    best = lists.first(best, np.repeat([each.k for each in batch], counts))
-    (scores, ids, lengths), offsets = _unpack(best, question.stride), best.offsets.tolist()
+    batch, k = QueryBatch.join([each.batch for each in calls]), max(each.k for each in calls)
+    candidates, exclude = join([each.candidates for each in calls]), join([each.exclude for each in calls])
+    best = yield from search_in_steps(Search(batch, k, candidates, exclude, calls[0].exclude_known), _PART_IDS)
+    if len(calls) == 1:
+        return [unpack(best, batch.stride)]
+    best = lists.first(best, np.repeat([each.k for each in calls], counts))
+    (scores, ids, lengths), offsets = unpack(best, batch.stride), best.offsets.tolist()
     return [
         (scores[offsets[first] : offsets[stop]], ids[offsets[first] : offsets[stop]], lengths[first:stop])
         for first, stop in itertools.pairwise(itertools.accumulate(counts, initial=0))
     ]
 
 
-def _search(search: Search) -> Steps[Lists]:
-    """The keys of the best rows."""
-    question, candidates, table = search.question, search.candidates, search.question.table
-    shared, exclude = _narrow(search)
-    found = []
-    for part in _parts(search, exclude):
-        yield from pause(part)
-        some = question if part.stop - part.start == len(question) else question.take(part)
-        excluded = some.known() if search.exclude_known else Lists.empty(len(some))
-        if exclude is not None:
-            own = exclude.take(part) if isinstance(exclude, Lists) else lists.repeated(exclude, len(some))
-            excluded = lists.union(excluded, own)
-        if isinstance(candidates, Lists):
-            left = lists.without(candidates.take(part), excluded)
-            scores = yield from score_lists(some, left)
-            found.append(scan.best_of_lists(scores, Lists(left.offsets, left.ids * some.stride), search.k))
-        else:
-            excluded = Lists(excluded.offsets, excluded.ids * some.stride)
-            found.append((yield from scan.best(table, some.prepare(), some.rows(shared), search.k, excluded)))
-    return lists.concatenate(found) if found else Lists.empty(0)
+async def _search_long(ticket: Ticket, search: Search, answers: int) -> Found:
+    count, narrowing = len(search.batch), search.narrowing_bytes()
+    ticket.reserve_long_job()
+    ticket.reserve_working(size := _QUERY_BYTES * count + narrowing)
+    search = await ticket.offload(search.narrowed, narrowing)
+    runs, most = await ticket.offload(partial(search.parts, _PART_IDS), size)
+    if search.k > cost.ONLINE_IDS and not isinstance(search.candidates, Lists):
+        most += min(2 * max(search.k, _PART_IDS), search.batch.answers.count)  # for `_best_of_many`
+    ticket.reserve_working(_SORTED_BYTES * most)
+    found, filled = (np.empty(answers, np.float32), np.empty(answers, np.int64), np.empty(count, np.int64)), 0
+    for run in runs:
+        best = await _search_part(ticket, await ticket.offload(partial(search.resolved, run), 8 * most), 8 * most)
+        at = slice(filled, filled := filled + len(best.ids))
+        targets = found[0][at], found[1][at], found[2][run]
+        await ticket.offload(partial(_unpack_into, targets, best, search.batch.stride), best.ids.nbytes)
+    return found[0][:filled], found[1][:filled], found[2]
 
 
-def _narrow(search: Search) -> tuple[Ints | None, Lists | Ints | None]:
-    """The sorted candidates that all queries share, if they do, and what is still to be excluded.
-
-    One long list for all queries is taken out of the candidates, unless those are more than its copies would be.
-    """
-    candidates, exclude, count = search.candidates, search.exclude, search.question.answers.count
-    shared = lists.distinct(candidates) if isinstance(candidates, np.ndarray) else None
-    if isinstance(exclude, np.ndarray) and len(exclude) > _FEW:
-        if shared is not None:
-            return shared[~lists.contains(lists.distinct(exclude), shared)], None
-        if candidates is None and count <= len(exclude) * len(search.question):
-            return np.delete(np.arange(count), exclude), None
-    return shared, exclude
+def _unpack_into(targets: Found, best: Lists, stride: int) -> None:
+    targets[0][:], targets[1][:], targets[2][:] = unpack(best, stride)
 
 
-def _parts(search: Search, exclude: Lists | Ints | None) -> list[slice]:
-    """Runs of queries whose lists and results are small enough to handle at once."""
-    question = search.question
-    if len(question) == 1:
-        return [slice(0, 1)]
-    sizes = question.known_lengths() if search.exclude_known else np.zeros(len(question), np.int64)
-    for given in (exclude, search.candidates if isinstance(search.candidates, Lists) else None):
-        if given is not None:  # these are sorted, and so cost more than known answers
-            sizes = sizes + 8 * (given.lengths() if isinstance(given, Lists) else len(given))
-    return lists.batches(sizes, _EXCLUDED_AT_ONCE, max(1, min(question.table.slice_queries, 2 * _SMALL // search.k)))
+async def _search_part(ticket: Ticket, search: Search, size: int) -> Lists:
+    """The packed keys of the best rows of a resolved search, whose lists take about `size` bytes."""
+    pace, candidates = ticket.scheduler.pace, search.candidates
+    if isinstance(candidates, Lists):
+        scores = await ticket.run(score_lists(search.batch, candidates, pace))
+        return await ticket.offload(partial(search.select, scores), size)
+    if search.k <= cost.ONLINE_IDS:
+        return await ticket.run(scan_for_best(search, pace))
+    return await _best_of_many(ticket, search, search.batch.rows(candidates))
+
+
+async def _best_of_many(ticket: Ticket, search: Search, rows: Rows) -> Lists:
+    """For one query whose k is too large to select within a slice: score blocks of rows, and select on a worker."""
+    batch, top = search.batch, np.empty(0, np.int64)
+
+    def score(block: Rows) -> Steps[Floats]:
+        return (yield from scan.score_all(batch.table.open(batch.prepare(), ticket.scheduler.pace), block))
+
+    def merge(block: Rows, scores: Floats) -> Ints:
+        ids = np.arange(block.start, block.stop) if isinstance(block, range) else block
+        allowed = ~lists.contains(_each(search.exclude, 1).ids, ids)
+        merged = np.concatenate([top, keys.of(scores[0], ids)[allowed]])
+        return np.partition(merged, -search.k)[-search.k :] if len(merged) > search.k else merged
+
+    for part in list(parts(len(rows), max(search.k, _PART_IDS))) or [slice(0, 0)]:
+        scores = await ticket.run(score(rows[part]))
+        top = await ticket.offload(partial(merge, rows[part], scores), top.nbytes + 8 * scores.size)
+    await ticket.offload(top.sort, top.nbytes)
+    return Lists(np.array([0, len(top)]), top[::-1])

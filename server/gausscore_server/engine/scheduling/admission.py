@@ -1,14 +1,15 @@
 """Admitting or refusing calls, so that the queue stays bounded in calls, in bytes and in work."""
 
-import asyncio
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from gausscore.errors import InvalidArgument, ResourceExhausted
 from gausscore_server.engine.limits import Limits
-from gausscore_server.engine.scheduling.scheduler import SLICE_SECONDS, Job, Scheduler
+from gausscore_server.engine.scheduling.scheduler import Job, Scheduler
 from gausscore_server.engine.scheduling.workers import Lane, Workers
+from gausscore_server.engine.store.screens import ScreenBuilder
 from gausscore_server.engine.telemetry import MethodMeters
+from gausscore_server.kernels.interface import Backend
 from gausscore_server.ops.steps import Steps
 
 T = TypeVar("T")
@@ -22,9 +23,9 @@ _SMALL_CALL_BYTES = 1 << 16
 class Admission:
     """What the calls in progress hold. Only the event loop touches it."""
 
-    def __init__(self, limits: Limits, scheduler: Scheduler, workers: Workers, stretch: int = 1) -> None:
-        self.workers = workers
-        self.limits, self.scheduler, self.slice_seconds = limits, scheduler, SLICE_SECONDS * stretch
+    def __init__(self, limits: Limits, backend: Backend, workers: Workers, screens: ScreenBuilder) -> None:
+        self.limits, self.workers, self.screens = limits, workers, screens
+        self.scheduler, self.slice_seconds = Scheduler(backend.is_host), backend.slice_seconds
         self.calls = self.bytes = self.online_jobs = self.long_jobs = 0
         self.online_seconds = 0.0
         self.small_call_bytes = min(_SMALL_CALL_BYTES, limits.max_queue_bytes // limits.max_queue_calls)
@@ -100,6 +101,10 @@ class Ticket:
     def scheduler(self) -> Scheduler:
         return self._admission.scheduler
 
+    @property
+    def screens(self) -> ScreenBuilder:
+        return self._admission.screens
+
     async def offload(self, work: Callable[[], T], size: int) -> T:
         """Do work on the host that handles about `size` bytes: at once if that is little, else on a worker thread."""
         if size <= INLINE_BYTES:
@@ -115,7 +120,7 @@ class Ticket:
         if online:
             return await self.batch(_alone, steps, key=object(), slices=1, is_brief=False)
         self.reserve_long_job()
-        result: T = await self._submit(_alone, steps, None, 0, False)
+        result: T = await self.scheduler.run(Job(_alone, steps, None, 0, False, self.meters))
         return result
 
     async def batch(
@@ -128,18 +133,11 @@ class Ticket:
         admission.online_jobs += 1
         admission.online_seconds += seconds
         try:
-            result: T = await self._submit(compute, item, key, slices, is_brief)
+            result: T = await self.scheduler.run(Job(compute, item, key, slices, is_brief, self.meters))
             return result
         finally:
             admission.online_jobs -= 1
             admission.online_seconds -= seconds
-
-    def _submit(
-        self, compute: Any, item: Any, key: Hashable | None, slices: float, is_brief: bool
-    ) -> asyncio.Future[Any]:
-        future = asyncio.get_running_loop().create_future()
-        self._admission.scheduler.submit(Job(compute, item, key, slices, is_brief, self.meters, future))
-        return future
 
 
 def _alone(items: list[Steps[T]]) -> Steps[list[T]]:

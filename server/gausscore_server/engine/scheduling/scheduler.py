@@ -1,8 +1,8 @@
 """The compute thread: it batches online calls, and takes turns between them and the slices of long work.
 
-Batches form while the device is busy, so a lone call waits for nothing. Each round gives one slice
-to every online batch and one to one long job: online calls wait a slice at most, and long jobs still finish.
-A brief call that finds the thread idle runs on the event loop, as waking the thread would cost as much again.
+Batches form while the device is busy, so a lone call waits for nothing. Each round gives one slice to every online
+batch and one slice to one long job, so an online call waits for one round at most, and long jobs still finish.
+A brief call that finds the thread idle runs on the event loop, because waking the thread would double its time.
 """
 
 import asyncio
@@ -14,25 +14,25 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from gausscore.errors import ResourceExhausted
+from gausscore_server.engine.scheduling.workers import until_done
 from gausscore_server.engine.telemetry import MethodMeters
-from gausscore_server.kernels.pace import pace
+from gausscore_server.kernels.scan import SLICE_SECONDS, Pace
 from gausscore_server.ops.steps import Steps
 
-SLICE_SECONDS = 0.002
 _BATCH_CALLS = 256
 _BATCH_SLICES = 1.0
 _BATCH_SHARERS = 32  # however large a table is, this many like calls may share one pass over it
-_CROWD, _FULL = 3, 12  # calls in a batch: from which more are waited for, and up to which
-# While the event loop computes, it cannot see a crowd arrive. So of this many lone calls, the first goes to the thread.
+_BUSY, _FULL = 3, 12  # after a batch of _BUSY calls or more, the next one waits to gather up to _FULL
+# While the event loop computes, it cannot see other calls arrive. So one lone call in this many goes to the thread.
 _THREAD_EVERY = 16
-_GIVE_WAY_SECONDS = 0.1  # after an online call, for which long work expects another
+_SHARED_SECONDS = 0.1  # for this long after an online call, long work expects another
 _YIELD_SECONDS = 0.0002
 _STUCK_SECONDS = 120
 
 
 @dataclass(slots=True, eq=False)
 class Job:
-    """One call's work. `compute` takes the items of a batch of jobs with one key, and gives a result for each."""
+    """One call's work. `compute` takes the items of a batch of jobs with one batch key, and gives a result for each."""
 
     compute: Callable[[list[Any]], Steps[list[Any]]]
     item: Any
@@ -40,8 +40,10 @@ class Job:
     slices: float
     is_brief: bool
     meters: MethodMeters
-    future: asyncio.Future[Any]
+    future: asyncio.Future[Any] = field(default_factory=lambda: asyncio.get_running_loop().create_future())
     queued: float = field(default_factory=time.perf_counter)
+    is_cancelled: bool = False
+    is_over: bool = False  # whether the compute thread has let go of it
 
 
 class _Batch:
@@ -69,9 +71,10 @@ class _Batch:
 
 
 class Scheduler:
-    def __init__(self, is_cpu: bool) -> None:
-        """The event loop computes only if the device `is_cpu`: a GPU or another rank might hang it."""
-        self._is_cpu = is_cpu
+    def __init__(self, is_host: bool) -> None:
+        """The event loop computes only if the back end `is_host`, since a GPU or another process might hang it."""
+        self._is_host, self.pace = is_host, Pace()
+        self._leaving: set[Job] = set()  # cancelled jobs whose callers wait for the compute thread to drop them
         self._loop = asyncio.get_running_loop()
         self._wake = threading.Condition(threading.Lock())
         self._waiting: dict[Hashable, deque[Job]] = {}
@@ -80,7 +83,7 @@ class Scheduler:
         self._stopping = self._is_idle = False
         self._lone = 0  # calls in a row that found the thread idle
         self._busy_since: float | None = None
-        self._patience = self._last_online = 0.0
+        self._gather_seconds = self._last_online = 0.0
         self._thread = threading.Thread(target=self._work, name="gausscore-compute", daemon=True)
         self._thread.start()
 
@@ -89,10 +92,35 @@ class Scheduler:
         since = self._busy_since
         return self._thread.is_alive() and (since is None or time.perf_counter() - since < _STUCK_SECONDS)
 
-    def submit(self, job: Job) -> None:
-        """Queue a job, or run a brief one now. Cancelling its future drops it, between slices if it has begun."""
+    async def run(self, job: Job) -> Any:
+        """A job's result. Cancelling drops the job, between slices if it has begun, and returns only once it has."""
+        self._submit(job)
+        try:
+            return await job.future
+        except asyncio.CancelledError:
+            job.is_cancelled = True
+            if not (job.is_over or self._stopping or self._withdraw(job)):
+                job.future = self._loop.create_future()
+                self._leaving.add(job)
+                await until_done(job.future)
+                self._leaving.remove(job)
+            raise
+        finally:
+            del job  # an error's traceback leads back to this frame, and that cycle would keep the model in memory
+
+    def _withdraw(self, job: Job) -> bool:
+        """Take an online job out of its queue, and say whether it was still there."""
+        with self._wake:
+            if job not in (queue := self._waiting.get(job.key, deque())):
+                return False
+            queue.remove(job)
+            if not queue:
+                del self._waiting[job.key]
+            return True
+
+    def _submit(self, job: Job) -> None:
         self._lone = self._lone + 1 if self._is_idle else 0
-        if job.is_brief and self._is_cpu and self._is_idle and self._lone % _THREAD_EVERY != 1:
+        if job.is_brief and self._is_host and self._is_idle and self._lone % _THREAD_EVERY != 1:
             return _run_here(job)
         with self._wake:
             if job.key is None:
@@ -107,28 +135,29 @@ class Scheduler:
             self._stopping = True
             self._wake.notify()
         self._thread.join(5)
+        _release(list(self._leaving))
 
     def _work(self) -> None:
         while self._round():
             pass
 
-    def _gather_crowd(self) -> None:
-        """After a crowded batch, let the next one fill for as long as calls keep coming.
+    def _wait_for_more(self) -> None:
+        """After a large batch, let the next one fill for as long as calls keep coming.
 
         gRPC hands over its backlog one call at a time. Taken as they come, batches stay small,
         and spend the cores and the GIL that the event loop needs to catch up.
         """
-        patience, self._patience, before = self._patience, 0.0, -1
-        while patience:
+        seconds, self._gather_seconds, before = self._gather_seconds, 0.0, -1
+        while seconds:
             waiting = sum(map(len, list(self._waiting.values())))  # a copy, as the event loop adds keys meanwhile
             if waiting == before or waiting >= _FULL:
                 return
             before = waiting
-            time.sleep(patience)
+            time.sleep(seconds)
 
     def _round(self) -> bool:
         if not (self._online or self._long):
-            self._gather_crowd()
+            self._wait_for_more()
         with self._wake:
             self._is_idle = not (self._waiting or self._online or self._long)
             self._wake.wait_for(lambda: not self._is_idle or self._stopping)
@@ -139,32 +168,31 @@ class Scheduler:
                 del self._online[key]
         if self._long:
             batch = self._long.popleft()
-            pace.giving_way = time.perf_counter() - self._last_online < _GIVE_WAY_SECONDS
+            self.pace.is_shared = time.perf_counter() - self._last_online < _SHARED_SECONDS
             if not self._step(batch):
                 self._long.append(batch)
-            if pace.giving_way:  # or a thread woken on this core waits out the system's own, longer, time slice
+            if self.pace.is_shared:  # sleep briefly, so that a thread woken on this core need not wait for its turn
                 with self._wake:
                     self._wake.wait_for(lambda: self._waiting or self._online, _YIELD_SECONDS)
-            pace.giving_way = False
+            self.pace.is_shared = False
         return not self._stopping
 
     def _form_batch(self, key: Hashable) -> None:
         queue, jobs = self._waiting[key], list[Job]()
-        room = max(_BATCH_SLICES, _BATCH_SHARERS * queue[0].slices)
-        while queue and len(jobs) < _BATCH_CALLS and queue[0].slices <= room:
-            job = queue.popleft()
-            if not job.future.cancelled():
-                jobs.append(job)
-                room -= job.slices
+        budget = max(_BATCH_SLICES, _BATCH_SHARERS * queue[0].slices)
+        while queue and len(jobs) < _BATCH_CALLS and queue[0].slices <= budget:
+            jobs.append(queue.popleft())
+            budget -= jobs[-1].slices
         if not queue:
             del self._waiting[key]
-        if jobs:
-            self._last_online = jobs[-1].queued
-            self._online[key] = _Batch(jobs)
+        self._last_online = jobs[-1].queued
+        self._online[key] = _Batch(jobs)
 
     def _step(self, batch: _Batch) -> bool:
         """Run one slice, and say whether the batch is over."""
-        if all(job.future.cancelled() for job in batch.jobs):
+        if all(job.is_cancelled for job in batch.jobs):
+            batch.steps.close()
+            self._loop.call_soon_threadsafe(_release, batch.jobs)
             return True
         self._busy_since = time.perf_counter()
         results = batch.advance()
@@ -172,8 +200,8 @@ class Scheduler:
         if results is None:
             return False
         if not isinstance(results, Exception):
-            if len(batch.jobs) >= _CROWD:
-                self._patience = min(batch.seconds, SLICE_SECONDS)
+            if len(batch.jobs) >= _BUSY:
+                self._gather_seconds = min(batch.seconds, SLICE_SECONDS)
             self._loop.call_soon_threadsafe(_deliver, batch, results)
         elif len(batch.jobs) == 1:
             self._loop.call_soon_threadsafe(_deliver, batch, [results])
@@ -198,3 +226,10 @@ def _deliver(batch: _Batch, results: list[Any]) -> None:
         job.meters.compute.observe(batch.seconds)
         if not job.future.done():
             (job.future.set_exception if isinstance(result, Exception) else job.future.set_result)(result)
+        job.is_over = True
+
+
+def _release(jobs: list[Job]) -> None:
+    for job in jobs:
+        job.is_over = True
+        job.future.cancel()

@@ -1,95 +1,91 @@
-"""A table that gets a screen once it is scanned enough to repay one, and uses it wherever that is faster."""
+"""A table that can be given a screen, and whose scans then use it wherever that is faster."""
 
-import logging
-import threading
 import time
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, Protocol
 
 from gausscore_server.index.screen.chooser import PathChooser
+from gausscore_server.index.screen.screen import Screen, ScreenScan, build_screen
 from gausscore_server.kernels import keys
-from gausscore_server.kernels.codes import ROW_TERMS
 from gausscore_server.kernels.interface import DeviceTable, Floats, Ints, Lists, Queries, Rows, Table
-from gausscore_server.kernels.pace import pace
-from gausscore_server.kernels.screen import Screen, build_screen
-
-log = logging.getLogger(__name__)
+from gausscore_server.kernels.scan import FULL_PACE, Pace, Scan
+from gausscore_server.ops.steps import Steps
 
 _LEAST_ROWS, _LEAST_DIMENSION = 8192, 16  # below either, a screen saves less than it costs
-# The screen is built once this many queries have scanned the table. A large one waits longer
-# unless it is for top-k, so that a short evaluation needs no memory to speak of.
-_QUERIES_FIRST, _LARGE_BYTES, _LARGE_RANKINGS_FIRST = 8, 400 << 20, 2048
+_NEEDED_BYTES = 6  # for each value of the table: twice its codes, so that a screen never takes the last free memory
 
 
-def screened(table: Table, typical: Queries) -> Table:
-    """A finished table, with a screen to come if it is large enough, tuned for queries like these."""
+class Screenable(Table, Protocol):
+    """Any table whose `screen_needs` is above 0."""
+
+    def build_screen(self, typical: Queries) -> Steps[None]:
+        """Build a screen that is tuned for queries like these. Scans stay direct until it is complete."""
+
+
+def screened(table: Table) -> Table:
+    """The same rows, as a `Screenable` if a screen is possible and would be worth its cost."""
     count, dimension = table.shape
-    if not isinstance(table, DeviceTable) or count < _LEAST_ROWS or dimension < _LEAST_DIMENSION:
+    if count < _LEAST_ROWS or dimension < _LEAST_DIMENSION:
         return table
-    return ScreenedTable(table, typical)
+    return ScreenedTable(table) if isinstance(table, DeviceTable) and table.screen_kernels else table
 
 
 class ScreenedTable:
-    """Scans go directly while a background thread builds the screen. A `copy` is a plain table again."""
+    """A `copy` is a plain table again, since its rows are about to change."""
 
-    def __init__(self, table: DeviceTable, typical: Queries) -> None:
-        self.direct, self._typical = table, typical
-        self.shape, self.slice_queries = table.shape, table.slice_queries
+    def __init__(self, table: DeviceTable) -> None:
+        self.direct, self.shape = table, table.shape
         self.write, self.copy, self.gather = table.write, table.copy, table.gather
-        self.score_pairs, self.score_all = table.score_pairs, table.score_all
+        self.slice_terms, self.slice_queries = table.slice_terms, table.slice_queries
+        self.screen_bytes, self.screen_needs = 0, _NEEDED_BYTES * self.shape[0] * self.shape[1]
         self.screen: Screen | None = None
-        self._demand, self._latest = 0.0, typical
-        self._races: dict[Hashable, PathChooser] = defaultdict(PathChooser)
+        self.choosers: dict[Hashable, PathChooser] = defaultdict(PathChooser)
 
-    @property
-    def slice_terms(self) -> int:
-        return self.direct.slice_terms * (self.screen.gain if self.screen else 1)
+    def build_screen(self, typical: Queries) -> Steps[None]:
+        self.screen = screen = yield from build_screen(self.direct, typical)
+        self.screen_bytes, self.screen_needs = screen.nbytes, 0
+        self.slice_terms = self.direct.slice_terms * screen.codes.gain
 
-    @property
-    def screen_bytes(self) -> int:
-        return self.screen.nbytes if self.screen else 0
+    def open(self, queries: Queries, pace: Pace = FULL_PACE, excluded: Lists | None = None) -> Scan:
+        return _ChoosingScan(self, self.direct.open(queries, pace, excluded))
 
-    def count(self, queries: Queries, rows: Rows, thresholds: Floats) -> Ints:
-        return self._scan("count", queries, rows, lambda way: way.count(queries, rows, thresholds))
 
-    def best(self, queries: Queries, rows: Rows, k: int, floors: Ints, excluded: Lists) -> Ints:
-        use = ("best", k.bit_length(), floors.min(initial=0) == keys.NONE)
-        return self._scan(use, queries, rows, lambda way: way.best(queries, rows, k, floors, excluded))
+class _ChoosingScan(Scan):
+    """Sends each slice through the screen or directly, whichever has been faster for slices of its kind and size."""
 
-    def _scan(self, use: object, queries: Queries, rows: Rows, through: Callable[[Any], Ints]) -> Ints:
-        count, screen = len(queries.offset), self.screen
-        pairs = count * len(rows)
-        if not (pairs and isinstance(rows, range) and queries.form == self._typical.form):
-            return through(self.direct)
-        if screen is None:
-            large = self.shape[0] * (3 * self.shape[1] + 4 * ROW_TERMS) > _LARGE_BYTES
-            self._want(pairs / self.shape[0] / (_LARGE_RANKINGS_FIRST if large and use == "count" else _QUERIES_FIRST))
-            return through(self.direct)
-        race = self._races[use, count.bit_length(), pairs.bit_length() // 3, pace.giving_way]
-        is_direct = race.choose()
-        # Where one loading of the queries serves many slices, each bears its share. Else it is timed with the slice.
-        is_reused, self._latest = not rows.start or queries is self._latest, queries
-        loading = screen.load(queries) * len(rows) / self.shape[0] if is_reused and not is_direct else 0.0
-        start = time.perf_counter()
-        answers = through(self.direct if is_direct else screen)
-        race.record(is_direct, (time.perf_counter() - start + loading) / pairs)
+    table: ScreenedTable
+
+    def __init__(self, table: ScreenedTable, direct: Scan) -> None:
+        super().__init__(table, direct.queries, direct.pace, direct.excluded)
+        self._direct, self._opening_seconds = direct, 0.0
+        self._screened: ScreenScan | None = None
+
+    def score_pairs(self, owners: Ints, ids: Ints) -> Floats:
+        return self._direct.score_pairs(owners, ids)
+
+    def score_all(self, rows: Rows) -> Floats:
+        return self._direct.score_all(rows)
+
+    def count(self, rows: Rows, thresholds: Floats) -> Ints:
+        return self._choose("count", rows, lambda path: path.count(rows, thresholds))
+
+    def best(self, rows: Rows, k: int, floors: Ints) -> Ints:
+        kind = ("best", k.bit_length(), floors.min(initial=0) == keys.NONE)
+        return self._choose(kind, rows, lambda path: path.best(rows, k, floors))
+
+    def _choose(self, kind: Hashable, rows: Rows, run: Callable[[Any], Ints]) -> Ints:
+        screen, pairs = self.table.screen, self.size * len(rows)
+        if not (screen and pairs and isinstance(rows, range) and self.queries.form == screen.codebook.expansion.form):
+            return run(self._direct)
+        chooser = self.table.choosers[kind, self.size.bit_length(), pairs.bit_length() // 3, self.pace.is_shared]
+        is_direct = chooser.choose()
+        if not (is_direct or self._screened):
+            start = time.perf_counter()
+            self._screened = screen.open(self._direct)
+            self._opening_seconds = time.perf_counter() - start
+        # Opening the screen serves all the slices of a scan, so each is charged its share of that time.
+        start = time.perf_counter() - (0 if is_direct else self._opening_seconds * len(rows) / self.table.shape[0])
+        answers = run(self._direct if is_direct else self._screened)
+        chooser.record(is_direct, (time.perf_counter() - start) / pairs)
         return answers
-
-    def _want(self, demand: float) -> None:
-        if self._demand < 1 <= self._demand + demand:
-            arguments = (weakref.ref(self), self.direct, self._typical)
-            threading.Thread(target=_build, args=arguments, name="gausscore-screen", daemon=True).start()
-        self._demand += demand
-
-
-def _build(reference: "weakref.ref[ScreenedTable]", table: DeviceTable, typical: Queries) -> None:
-    """Holding its owner weakly, so that it stops if the model is replaced meanwhile."""
-    try:
-        screen = build_screen(table, typical, wanted=reference)
-    except MemoryError:
-        log.warning("there is no room for a model's screen, so its scans stay direct")
-        return
-    if owner := reference():
-        owner.screen = screen

@@ -1,4 +1,4 @@
-"""What a scan makes of its scores: a matrix, counts or heaps. Each thread reduces into a tally of its own."""
+"""How a scan reduces its scores: to a matrix, counts or heaps. Each thread reduces into a tally of its own."""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
@@ -22,8 +22,8 @@ _pack = inline(keys.pack)
 class Reduction(NamedTuple):
     """SCORES fills `scores`. COUNTS adds to `tally[q]` the scores above and at `thresholds[q]`.
 
-    BEST keeps in `tally[q]` a min-heap of the best keys outside the query's excluded list, and then how many
-    of its places are free. Those come first, and hold the query's floor.
+    BEST keeps in `tally[q]` a min-heap of the best packed keys outside the query's excluded list, and then the
+    number of free places. Those come first, and hold the query's floor.
     """
 
     kind: int
@@ -40,13 +40,13 @@ Walk: TypeAlias = Callable[[Reduction, Ints], Ints]
 
 
 def count(walk: Walk, thresholds: Floats) -> Ints:
-    """As `Table.count`."""
+    """As `Scan.count`."""
     counts: Ints = walk(Reduction(COUNTS, thresholds=thresholds), np.zeros((len(thresholds), 2), np.int64)).sum(0)
     return counts
 
 
 def best(walk: Walk, k: int, floors: Ints, excluded: Lists) -> Ints:
-    """As `Table.best`."""
+    """As `Scan.best`."""
     start = floors[:, None].repeat(max(1, k) + 1, 1)
     start[:, -1] = max(1, k)
     tallies = walk(Reduction(BEST, excluded_offsets=excluded.offsets, excluded=excluded.ids), start)
@@ -93,7 +93,7 @@ def reduce_tile(
 
 @inline
 def score_of(key: int) -> np.float32:
-    """A key's score; −∞ for an empty place."""
+    """A packed key's score; −∞ for an empty place."""
     ordered = key >> 32
     bits = np.int32(ordered ^ ((ordered >> 31) & 0x7FFFFFFF))
     return np.float32(-np.inf) if key == keys.NONE else bits.view(np.float32)
@@ -103,7 +103,7 @@ def score_of(key: int) -> np.float32:
 def _offer(tally: Ints, score: np.float32, row: int, excluded: Ints) -> None:
     """Put a row in a heap, if it beats the lowest key and is not excluded.
 
-    It takes the last free place, which builds the heap from its leaves at a few steps a key; or else the lowest's.
+    It takes the last free place, so the heap is built cheaply from its leaves. A full heap loses its lowest row.
     """
     key, heap = _pack(np.int64(np.float32(score).view(np.int32)), row), tally[:-1]  # type: ignore[arg-type]
     if key <= heap[0] or is_member(excluded, row):

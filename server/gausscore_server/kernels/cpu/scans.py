@@ -1,4 +1,4 @@
-"""The CPU's direct kernels: walks over tiles.
+"""The CPU's direct kernels, which score a table one tile of rows at a time.
 
 Every thread runs the same kernel, claims runs of rows from a shared counter until none is left,
 and reduces into its own part of the result. A thread that the system holds up delays only its last run.

@@ -57,7 +57,7 @@ def fetch_row(table: Any, start: int, width: int) -> None:
 
 @inline
 def _stage_rows(form: int, table: Any, starts: Ints, first: int, width: int, rows: Any) -> int:
-    """Stage a span of a tile, and see that memory stays busy with the next tile meanwhile.
+    """Stage a span of a tile, and prefetch the next tile meanwhile.
 
     If that is a run, its means are fetched evenly here, and its variances during the sum, from the address returned.
     """
@@ -115,7 +115,9 @@ def _span(form: int, rows: Any, query: Any, start: int, width: int, group: int, 
         return _sum(np.int64(WEIGHTED), rows, query, start, width, group, ahead)
     if form == FRACTION:
         return _sum(np.int64(FRACTION), rows, query, start, width, group, ahead)
-    return _sum(np.int64(DISTANCE), rows, query, start, width, group, ahead)
+    if form == DISTANCE:
+        return _sum(np.int64(DISTANCE), rows, query, start, width, group, ahead)
+    raise ValueError("unknown form")
 
 
 @subroutine

@@ -11,19 +11,22 @@ import triton
 from numpy.typing import NDArray
 
 from gausscore.errors import InvalidArgument
-from gausscore_server.kernels.cuda import scans, sifts
+from gausscore_server.kernels.cuda import scans, screen
 from gausscore_server.kernels.cuda.jit import ALIGNMENT, Kernel, Tile
-
-VARIANTS = [*scans.VARIANTS, *sifts.VARIANTS]
-"""Every binary that a GPU needs."""
 
 _ALIGNMENT: int = ALIGNMENT.value
 _TYPES = {np.dtype(np.float32): torch.float32, np.dtype(np.int64): torch.int64, np.dtype(np.int8): torch.int8}
 _PROCESSOR_TERMS = 60_000_000  # in two milliseconds: 128 lanes at 1.7 GHz, and 7 instructions a term
 
 
+def variants(capability: int) -> list[tuple[Kernel, int, Tile]]:
+    """Every binary that a GPU of this compute capability, such as 75 for 7.5, needs."""
+    return scans.VARIANTS + (screen.VARIANTS if capability >= screen.LEAST_CAPABILITY else [])
+
+
 class Device(Protocol):
     name: str
+    capability: int
     place: torch.device
     slice_terms: int
 
@@ -79,8 +82,9 @@ class Gpu:
         with self.loading():
             torch.zeros(1, device=self.place)  # gives this thread the GPU's context, into which Triton loads
             target = triton.runtime.driver.active.get_current_target()
+            self.capability = int(target.arch)
             self._binaries = {
-                (kernel, form, tile): kernel.compile(form, tile, target) for kernel, form, tile in VARIANTS
+                (kernel, form, tile): kernel.compile(form, tile, target) for kernel, form, tile in variants(target.arch)
             }
             for binary in self._binaries.values():
                 binary[1, 1, 1]  # choosing a grid loads the binary, and launches nothing
@@ -126,7 +130,7 @@ class Gpu:
 class Interpreter:
     """The same kernels, run by NumPy: slowly, for tests on a machine without a GPU."""
 
-    place, slice_terms = torch.device("cpu"), 8_000_000
+    place, slice_terms, capability = torch.device("cpu"), 8_000_000, screen.LEAST_CAPABILITY
 
     def __init__(self, name: str) -> None:
         self.name = f"cuda:{_index(name, 1)}"

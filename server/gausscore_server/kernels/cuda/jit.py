@@ -31,7 +31,7 @@ _interpreter = threading.Lock()  # it keeps the running program's state in globa
 class Tile(NamedTuple):
     """The pairs that one program scores, as a tensor of this shape. Rows run along its first and last axes.
 
-    Triton deals out threads from the last axis, so each holds `layers` rows, and whichever queries
+    Triton assigns threads from the last axis, so each holds `layers` rows, and whichever queries
     are left once the lanes have their threads. All its operands then come straight from memory to registers.
     """
 

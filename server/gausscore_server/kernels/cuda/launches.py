@@ -28,11 +28,6 @@ def listed(rows: Rows) -> Ints:
     return _NO_IDS if isinstance(rows, range) else rows
 
 
-def limits_of(floors: Ints, excluded: Lists) -> Ints:
-    """As `scans.allowed_keys` reads them."""
-    return np.array([floors, excluded.offsets[:-1], excluded.offsets[1:]]).T
-
-
 def as_quads(queries: Queries) -> Floats:
     """The queries as `tiles` reads them. Against a table's zeros, what fills the last quad changes no sum."""
     count, dimension = queries.mean.shape
@@ -52,40 +47,40 @@ def _interleave(mean: Floats, a: Floats, w: Floats, quads: Floats) -> None:
 
 
 class Batch:
-    """At least one query, all of one group size. They go to the device with their first launch, and stay.
+    """At least one query, all of one group size. They go to the device with their first launch, and stay there.
 
-    Each method is that of `Table`, for at least one row.
+    Each method is that of `Scan`, for at least one row.
     """
 
-    def __init__(self, device: Device, cells: torch.Tensor, queries: Queries) -> None:
-        self._device, self._cells = device, cells
+    def __init__(self, device: Device, cells: torch.Tensor, queries: Queries, excluded: Lists) -> None:
+        self._device, self._cells, self.queries, self.excluded = device, cells, queries, excluded
         self._count, self.group = len(queries.offset), int(queries.group[0])
         self._tile = scans.NARROW if self._count <= _NARROW_QUERIES or self.group == 1 else scans.WIDE
         self._width = self._count + -self._count % device.fit(self._tile, self._count, 1).queries
         self._padded = np.arange(self._width).clip(max=self._count - 1) if self._width > self._count else slice(None)
-        self._queries = queries.take(self._padded) if self._width > self._count else queries
-        self._leading: tuple[Any, ...] = ()  # the arguments that every kernel begins with
+        self.leading: tuple[Any, ...] = ()  # the arguments that every kernel begins with, once they have been sent
 
     def pairs(self, owners: Ints, ids: Ints) -> Floats:
-        sent, scores = self._send(owners, ids), self._cells.new_empty(len(ids))
+        sent, scores = self.send(owners, ids), self._cells.new_empty(len(ids))
         self._launch_pairs(scans.score_pairs, len(ids), *sent, scores)
         return scores.cpu().numpy()
 
     def scores(self, rows: Rows) -> Floats:
-        (ids,), scores = self._send(listed(rows)), self._cells.new_empty((self._count, len(rows)))
+        (ids,), scores = self.send(listed(rows)), self._cells.new_empty((self._count, len(rows)))
         self._scan(rows, ids, scans.SCORES, scores, ids, ids, ids, 1)
         return scores.cpu().numpy()
 
     def counts(self, rows: Rows, thresholds: Floats) -> Ints:
-        ids, sent, tally = self._send(listed(rows), thresholds[self._padded], np.zeros((self._width, 2), np.int64))
+        ids, sent, tally = self.send(listed(rows), thresholds[self._padded], np.zeros((self._width, 2), np.int64))
         self._scan(rows, ids, scans.COUNTS, sent, tally, ids, ids, 1)
         return tally.cpu().numpy().reshape(-1, 2)[: self._count]
 
-    def best(self, rows: Rows, k: int, limits: Ints, excluded: Ints) -> Ints:
-        """Exactly k keys a query, for k up to the number of rows. `scans` tells how."""
+    def best(self, rows: Rows, k: int, floors: Ints) -> Ints:
+        """Exactly k packed keys for each query, for k up to the number of rows. `scans` explains the two steps."""
         blocks = -(-min(len(rows), max(2 * math.isqrt(k * len(rows)), _FEWEST_BINS)) // _BLOCK)
         bins, depth = blocks * _BLOCK, -(-len(rows) // (blocks * _BLOCK))
-        ids, *filters = self._send(listed(rows), limits[self._padded], excluded)
+        ids, limits = self.send(listed(rows), self.limits(floors)[self._padded])
+        filters = limits, self.excluded_ids
         tally = self._cells.new_full((self._width, bins), keys.NONE, dtype=torch.int64)
         self._scan(rows, ids, scans.BEST, self._cells, tally, *filters, blocks)
         best, best_bins = tally[: self._count].topk(k, sorted=False)
@@ -96,23 +91,29 @@ class Batch:
             best = found.topk(k, sorted=False).values
         return best.cpu().numpy()
 
-    def _send(self, *arrays: NDArray[Any]) -> list[torch.Tensor]:
-        if self._leading:
+    def limits(self, floors: Ints) -> Ints:
+        """As `scans.allowed_keys` reads them."""
+        return np.array([floors, self.excluded.offsets[:-1], self.excluded.offsets[1:]]).T
+
+    def send(self, *arrays: NDArray[Any]) -> list[torch.Tensor]:
+        """Upload arrays. The first call uploads the queries and their excluded ids in the same transfer."""
+        if self.leading:
             return upload(self._device, *arrays)
-        queries, (quads, height) = self._queries, self._cells.shape[:2]
-        operands, offsets, *sent = upload(self._device, as_quads(queries), queries.offset, *arrays)
-        self._leading = (self._cells, height, quads, operands, offsets, float(queries.factor), self.group, self._width)
+        queries, (quads, height) = self.queries.take(self._padded), self._cells.shape[:2]
+        own = as_quads(queries), queries.offset, self.excluded.ids
+        operands, offsets, self.excluded_ids, *sent = upload(self._device, *own, *arrays)
+        self.leading = (self._cells, height, quads, operands, offsets, float(queries.factor), self.group, self._width)
         return sent
 
     def _scan(self, rows: Rows, ids: torch.Tensor, reduction: Any, *trailing: Any) -> None:
         """An array that this reduction never touches may be any of the right type."""
         tile = self._device.fit(self._tile, self._count, len(rows))
-        arguments = (*self._leading, ids, _first(rows), len(rows), self._count, reduction.value, *trailing)
-        self._device.launch(scans.scan, self._queries.form, tile, tile.programs(self._width, len(rows)), *arguments)
+        arguments = (*self.leading, ids, _first(rows), len(rows), self._count, reduction.value, *trailing)
+        self._device.launch(scans.scan, self.queries.form, tile, tile.programs(self._width, len(rows)), *arguments)
 
     def _launch_pairs(self, kernel: Kernel, size: int, *arguments: Any) -> None:
         tile = self._device.fit(scans.PAIRS, 1, size)
-        self._device.launch(kernel, self._queries.form, tile, tile.programs(1, size), *self._leading, *arguments, size)
+        self._device.launch(kernel, self.queries.form, tile, tile.programs(1, size), *self.leading, *arguments, size)
 
 
 def _first(rows: Rows) -> int:

@@ -1,7 +1,7 @@
 """The CUDA kernels: one tile a program, with the reduction fused in.
 
-Top-k takes two steps. `scan` deals the rows into bins, and keeps only the best key of each. No two keys
-are equal, so the k best rows lie in the k best bins, and `rescan` scores those few rows again.
+Top-k takes two steps. `scan` divides the rows among bins, and keeps the best packed key of each. No two of
+those are equal, so the k best rows lie in the k best bins, and `rescan` scores those few rows again.
 With about √(k·n) bins both steps keep about √(k·n) keys a query, in whatever order the scores come.
 
 Lanes past the last row repeat it, and the host repeats the last query up to `width`, so that loads need no masks.

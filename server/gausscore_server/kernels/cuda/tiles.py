@@ -17,6 +17,7 @@ from gausscore_server.kernels.cuda.jit import INTERPRETED, inline
 QUAD = 4
 _QUAD, _SPAN = tl.constexpr(QUAD), tl.constexpr(arithmetic.SPAN // QUAD)
 _ROW, _QUERY = tl.constexpr(2 * QUAD), tl.constexpr(3 * QUAD)
+_WEIGHTED, _FRACTION, _DISTANCE = map(tl.constexpr, (arithmetic.WEIGHTED, arithmetic.FRACTION, arithmetic.DISTANCE))
 
 
 @inline
@@ -104,6 +105,7 @@ def score_tile(
     FORM: tl.constexpr, CAREFUL: tl.constexpr, table: tl.tuple, queries: tl.tuple, rows: tl.tensor, owners: tl.tensor
 ) -> tl.tensor:
     """The scores of queries `owners` with `rows`, which broadcast together. The queries share a group size."""
+    tl.static_assert(FORM == _WEIGHTED or FORM == _FRACTION or FORM == _DISTANCE, "unknown form")  # noqa: SIM109
     cells, height, quads = table
     operands, offsets, factor, group, width = queries
     row, query = cells + rows.to(tl.int64) * _ROW, operands + owners * _QUERY

@@ -22,7 +22,6 @@ from gausscore_server.models.model import Settings, relation_rows
 from gausscore_server.ops.steps import parts
 from gausscore_server.rpc.exchange import Exchange
 from gausscore_server.rpc.handlers.labels import put_labels, read_keys
-from gausscore_server.shards.table import ShardedTable
 
 _DESCRIPTION_BYTES = 1024  # describing a model takes about as long as decoding this much of a request
 _VALUES_AT_ONCE = 1 << 18
@@ -92,7 +91,7 @@ async def get_embeddings(exchange: Exchange, request: pb.GetEmbeddingsRequest) -
         for part, values in model.gather(name, rows.ravel())._asdict().items():
             exchange.packer.put(getattr(response.gaussians, part), values.reshape(*rows.shape, model.dimension))
 
-    if size <= INLINE_BYTES and isinstance(model.tables[name], ShardedTable):
+    if size <= INLINE_BYTES and not exchange.engine.backend.is_host:
         await exchange.engine.workers.run(write, Lane.SHORT)  # however few the rows, fetching them means waiting
     else:
         await exchange.offload(write, size)

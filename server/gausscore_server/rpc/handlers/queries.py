@@ -64,7 +64,7 @@ async def find_top_k(exchange: Exchange, request: pb.TopKRequest) -> pb.TopKResp
         return Search(question, whole_number(request.k, "k"), candidates, exclude, not request.include_known)
 
     search = await exchange.decode(request, read)
-    labels = None if request.omit_labels else search.question.answers.labels
+    labels = None if request.omit_labels else search.batch.answers.labels
     scores, ids, lengths = await top_k(exchange.ticket, search, _LABEL_BYTES if labels else 0)
     text_bytes = await exchange.offload(lambda: written_bytes(labels, ids), ids.size) if labels else 0
     exchange.ticket.reserve_result(text_bytes)

@@ -5,13 +5,15 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from gausscore_server.kernels import codes, keys, ranges
-from gausscore_server.kernels.codes import Codebook
-from gausscore_server.kernels.cpu import sifts
+from gausscore_server.index.screen.codes import Codebook
+from gausscore_server.index.screen.screen import allocate_codes, build_screen
+from gausscore_server.kernels import keys, ranges
+from gausscore_server.kernels.cpu import screen as cpu_kernel
 from gausscore_server.kernels.interface import MEAN, VARIANCE, Lists
-from gausscore_server.kernels.screen import build_screen
+from gausscore_server.kernels.screen import interval
 from gausscore_server.ops.gaussians import Gaussians
 from gausscore_server.ops.similarities import SIMILARITIES, Scoring
+from gausscore_server.ops.steps import complete
 from tests.kernels.backends import opened
 
 KINDS = [(name, "item") for name in SIMILARITIES] + [("kl", "tail"), ("expected_likelihood", "head")]
@@ -121,25 +123,28 @@ class Case:
         (row_codes, row_terms), probes = codebook.encode(*self.rows), codebook.probe(self.queries)
         dots = (probes.weights.astype(np.int32) @ row_codes.T.astype(np.int32)).astype(np.float32)
         with np.errstate(all="ignore"):
-            return codes.interval(fma, dots, row_terms, *probes.terms.T.reshape(2, 5, -1, 1))
+            return interval(fma, dots, row_terms, *probes.terms.T.reshape(2, 5, -1, 1))
+
+    def screened(self, backend, excluded=None):
+        """A scan of the asked queries through a screen."""
+        table = backend.wrap(*self.rows)
+        return complete(build_screen(table, self.typical)).open(table.open(self.queries, excluded=excluded))
 
     def assert_same_answers(self, backend, rows, k):
         """At thresholds and floors that are rows' own scores, and with some of the best rows excluded."""
-        table, queries, random = backend.wrap(*self.rows), self.queries, self.random
-        screen, scores = build_screen(table, self.typical), table.score_all(queries, rows)
+        scores, random = backend.wrap(*self.rows).open(self.queries).score_all(rows), self.random
         ordered = np.sort(keys.pack(scores.view(np.int32).astype(np.int64), np.array(rows)))[:, ::-1]
         count = len(scores)
         places = (len(rows) ** random.random(count)).astype(int) - 1  # mostly near the top, as targets are
         thresholds = keys.unpack(ordered[np.arange(count), places])[0]
         expected = np.stack([(scores > thresholds[:, None]).sum(1), (scores == thresholds[:, None]).sum(1)], axis=1)
-        np.testing.assert_array_equal(screen.count(queries, rows, thresholds), expected)
-
         banned = (random.random(ordered.shape) < 0.3) & (np.arange(len(rows)) < 20)
         ids = [np.sort(keys.unpack(row[out])[1]) for row, out in zip(ordered, banned, strict=True)]
-        excluded = Lists(np.cumsum([0, *map(len, ids)]), np.concatenate(ids))
+        scan = self.screened(backend, Lists(np.cumsum([0, *map(len, ids)]), np.concatenate(ids)))
+        np.testing.assert_array_equal(scan.count(rows, thresholds), expected)
         some = ordered[np.arange(count), places]
         for floors in (some, np.where(random.random(count) < 0.7, keys.NONE, some)):
-            found = np.sort(screen.best(queries, rows, k, floors, excluded))[:, ::-1][:, :k]
+            found = np.sort(scan.best(rows, k, floors))[:, ::-1][:, :k]
             for got, row, out, floor in zip(found, ordered, banned, floors, strict=True):
                 assert got[got != keys.NONE].tolist() == row[~out & (row > floor)][:k].tolist()
 
@@ -162,7 +167,7 @@ def cases(rows, queries, dimensions):
 
 
 def assert_intervals_hold(case, sample):
-    scores = opened("cpu").wrap(*case.rows).score_all(case.queries, range(len(case.rows.mean)))
+    scores = opened("cpu").wrap(*case.rows).open(case.queries).score_all(range(len(case.rows.mean)))
     lower, upper = case.intervals(sample)
     assert np.isfinite(scores).all()
     assert not (lower > scores).any()
@@ -222,7 +227,7 @@ def test_intervals_are_narrow_beside_the_spread_of_the_scores_wherever_the_means
 def test_an_interval_whose_centre_overflows_settles_nothing():
     ones = np.ones(5, np.float32)
     with np.errstate(all="ignore"):
-        assert np.isnan(codes.interval(fma, np.float32(1), ones, 2e38 * ones, ones)).all()
+        assert np.isnan(interval(fma, np.float32(1), ones, 2e38 * ones, ones)).all()
 
 
 @settings(max_examples=150)
@@ -258,6 +263,19 @@ def test_ranks_and_top_k_are_the_direct_kernels_on_the_gpu(kind, troubles, scale
     case.assert_same_answers(opened("cuda"), range(13, 890), 1)
 
 
+def test_on_the_gpu_a_batch_of_mixed_groups_is_screened_and_its_queries_are_uploaded_once(monkeypatch):
+    launches = pytest.importorskip("gausscore_server.kernels.cuda.launches")
+    case, uploaded, as_quads = Case(KINDS[4], 900, 11, 4), [], launches.as_quads
+    case.queries.group[[3, 7]] = 1
+    case.assert_same_answers(opened("cuda"), range(900), 2)
+    table = opened("cuda").wrap(*case.rows)
+    screen, direct = complete(build_screen(table, case.typical)), table.open(case.queries)
+    monkeypatch.setattr(launches, "as_quads", lambda queries: uploaded.append(queries.group[0]) or as_quads(queries))
+    top = direct.score_all(range(900)).max(1)
+    assert screen.open(direct).count(range(900), top).tolist() == [[0, 1]] * 11
+    assert sorted(uploaded) == sorted(set(case.queries.group))
+
+
 @pytest.mark.parametrize("queries", [1, 70])
 def test_the_gpus_own_tiles_give_the_same_counts_over_several_steps_of_features(queries, monkeypatch):
     device = pytest.importorskip("gausscore_server.kernels.cuda.device")
@@ -266,22 +284,18 @@ def test_the_gpus_own_tiles_give_the_same_counts_over_several_steps_of_features(
         device.Interpreter, "fit", lambda self, tile, *job: tile if tile.queries > 1 else fitted(self, tile, *job)
     )
     case, rows = Case(KINDS[4], 300, queries, 22), range(7, 298)
-    scores = opened("cpu").wrap(*case.rows).score_all(case.queries, rows)
+    scores = opened("cpu").wrap(*case.rows).open(case.queries).score_all(rows)
     thresholds = np.sort(scores)[:, -41:-39].mean(1)
-    counts, gave_up = sifter(opened("cuda"), case).sift_counts(rows, thresholds)
-    assert not len(gave_up)
+    counts, failed = case.screened(opened("cuda")).batches[0][1].try_count(rows, thresholds)
+    assert not len(failed)
     assert counts.tolist() == [[40, 0]] * queries
-
-
-def sifter(backend, case):
-    return build_screen(backend.wrap(*case.rows), case.typical)._load(case.queries).sifter
 
 
 @pytest.fixture
 def scored(monkeypatch):
     """How many pairs each thread of the CPU's screened scans has scored."""
-    pairs, sift = [], sifts.sift
-    monkeypatch.setattr(sifts, "sift", lambda *arguments: pairs.append(sift(*arguments)))
+    pairs, kernel = [], cpu_kernel.screen
+    monkeypatch.setattr(cpu_kernel, "screen", lambda *arguments: pairs.append(kernel(*arguments)))
     return pairs
 
 
@@ -289,14 +303,14 @@ def scored(monkeypatch):
 def test_an_ordinary_model_has_nearly_all_its_rows_settled_unscored(kind, scored):
     case, rows = Case(kind, 20_000, 16, 32), range(20_000)
     table = opened("cpu").wrap(*case.rows)
-    screen, thresholds = build_screen(table, case.typical), np.sort(table.score_all(case.queries, rows))[:, -50].copy()
-    assert screen.count(case.queries, rows, thresholds).tolist() == [[49, 1]] * 16
+    scan, thresholds = case.screened(opened("cpu")), np.sort(table.open(case.queries).score_all(rows))[:, -50].copy()
+    assert scan.count(rows, thresholds).tolist() == [[49, 1]] * 16
     assert 16 <= sum(scored) < 0.03 * 16 * len(rows)
-    screen.best(case.queries, rows, 2, np.full(16, keys.NONE), Lists.empty(16))
+    scan.best(rows, 2, np.full(16, keys.NONE))
     assert sum(scored) < 0.15 * 16 * len(rows)  # each thread's first rows give its first floors
 
 
-def test_a_query_scans_directly_among_clones_and_sifts_again_past_them(scored):
+def test_a_query_scans_directly_among_clones_and_is_screened_again_past_them(scored):
     def clones_first(random, rows, typical, asked):
         for part in rows:
             part[:2000:2] = part[0]
@@ -304,34 +318,38 @@ def test_a_query_scans_directly_among_clones_and_sifts_again_past_them(scored):
 
     case, rows = Case(KINDS[0], 10_000, 1, 32, [clones_first]), range(10_000)
     table = opened("cpu").wrap(*case.rows)
-    threshold = table.score_all(case.queries, range(1))[0]
-    assert build_screen(table, case.typical).count(case.queries, rows, threshold).tolist() == [[0, 1000]]
+    threshold = table.open(case.queries).score_all(range(1))[0]
+    assert case.screened(opened("cpu")).count(rows, threshold).tolist() == [[0, 1000]]
     assert 1800 < sum(scored) < 3500
 
 
-def test_on_the_gpu_just_the_queries_that_leave_many_rows_in_doubt_give_up():
+def test_on_the_gpu_just_the_queries_that_leave_many_rows_in_doubt_are_scanned_directly():
     pytest.importorskip("triton")
     backend = opened("cuda")
     case, rows = Case(KINDS[4], 900, 4, 4, [clones]), range(900)
-    scores = backend.wrap(*case.rows).score_all(case.queries, rows)
+    scores = backend.wrap(*case.rows).open(case.queries).score_all(rows)
     top = scores.max(1)
     assert (top > scores[:, 0]).all()
-    counts, gave_up = sifter(backend, case).sift_counts(rows, np.where([True, False, True, False], top, scores[:, 0]))
-    assert gave_up.tolist() == [1, 3]
+    ((_, batch),) = case.screened(backend).batches
+    counts, failed = batch.try_count(rows, np.where([True, False, True, False], top, scores[:, 0]))
+    assert failed.tolist() == [1, 3]
     assert counts[[0, 2]].tolist() == [[0, 1]] * 2
     floors = keys.pack(top.view(np.int32).astype(np.int64), 900)
     floors[2] = keys.NONE
-    found, gave_up = sifter(backend, case).sift_best(rows, 3, floors, Lists.empty(4))
-    assert gave_up.tolist() == [2]
+    found, failed = batch.try_best(rows, 3, floors)
+    assert failed.tolist() == [2]
     assert (found[2] == keys.NONE).all()
     assert keys.unpack(found.max(1))[1][[0, 1, 3]].tolist() == scores.argmax(1)[[0, 1, 3]].tolist()
 
 
 @one_kind_a_form
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("dimension", [16, 17])
-def test_a_sieve_takes_less_than_two_thirds_of_its_tables_memory(backend, kind, dimension):
-    case = Case(kind, 8, 1, dimension)
+def test_a_screen_takes_less_than_two_thirds_of_its_tables_memory(device, kind, dimension):
+    if device == "cuda":
+        pytest.importorskip("triton")
+    case, backend = Case(kind, 8, 1, dimension), opened(device)
     features = Codebook.fit(case.typical, *case.rows).length
     count = 1 << 19 if backend.name != "cpu" else 8192  # an interpreter's tile of spare rows is large
-    sieve = backend.allocate(count, dimension).sieve(features)
-    assert sieve.codes.nbytes + sieve.terms.nbytes < 2 / 3 * count * dimension * 8
+    table = allocate_codes(backend.allocate(count, dimension), features)
+    assert table.codes.nbytes + table.terms.nbytes < 2 / 3 * count * dimension * 8

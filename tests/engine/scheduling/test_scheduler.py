@@ -4,6 +4,7 @@ import resource
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
@@ -11,6 +12,7 @@ import pytest
 
 from gausscore import AsyncClient, DeadlineExceeded, Gaussian, InvalidArgument, ResourceExhausted
 from gausscore_server import embedded
+from gausscore_server.engine.scheduling.scheduler import Job, Scheduler
 from gausscore_server.kernels.cpu import cores
 from gausscore_server.kernels.cpu.backend import CpuTable
 from tests import oracle
@@ -124,17 +126,17 @@ def test_a_lone_callers_brief_calls_mostly_skip_the_compute_thread_and_its_long_
     assert all(on_thread for on_thread, _ in lookups)
 
 
-def test_a_crowd_that_follows_a_lone_caller_is_batched(inside, lookups):
+def test_many_calls_that_follow_a_lone_caller_are_batched(inside, lookups):
     model = GRAPH.put(inside)
 
-    async def crowd():
+    async def many():
         async with AsyncClient(inside.target) as other:
             await asyncio.gather(*(other.model("graph").score(head % 50, 0, 2) for head in range(100)))
 
     for head in range(4):
         model.score(head, 0, 2)
     lookups.clear()
-    asyncio.run(crowd())
+    asyncio.run(many())
     assert sum(size for _, size in lookups) == 100
     assert max(size for _, size in lookups) > 1
 
@@ -155,6 +157,39 @@ def test_cancelled_and_expired_calls_are_never_computed(inside, gate):
     asyncio.run(abandon())
     inside.model("graph").score(15, 0, 0)
     assert [ids for rows, ids in gate.passed if rows == 50] == [[0], [15]]
+
+
+@pytest.mark.parametrize("key", [None, "online"], ids=["long", "online"])
+def test_a_cancelled_call_ends_only_once_the_compute_thread_has_dropped_its_job(key):
+    entered, may_go_on, events = threading.Event(), threading.Event(), []
+
+    def endless(_):
+        try:
+            while True:
+                entered.set()
+                may_go_on.wait(30)
+                yield
+        finally:
+            events.append("dropped")
+
+    async def cancel():
+        scheduler = Scheduler(is_host=True)
+        running = asyncio.ensure_future(scheduler.run(Job(endless, None, key, 1, False, Mock())))
+        running.add_done_callback(lambda _: events.append("ended"))
+        await asyncio.to_thread(entered.wait)
+        queued = asyncio.ensure_future(scheduler.run(Job(endless, None, "queued", 1, False, Mock())))
+        await asyncio.sleep(0)
+        running.cancel()
+        queued.cancel()
+        await asyncio.wait([queued])  # a job that has not begun is dropped at once
+        assert not events
+        may_go_on.set()
+        await asyncio.wait([running])
+        scheduler.stop()
+        assert running.cancelled()
+
+    asyncio.run(cancel())
+    assert events == ["dropped", "ended"]
 
 
 @pytest.mark.parametrize(

@@ -1,16 +1,15 @@
-"""The screen's CUDA kernels: `sift` marks the pairs that their intervals leave in doubt, and `settle` scores them.
+"""The screen's CUDA kernels: `mark` marks the pairs that their intervals leave in doubt, and `rescore` scores them.
 
 The marks are a bit for each pair, in words of 32 rows, and never leave the device. Tensor cores multiply
 bytes alone, so a probe's weights come as 128·high + low, and a tile takes two products with the same codes.
 
-Loads need no masks: lanes past the last query repeat it, and the sieve has a tile of spare rows.
+Loads need no masks: lanes past the last query repeat it, and the table of codes has a tile of spare rows.
 """
 
 from types import FunctionType
 
 import triton.language as tl
 
-from gausscore_server.kernels import codes
 from gausscore_server.kernels.arithmetic import DISTANCE, FRACTION, WEIGHTED
 from gausscore_server.kernels.cuda.jit import (
     ALIGNMENT,
@@ -26,18 +25,19 @@ from gausscore_server.kernels.cuda.jit import (
 )
 from gausscore_server.kernels.cuda.scans import COUNTS, NONE, PAIRS, allowed_keys
 from gausscore_server.kernels.cuda.tiles import as_bits, fma, score_tile
+from gausscore_server.kernels.screen import interval
 
 WORD = tl.constexpr(32)
 DEPTH = tl.constexpr(64)
 """Features in a step of the product. Past a row's end come the next row's codes, which meet weights of zero."""
 ABOVE, TIED, DOUBTFUL, FOUND, TALLIES = map(tl.constexpr, range(5))
 """The columns of `tally`, which has a row for each query."""
-ANY_FORM = WEIGHTED  # `sift` is the same for all
+ANY_FORM = WEIGHTED  # `mark` is the same for all
 
 MANY = Tile(layers=1, queries=64, lanes=128)
-FEW = Tile(layers=1, queries=16, lanes=128)  # the least that a tensor core takes; memory sets the pace
+FEW = Tile(layers=1, queries=16, lanes=128)  # the least that a tensor core takes; memory limits the speed
 
-_interval = inline(FunctionType(codes.interval.__code__, {"__name__": codes.__name__, "Any": tl.tensor}))
+_interval = inline(FunctionType(interval.__code__, {"__name__": interval.__module__, "Any": tl.tensor}))
 
 
 @inline
@@ -70,7 +70,7 @@ def _add_bits(totals: tl.tensor, words: tl.tensor) -> None:
 
 
 @Kernel
-def sift(
+def mark(
     row_codes: BytePointer,
     row_terms: FloatPointer,
     pitch: tl.int32,
@@ -78,7 +78,7 @@ def sift(
     probe_terms: FloatPointer,
     width: tl.int32,
     steps: tl.int32,
-    bars: FloatPointer,
+    thresholds: FloatPointer,
     first: tl.int32,
     count: tl.int32,
     marks: WordPointer,
@@ -90,10 +90,10 @@ def sift(
     LANES: tl.constexpr,
     CAREFUL: tl.constexpr,
 ) -> None:
-    """Tally the rows surely ABOVE a query's high bar; mark and tally as DOUBTFUL the rest, unless surely below its low.
+    """Tally the rows surely ABOVE a query's high threshold. Mark the rest as DOUBTFUL, unless surely below its low.
 
     `row_codes` is (rows, pitch · ALIGNMENT) and `row_terms` (rows, 5); `weights` is (width, 2, steps · DEPTH),
-    `probe_terms` (width, 10) and `bars` (2, width); `marks` is (width, words).
+    `probe_terms` (width, 10) and `thresholds` (2, width); `marks` is (width, words).
     """
     query_tiles = (width + QUERIES - 1) // QUERIES  # programs that run together share their rows
     tile = tl.program_id(0) // query_tiles
@@ -111,8 +111,8 @@ def sift(
 
     dot, probe = ((high << 7) + low).to(tl.float32), probe_terms + owners * 10
     lower, upper = _interval(fma, dot, _five(row_terms + rows * 5), _five(probe), _five(probe + 5))
-    above = _words(lower > _load(bars + width + owners), QUERIES, LANES)
-    below = _words(upper < _load(bars + owners), QUERIES, LANES)
+    above = _words(lower > _load(thresholds + width + owners), QUERIES, LANES)
+    below = _words(upper < _load(thresholds + owners), QUERIES, LANES)
 
     slots = tile * (LANES // WORD) + tl.arange(0, LANES // WORD)[None, :]
     inside, left = (asked < width) & (slots < words), count - slots * WORD
@@ -124,16 +124,17 @@ def sift(
 
 
 @Kernel
-def settle(
+def rescore(
     cells: FloatPointer,
     height: tl.int32,
     quads: tl.int32,
     operands: FloatPointer,
     offsets: FloatPointer,
     factor: tl.float32,
-    groups: IntPointer,
+    group: tl.int32,
     width: tl.int32,
-    bars: FloatPointer,
+    query_count: tl.int32,
+    thresholds: FloatPointer,
     first: tl.int32,
     marks: WordPointer,
     words: tl.int32,
@@ -151,16 +152,17 @@ def settle(
 ) -> None:
     """Score the marked pairs of each query that has at `most` so many. A lane takes a word, one mark at a time.
 
-    COUNTS tallies the scores ABOVE the query's bar and TIED with it. BEST appends keys to `found`, (width, most).
+    COUNTS tallies the scores ABOVE the query's threshold and TIED with it. BEST appends packed keys to
+    `found`, (query_count, most).
     """
-    query_tiles = (width + QUERIES - 1) // QUERIES
+    query_tiles = (query_count + QUERIES - 1) // QUERIES
     asked = (tl.program_id(0) % query_tiles).to(tl.int64) * QUERIES + tl.arange(0, QUERIES)[:, None]
     slots = tl.program_id(0) // query_tiles * LANES + tl.arange(0, LANES)[None, :]
-    owners = tl.minimum(asked, width - 1)
+    owners = tl.minimum(asked, query_count - 1)
     own_tally = tally + owners * TALLIES
-    going = (asked < width) & (tl.load(own_tally + DOUBTFUL) <= most)
+    going = (asked < query_count) & (tl.load(own_tally + DOUBTFUL) <= most)
     word = tl.load(marks + owners * words + slots, mask=going & (slots < words), other=0)
-    queries = operands, offsets, factor, tl.min(tl.load(groups + owners)).to(tl.int32), width
+    queries = operands, offsets, factor, group, width
     while tl.max((word != 0).to(tl.int32)) > 0:
         real, lowest = word != 0, word & -word
         bit = (as_bits(lowest.to(tl.float32)) >> 23 & 0xFF) - 127
@@ -168,8 +170,9 @@ def settle(
         scores = score_tile(FORM, CAREFUL, (cells, height, quads), queries, rows, owners)
         tallies = tl.broadcast_to(own_tally, (QUERIES, LANES))
         if reduction == COUNTS:
-            bar = tl.load(bars + owners)
-            tl.atomic_add(tallies + tl.where(scores > bar, ABOVE, TIED), 1, mask=real & (scores >= bar), sem="relaxed")
+            threshold = tl.load(thresholds + owners)
+            column = tl.where(scores > threshold, ABOVE, TIED)
+            tl.atomic_add(tallies + column, 1, mask=real & (scores >= threshold), sem="relaxed")
         else:
             key = allowed_keys(scores, rows, owners, real, limits, excluded)
             place = tl.atomic_add(tallies + FOUND, 1, mask=key != NONE, sem="relaxed")
@@ -177,5 +180,7 @@ def settle(
         word ^= lowest
 
 
-VARIANTS = [(sift, ANY_FORM, MANY), (sift, ANY_FORM, FEW)]
-VARIANTS += [(settle, form, PAIRS) for form in (WEIGHTED, FRACTION, DISTANCE)]
+LEAST_CAPABILITY = 80
+"""For an older GPU, such as a T4, Triton cannot compile the int8 product."""
+VARIANTS = [(mark, ANY_FORM, MANY), (mark, ANY_FORM, FEW)]
+VARIANTS += [(rescore, form, PAIRS) for form in (WEIGHTED, FRACTION, DISTANCE)]

@@ -1,8 +1,8 @@
 """The screen's CPU kernel: a scan that scores only the rows whose interval holds a query's threshold.
 
-Each query lists its rows in doubt, and scores them a tile at a time, which also raises the threshold of top-k.
-It earns credit for each tile and pays for each row in doubt. Once in debt, it rests, and scans directly for a while:
-so top-k finds its first threshold, and a query that defeats the screen costs little more than a direct one.
+A row whose interval holds the threshold is "in doubt". Each query lists those rows and scores them a tile at a time,
+which also raises the threshold of top-k. If a query leaves too many rows in doubt, its next 1,024 rows are scanned
+directly. That is how top-k finds its first threshold, and it bounds the cost of a query that the screen does not help.
 """
 
 from typing import Any
@@ -11,7 +11,6 @@ import numpy as np
 from numba import float32, int8, int32, int64
 from numpy.typing import NDArray
 
-from gausscore_server.kernels import codes
 from gausscore_server.kernels.cpu.memory import claim, element, location, prefetch, stack
 from gausscore_server.kernels.cpu.products import BLOCK, LINE_CODES, block_products, one_product, widen
 from gausscore_server.kernels.cpu.reductions import COUNTS, REDUCTION, Reduction, reduce_tile, score_of
@@ -20,15 +19,17 @@ from gausscore_server.kernels.cpu.tiles import STARTS, fetch_row
 from gausscore_server.kernels.cpu.vector import LANES, above, count_bits, fma, load, lowest_bit, store, to_float
 from gausscore_server.kernels.interface import Floats, Ints, Queries
 from gausscore_server.kernels.jit import inline, kernel, reads, writes
+from gausscore_server.kernels.screen import ROW_TERMS, interval
 
-_GRACE, _RETURN = 40, 12  # rows: the credit that a query starts with, and has after a rest
-_REST = 32  # tiles
+# The rows that a query may leave in doubt at first, and after a direct stretch. Each tile adds to this allowance.
+_FIRST_ALLOWANCE, _LATER_ALLOWANCE = 40, 12
+_DIRECT_TILES = 32
 _WIDE = 16384  # codes of a tile that many queries read from the first-level cache, widened once
-_TERMS, _DOTS = codes.ROW_TERMS * LANES, 4 * LANES
-_interval = inline(codes.interval)
+_TERMS, _DOTS = ROW_TERMS * LANES, 4 * LANES
+_interval = inline(interval)
 
 STATES, LISTED = 5, 2 * LANES
-"""The room that a thread needs for each query: numbers of its own, and rows in its list."""
+"""The scratch space that a thread needs for each query: numbers of its own, and rows in its list."""
 
 
 @inline
@@ -80,7 +81,7 @@ def _rescore(queries: Queries, q: int, table: Any, listed: Ints, reduction: Redu
     *(QUERIES, reads(int32, 2), MATRIX, MATRIX, MATRIX, reads(int8, 3), reads(float32, 3), int64, int64, REDUCTION),
     *(writes(int64), int64, *[writes(int64, 2)] * 3),
 )
-def sift(
+def screen(
     queries: Queries,
     weights: NDArray[np.int32],
     probes: Floats,
@@ -99,35 +100,36 @@ def sift(
 ) -> int:
     """As `scans.scan` of the rows from `first` to `stop`, for COUNTS or BEST. Returns how many pairs it scored."""
     count, table, length, scored = len(probes), (mean, variance), tiles.shape[1] * LINE_CODES, 0
-    credit, rest, sizes = states[0], states[1], states[2]
-    sifted, direct = states[3], states[4]  # the queries that take each way through the tile at hand
+    allowance, direct_left, sizes = states[0], states[1], states[2]
+    screened, direct = states[3], states[4]  # the queries that take each path through the current tile
     for q in range(count):
-        credit[q], rest[q], sizes[q] = _GRACE, 0, 0
-    income = 2 + 8 // count  # the rows that cost as much to rescore as sifting saves, which is most for a lone query
+        allowance[q], direct_left[q], sizes[q] = _FIRST_ALLOWANCE, 0, 0
+    per_tile = 2 + 8 // count  # the rows that cost as much to rescore as screening a tile saves; most for a lone query
     wide, dots, starts = stack(np.int16, _WIDE), stack(np.float32, _DOTS), stack(np.int64, STARTS)
     while True:
         begin = first // LANES + claim(counter, run)
         if begin * LANES >= stop:
             break
         for tile in range(begin, min(begin + run, (stop + LANES - 1) // LANES)):
-            row, sifting, resting = tile * LANES, 0, 0
+            row, screened_count, direct_count = tile * LANES, 0, 0
             real = (1 << min(LANES, stop - row)) - (1 << max(0, first - row))
             for q in range(count):
-                rest[q] -= 1
-                sifted[np.uint64(sifting)] = direct[np.uint64(resting)] = q
-                sifting, resting = sifting + (rest[q] < 0), resting + (rest[q] >= 0)
-            blocked = sifting - sifting % BLOCK if sifting >= 4 and length <= _WIDE else 0
+                direct_left[q] -= 1
+                screened[np.uint64(screened_count)] = direct[np.uint64(direct_count)] = q
+                screened_count += direct_left[q] < 0
+                direct_count += direct_left[q] >= 0
+            blocked = screened_count - screened_count % BLOCK if screened_count >= 4 and length <= _WIDE else 0
             if blocked:
                 widen(tiles, tile * length, length, wide)
             for at in range(0, _TERMS, 16):
                 prefetch(location(terms, (tile + 1) * _TERMS + at))
-            for place in range(sifting):
-                q = element(sifted, place)
+            for place in range(screened_count):
+                q = element(screened, place)
                 if place >= blocked:
                     dot = to_float(one_product(tiles, tile * length, weights, q))
                 else:
                     if place % BLOCK == 0:
-                        _multiply(wide, weights, sifted[place:], dots)
+                        _multiply(wide, weights, screened[place:], dots)
                     dot = load(dots, place % BLOCK * LANES)
                 if reduction.kind == COUNTS:
                     over, under = _settle(dot, terms, tile * _TERMS, probes, q, element(reduction.thresholds, q))
@@ -135,11 +137,11 @@ def sift(
                     lowest = score_of(element(tally, q * tally.shape[1]))
                     over, under = 0, _settle(dot, terms, tile * _TERMS, probes, q, lowest)[1]
                 doubtful = real & ~(over | under)
-                credit[np.uint64(q)] += income - count_bits(doubtful)
+                allowance[np.uint64(q)] += per_tile - count_bits(doubtful)
                 if doubtful:
-                    if credit[q] < 0:
-                        credit[q], rest[q] = _RETURN, _REST
-                        direct[resting], resting = q, resting + 1
+                    if allowance[q] < 0:
+                        allowance[q], direct_left[q] = _LATER_ALLOWANCE, _DIRECT_TILES
+                        direct[direct_count], direct_count = q, direct_count + 1
                         continue
                     listed = lists[q]
                     sizes[q] = _append(listed, sizes[q], table, row, doubtful)
@@ -148,11 +150,11 @@ def sift(
                         _rescore(queries, q, table, listed[sizes[q] : sizes[q] + LANES], reduction, tally)
                 if reduction.kind == COUNTS:
                     tally[np.uint64(q), 0] += count_bits(over & real)
-            if resting:
+            if direct_count:
                 for i in range(STARTS):
                     starts[i] = min(row + i, stop - 1) * mean.shape[1]
-                reduce_tile(queries, direct[:resting], table, starts, real, row, reduction, tally)
-                scored += resting * LANES
+                reduce_tile(queries, direct[:direct_count], table, starts, real, row, reduction, tally)
+                scored += direct_count * LANES
     for q in range(count):
         if sizes[q]:
             scored += sizes[q]

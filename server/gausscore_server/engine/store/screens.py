@@ -1,0 +1,85 @@
+"""Building a model's screen in the background, once the model is scanned often enough to be worth one."""
+
+import asyncio
+import logging
+import time
+import weakref
+from dataclasses import dataclass
+from typing import cast
+
+from gausscore_server.engine.scheduling.workers import Lane, Workers
+from gausscore_server.engine.store.budget import MemoryBudget
+from gausscore_server.engine.store.registry import Registry
+from gausscore_server.engine.store.warming import typical_queries
+from gausscore_server.index.screen.table import Screenable
+from gausscore_server.kernels.interface import Table
+from gausscore_server.models.model import Model
+from gausscore_server.ops.steps import Steps
+
+log = logging.getLogger(__name__)
+
+# A screen is built once this many queries have scanned the table. For rankings, a large one waits for more,
+# so that a short evaluation needs almost no memory.
+_QUERIES_FIRST, _LARGE_RANKINGS_FIRST = 8, 2048
+_LARGE_BYTES = 400 << 20
+_RETRY_SECONDS = 10.0
+
+
+@dataclass
+class _Demand:
+    share: float = 0.0  # of the scans that a screen waits for
+    not_before: float = 0.0  # when a build may next begin
+    has_failed: bool = False
+
+
+class ScreenBuilder:
+    """Builds one screen at a time, on a worker and within the memory budget. Only the event loop may call it."""
+
+    def __init__(self, registry: Registry, budget: MemoryBudget, workers: Workers) -> None:
+        self._registry, self._budget, self._workers = registry, budget, workers
+        self._demands = weakref.WeakKeyDictionary[Table, _Demand]()
+        self._turn, self._tasks = asyncio.Lock(), set[asyncio.Task[None]]()
+
+    def expect(self, model: Model, queries: int, *, is_ranking: bool) -> None:
+        """Note that so many queries are about to scan all of a model's entities."""
+        table = model.tables["entities"]
+        if not table.screen_needs:
+            return
+        demand = self._demands.setdefault(table, _Demand())
+        is_large = table.shape[0] * (3 * table.shape[1] + 20) > _LARGE_BYTES
+        demand.share += queries / (_LARGE_RANKINGS_FIRST if is_ranking and is_large else _QUERIES_FIRST)
+        if demand.share >= 1 and time.monotonic() >= demand.not_before:
+            demand.not_before = float("inf")
+            self._tasks.add(task := asyncio.create_task(self._build(weakref.ref(table), demand)))
+            task.add_done_callback(self._tasks.discard)
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _build(self, reference: "weakref.ref[Table]", demand: _Demand) -> None:
+        """The table is held weakly, so that a model that is replaced while this waits for its turn is freed."""
+        try:
+            async with self._turn:
+                if model := self._serving(reference()):
+                    await self._workers.run_steps(self._steps(model), Lane.STORE)
+        except MemoryError:
+            if not demand.has_failed:
+                log.warning("there is too little free memory for a model's screen; scans stay direct until there is")
+            demand.has_failed = True
+        except Exception:
+            log.exception("a model's screen could not be built; its scans stay direct")
+        demand.not_before = time.monotonic() + _RETRY_SECONDS
+
+    def _steps(self, model: Model) -> Steps[None]:
+        table = cast(Screenable, model.tables["entities"])
+        with self._budget.reserve(table.screen_needs):
+            for _ in table.build_screen(typical_queries(model)):
+                if not self._serving(table):
+                    return
+                yield
+
+    def _serving(self, table: Table | None) -> Model | None:
+        models = (resident.model for resident in list(self._registry.residents.values()))
+        return next((model for model in models if model.tables["entities"] is table), None)

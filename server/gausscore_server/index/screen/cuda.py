@@ -1,0 +1,160 @@
+"""The screen on a GPU. It reads the queries that the direct scan uploads, and downloads only answers."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from gausscore_server.index.screen.codes import Probes
+from gausscore_server.kernels import keys
+from gausscore_server.kernels.cuda import scans, screen
+from gausscore_server.kernels.cuda.backend import CudaScan, CudaTable
+from gausscore_server.kernels.cuda.device import upload
+from gausscore_server.kernels.cuda.jit import ALIGNMENT
+from gausscore_server.kernels.cuda.launches import Batch
+from gausscore_server.kernels.interface import Floats, Ints
+from gausscore_server.kernels.screen import ROW_TERMS
+
+# A query is scanned directly if it leaves more than _FEW rows plus one in _SHARE in doubt, since a scattered pair
+# is bound by memory and costs about as much as a dozen pairs of a scan.
+_FEW, _SHARE = 16, 24
+_SEED = 4  # times √(k·rows) are scanned directly for a first threshold, which balances their cost with the rescoring's
+_ALIGNMENT, _DEPTH, _WORD = ALIGNMENT.value, screen.DEPTH.value, screen.WORD.value
+
+
+class Attempt(NamedTuple):
+    answers: Ints  # as the scan's method gives them, except for the queries in `failed`
+    failed: Ints  # the queries that left too many rows in doubt: their counts mean nothing, and their keys are NONE
+
+
+class CudaCodeTable:
+    """Codes row by row, each padded to the widest load."""
+
+    gain = 4
+
+    def __init__(self, table: CudaTable, features: int) -> None:
+        self.table, self.device = table, table.device
+        count = table.shape[0] + self.device.fit(screen.MANY, 1, table.shape[0] + _WORD).rows  # the last tile overruns
+        with self.device.loading():
+            self.codes = table.cells.new_zeros((count, features + -features % _ALIGNMENT), dtype=torch.int8)
+            self.terms = table.cells.new_zeros((count, ROW_TERMS))
+
+    def write(self, first: int, codes: NDArray[np.int8], terms: Floats) -> None:
+        rows = slice(first, first + len(codes))
+        with self.device.loading():
+            sent_codes, sent_terms = upload(self.device, codes, terms.T)
+            self.codes[rows, : codes.shape[1]] = sent_codes.view(codes.shape)
+            self.terms[rows] = sent_terms.view(-1, ROW_TERMS)
+
+    def open(self, direct: CudaScan, probes: Probes) -> "CudaScreenScan":
+        return CudaScreenScan(self, direct, probes)
+
+
+class CudaScreenScan:
+    def __init__(self, table: CudaCodeTable, direct: CudaScan, probes: Probes) -> None:
+        self._device = table.device
+        with self._device.scanning():
+            self.batches = [
+                (which, ScreenBatch(table, batch, Probes(probes.weights[which], probes.terms[which])))
+                for which, batch in direct.batches
+            ]
+
+    def count(self, rows: range, thresholds: Floats) -> Ints:
+        counts = np.empty((len(thresholds), 2), np.int64)
+        with self._device.scanning():
+            for which, batch in self.batches:
+                counts[which] = batch.count(rows, thresholds[which])
+        return counts
+
+    def best(self, rows: range, k: int, floors: Ints) -> Ints:
+        found = np.full((len(floors), min(k, len(rows))), keys.NONE)
+        with self._device.scanning():
+            for which, batch in self.batches:
+                some = np.sort(batch.best(rows, k, floors[which]))[:, -found.shape[1] :]
+                found[which, : some.shape[1]] = some
+        return found
+
+
+class ScreenBatch:
+    """A `Batch` of the direct scan, with its probes on the device."""
+
+    def __init__(self, table: CudaCodeTable, direct: Batch, probes: Probes) -> None:
+        self._table, self._device, self._direct, self._count = table.table, table.device, direct, len(probes.terms)
+        halves, pitch = _halves(probes.weights), table.codes.shape[1] // _ALIGNMENT
+        weights, terms = direct.send(halves, probes.terms)
+        self._coarse = (table.codes, table.terms, pitch, weights, terms, self._count, halves.shape[2] // _DEPTH)
+
+    def count(self, rows: range, thresholds: Floats) -> Ints:
+        counts, failed = self.try_count(rows, thresholds)
+        if len(failed):
+            counts[failed] = self._only(failed).counts(rows, thresholds[failed])
+        return counts
+
+    def best(self, rows: range, k: int, floors: Ints) -> Ints:
+        found = []
+        if floors.min() == keys.NONE:
+            seed = rows[: _SEED * math.isqrt(k * len(rows))]
+            found.append(self._direct.best(seed, min(k, len(seed)), floors))
+            if not (rows := rows[len(seed) :]):
+                return found[0]
+            floors = np.maximum(floors, found[0].min(1)) if len(seed) >= k else floors
+        answers, failed = self.try_best(rows, k, floors)
+        found.append(answers)
+        if len(failed):
+            found.append(np.full((len(floors), min(k, len(rows))), keys.NONE))
+            found[-1][failed] = self._only(failed).best(rows, min(k, len(rows)), floors[failed])
+        return np.concatenate(found, axis=1)
+
+    def try_count(self, rows: range, thresholds: Floats) -> Attempt:
+        sent, tally = self._send(thresholds, thresholds)
+        self._launch(rows, sent, tally, scans.COUNTS.value, tally, tally, tally)
+        tallies = tally.cpu().numpy().reshape(self._count, -1)
+        return Attempt(tallies[:, :2].copy(), np.flatnonzero(tallies[:, screen.DOUBTFUL.value] > _most(rows)))
+
+    def try_best(self, rows: range, k: int, floors: Ints) -> Attempt:
+        """An empty floor unpacks to NaN, which leaves every row in doubt."""
+        sent, tally, limits = self._send(keys.unpack(floors)[0], np.inf, self._direct.limits(floors))
+        found = tally.new_full((self._count, _most(rows)), keys.NONE)
+        self._launch(rows, sent, tally, scans.BEST.value, limits, self._direct.excluded_ids, found)
+        tallies = tally.cpu().numpy().reshape(self._count, -1)
+        found = found[:, : tallies[:, screen.FOUND.value].max()]  # usually few, so waiting for the count saves time
+        best = (found.topk(k, sorted=False).values if found.shape[1] > k else found).cpu().numpy()
+        return Attempt(best, np.flatnonzero(tallies[:, screen.DOUBTFUL.value] > _most(rows)))
+
+    def _only(self, which: Ints) -> Batch:
+        """The direct batch of some of the queries."""
+        if len(which) == self._count:
+            return self._direct
+        queries, excluded = self._direct.queries.take(which), self._direct.excluded.select(which)
+        return Batch(self._device, self._table.cells, queries, excluded)
+
+    def _send(self, lows: Floats, highs: Floats | float, *arrays: Ints) -> list[torch.Tensor]:
+        """Upload the queries' low and high thresholds, an empty tally, and `arrays`."""
+        thresholds = np.empty((2, self._count), np.float32)
+        thresholds[0], thresholds[1] = lows, highs
+        return upload(self._device, thresholds, np.zeros((self._count, screen.TALLIES.value), np.int64), *arrays)
+
+    def _launch(self, rows: range, thresholds: torch.Tensor, tally: torch.Tensor, *reduction: Any) -> None:
+        """`mark`, then `rescore`. An array that the reduction never touches may be any of the right type."""
+        device, count, words = self._device, self._count, -(-len(rows) // _WORD)
+        marked = (tally.new_empty((count, words), dtype=torch.int32), words, tally)
+        tile = device.fit(screen.FEW if count <= screen.FEW.queries else screen.MANY, count, words * _WORD)
+        arguments: tuple[Any, ...] = (*self._coarse, thresholds, rows.start, len(rows), *marked)
+        device.launch(screen.mark, screen.ANY_FORM, tile, tile.programs(count, len(rows)), *arguments)
+        tile = device.fit(scans.PAIRS, count, words)
+        arguments = (*self._direct.leading, count, thresholds, rows.start, *marked, _most(rows), *reduction)
+        device.launch(screen.rescore, self._direct.queries.form, tile, tile.programs(count, words), *arguments)
+
+
+def _most(rows: range) -> int:
+    return _FEW + len(rows) // _SHARE
+
+
+def _halves(weights: NDArray[np.int16]) -> NDArray[np.int8]:
+    """(Q, 2, features and zeros up to a whole step): high and low, where a weight is 128·high + low."""
+    count, features = weights.shape
+    halves, high = np.zeros((count, 2, features + -features % _DEPTH), np.int8), (weights + 64) >> 7
+    halves[:, 0, :features], halves[:, 1, :features] = high, weights - (high << 7)
+    return halves

@@ -1,0 +1,78 @@
+"""Screen, then rescore: the answers of a scan's `count` and `best`, bit for bit, from less arithmetic.
+
+A compact copy of the rows gives each score an interval (see `codes`). Only the rows whose interval holds
+a query's threshold are scored. A query that leaves too many of those is scanned directly.
+"""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gausscore_server.index.screen.codes import Codebook, Probes
+from gausscore_server.kernels.interface import DeviceTable, Floats, Ints, Queries
+from gausscore_server.kernels.scan import Scan
+from gausscore_server.kernels.screen import ROW_TERMS
+from gausscore_server.ops.steps import Steps
+
+_TILE_ROWS = 32
+_SAMPLE_ROWS, _SAMPLE_VALUES = 4096, 1 << 20  # the most that a codebook is fitted to
+_MOVED_AT_ONCE = 1 << 18  # values; on a GPU, each move waits for the scans ahead of it
+_ENCODED_AT_ONCE = 1 << 15  # values; their features stay in the cache
+
+
+class ScreenScan(Protocol):
+    """The methods of `Scan` that a screen speeds up, for a run of at least one row."""
+
+    def count(self, rows: range, thresholds: Floats) -> Ints: ...
+
+    def best(self, rows: range, k: int, floors: Ints) -> Ints: ...
+
+
+class CodeTable(Protocol):
+    """A table's rows as `codes` encodes them, on the table's device."""
+
+    gain: int
+    """About how many times as fast as a direct scan it is."""
+
+    def write(self, first: int, codes: NDArray[np.int8], terms: Floats, /) -> None:
+        """Set the rows from `first` on: a multiple of _TILE_ROWS of them, or all that remain."""
+
+    def open(self, direct: Any, probes: Probes) -> ScreenScan:
+        """Screen the queries of a direct scan of the same table, of which there must be at least one."""
+
+
+class Screen(NamedTuple):
+    codebook: Codebook
+    codes: CodeTable
+    nbytes: int
+
+    def open(self, direct: Scan) -> ScreenScan:
+        return self.codes.open(direct, self.codebook.probe(direct.queries))
+
+
+def build_screen(table: DeviceTable, typical: Queries) -> Steps[Screen]:
+    """Encode every row, for queries like `typical`."""
+    count, dimension = table.shape
+    sample = np.random.default_rng(0).choice(count, min(count, _SAMPLE_ROWS, _SAMPLE_VALUES // dimension), False)
+    codebook = Codebook.fit(typical, *table.gather(sample))
+    target, run = allocate_codes(table, codebook.length), max(1, _MOVED_AT_ONCE // dimension // _TILE_ROWS) * _TILE_ROWS
+    for first in range(0, count, run):
+        yield
+        mean, variance = table.gather(np.arange(first, min(first + run, count)))
+        pieces = -(-mean.size // _ENCODED_AT_ONCE)
+        encoded = map(codebook.encode, np.array_split(mean, pieces), np.array_split(variance, pieces))
+        codes, terms = zip(*encoded, strict=True)
+        target.write(first, np.vstack(codes), np.hstack(terms))
+    return Screen(codebook, target, count * (codebook.length + 4 * ROW_TERMS))
+
+
+def allocate_codes(table: Any, features: int) -> CodeTable:
+    """An unwritten table of codes. A device's kernels are imported, and so compiled, only where they are used."""
+    if table.screen_kernels == "cpu":
+        from gausscore_server.index.screen.cpu import CpuCodeTable
+
+        return CpuCodeTable(table, features)
+    from gausscore_server.index.screen.cuda import CudaCodeTable
+
+    return CudaCodeTable(table, features)

@@ -1,0 +1,76 @@
+"""A scan is a batch of prepared queries opened on a table. It keeps whatever was uploaded or computed for them.
+
+Costs are counted in terms. A slice is the work that is done between two chances for another call to run.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries, Rows, Table
+
+SLICE_SECONDS = 0.002
+# For each dimension, the cost in terms of reading a row, of scoring a scattered pair, and of preparing a query.
+READ_TERMS, PAIR_TERMS, PREPARE_TERMS = 4, 16, 400
+_LEAST_DIMENSION = 16  # a shorter row costs about as much
+_SHORTER = 6  # how many times shorter a slice is while the device is shared
+
+
+def row_width(table: Table) -> int:
+    """The number of dimensions that a row counts as in a cost."""
+    return max(table.shape[1], _LEAST_DIMENSION)
+
+
+@dataclass
+class Pace:
+    """How much of the device long work may take at a time. The scheduler sets it before each slice."""
+
+    is_shared: bool = False
+    """Whether online calls are arriving. If so, slices are shorter, and one core is left to the event loop."""
+
+    def parts(self, count: int, most: int) -> Iterator[slice]:
+        """Cover range(count) in nearly equal parts of at most `most`, each sized only when its turn comes."""
+        start = 0
+        while left := count - start:
+            number = -(-left // max(1, most // _SHORTER if self.is_shared else most))
+            yield slice(start, start := start + left // number)
+
+
+FULL_PACE = Pace()
+"""For work that no scheduler runs."""
+
+
+class Scan(ABC):
+    """Each method does its work at once. A (query, row) pair has the same score, bit for bit, in all of them."""
+
+    def __init__(self, table: Table, queries: Queries, pace: Pace = FULL_PACE, excluded: Lists | None = None) -> None:
+        self.table, self.queries, self.pace, self.size = table, queries, pace, len(queries.offset)
+        self.excluded = excluded or Lists.empty(self.size)
+
+    @property
+    def slice_rows(self) -> int:
+        """Its cost: how many rows these queries get through in a slice."""
+        return self.table.slice_terms // ((self.size + READ_TERMS) * row_width(self.table))
+
+    def slices(self, rows: Rows) -> Iterator[Rows]:
+        """The rows, a slice of work at a time. `count` and `best` allow any order, so an index may choose its own."""
+        return (rows[part] for part in self.pace.parts(len(rows), self.slice_rows))
+
+    @abstractmethod
+    def score_pairs(self, owners: Ints, ids: Ints) -> Floats:
+        """The score of query `owners[i]` with row `ids[i]`, shape (n,)."""
+
+    @abstractmethod
+    def score_all(self, rows: Rows) -> Floats:
+        """The score of every query with every one of `rows`, shape (Q, n)."""
+
+    @abstractmethod
+    def count(self, rows: Rows, thresholds: Floats) -> Ints:
+        """How many of `rows` score above, and how many exactly at, each query's threshold, shape (Q, 2)."""
+
+    @abstractmethod
+    def best(self, rows: Rows, k: int, floors: Ints) -> Ints:
+        """Packed keys (see `keys`), shape (Q, any), in any order, padded with `keys.NONE`.
+
+        They include the k highest above each query's floor among the distinct `rows`, and no excluded row.
+        """

@@ -1,0 +1,36 @@
+"""What a rank is sent for a scan, and how long it keeps that, in a group of one rank."""
+
+import gc
+import weakref
+
+import numpy as np
+
+from gausscore_server.kernels.arithmetic import WEIGHTED
+from gausscore_server.kernels.cpu.backend import CpuBackend, CpuTable
+from gausscore_server.kernels.interface import MEAN, VARIANCE
+from gausscore_server.shards.group import RankGroup
+from gausscore_server.shards.rank_info import RankInfo
+from gausscore_server.shards.shard import HEARTBEAT, Shard
+from gausscore_server.shards.table import ShardedTable
+from tests.kernels.test_tables import Case
+
+
+def test_a_rank_opens_a_scan_once_for_all_its_slices_and_frees_it_when_it_is_dropped(monkeypatch):
+    case, scans, open_scan = Case(WEIGHTED, 3, 40, 2), [], CpuTable.open
+    group = RankGroup(Shard(CpuBackend(), RankInfo(0, 1, 0, 1)), {})
+    table = ShardedTable(group, (40, 2))
+    table.write(MEAN, range(40), case.mean)
+    table.write(VARIANCE, range(40), case.variance)
+
+    def noted(*arguments):
+        scans.append(weakref.ref(opened := open_scan(*arguments)))
+        return opened
+
+    monkeypatch.setattr(CpuTable, "open", noted)
+    scan = table.open(case.queries)
+    case.assert_close(np.hstack([scan.score_all(range(first, first + 10)) for first in range(0, 40, 10)]))
+    assert len(scans) == 1
+    del scan
+    gc.collect()
+    group.ask(HEARTBEAT, Shard.heartbeat, {0: ()})
+    assert scans[0]() is None
