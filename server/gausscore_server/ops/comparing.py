@@ -19,6 +19,7 @@ from gausscore_server.ops.steps import Steps
 HEAD, RELATION, TAIL = 0, 1, 2
 ITEM = 1
 _COPIED_AT_ONCE = 1 << 19
+_PREPARED_AT_ONCE = 1024  # about the most queries that a scan holds
 # The most in one tile: numbers and rows of the scanned operand, numbers of the queries, and scores.
 _TABLE_NUMBERS, _TABLE_ROWS, _QUERY_NUMBERS, _TILE_CELLS = 1 << 22, 1 << 18, 1 << 19, 1 << 23
 
@@ -50,9 +51,13 @@ def working_bytes(comparison: Comparison) -> int:
     """The most memory that `tuned_scores` holds between slices, besides its result."""
     if comparison.dtype != np.float32:
         return 0
-    sizes = _tile_sizes(comparison, choose_table(comparison))
-    rows = sum(math.prod(map(min, operand.rows, sizes)) for operand in comparison.operands)
-    return rows * (12 * comparison.dimension + 16) + 4 * math.prod(sizes) * (sizes != list(comparison.grid))
+    role = choose_table(comparison)
+    tile = comparison.take(tuple(slice(0, size) for size in _tile_sizes(comparison, role)))
+    others = list(tile.operands)
+    scanned = others.pop(role)
+    table = math.prod(scanned.rows) * (8 + (0 if _is_contiguous(scanned) else 8 * tile.dimension))
+    queries = min(_PREPARED_AT_ONCE, math.prod(np.broadcast_shapes(*(operand.rows for operand in others))))
+    return table + 12 * tile.dimension * queries + (0 if tile.shape == comparison.grid else 4 * tile.size)
 
 
 def tuned_scores(backend: Backend, comparison: Comparison, role: int | None = None) -> Steps[Array]:
@@ -115,7 +120,7 @@ def _scan(backend: Backend, comparison: Comparison, role: int) -> Steps[Array]:
 def _stage(backend: Backend, operand: Operand) -> Steps[tuple[Table, Extent]]:
     """An operand as a table, with its extent. A CPU reads it in place, unless its spread must be written out."""
     count, dimension = math.prod(operand.rows), operand.gaussians.mean.shape[-1]
-    in_place = backend.name == "cpu" and all(part.flags.c_contiguous for part in operand.gaussians)
+    in_place = backend.name == "cpu" and _is_contiguous(operand)
     if in_place:
         table: Table = backend.wrap(*(part.reshape(count, dimension) for part in operand.gaussians))
     else:
@@ -130,6 +135,10 @@ def _stage(backend: Backend, operand: Operand) -> Steps[tuple[Table, Extent]]:
             if not in_place:
                 table.write(part, rows, values)
     return table, extent
+
+
+def _is_contiguous(operand: Operand) -> bool:
+    return all(part.flags.c_contiguous for part in operand.gaussians)
 
 
 def _finite(comparison: Comparison, scores: Array) -> Steps[Array]:

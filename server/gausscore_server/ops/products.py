@@ -31,12 +31,12 @@ def applies(kind: int, comparison: Comparison) -> bool:
         return False
     height, width = comparison.shape
     is_outer = sorted(operand.rows for operand in comparison.operands) == [(1, width), (height, 1)]
-    return is_outer and min(height, width) >= _LEAST_ROWS
+    return is_outer and min(height, width, tile_side(comparison.dimension)) >= _LEAST_ROWS
 
 
 def tile_side(dimension: int) -> int:
     """The side of a square of weights whose products take about a slice."""
-    return min(1024, int((2**26 / dimension) ** 0.5), (1 << 17) // dimension)
+    return min(1024, int((2**26 / dimension) ** 0.5), max(1, (1 << 17) // dimension))
 
 
 def scores(otherwise: Scorer, comparison: Comparison, role: int | None) -> Steps[Array]:
