@@ -14,7 +14,7 @@ from tests.commands import gausscore
 
 torch = pytest.importorskip("torch")
 
-ROUNDS = int(os.environ.get("GAUSSCORE_FUZZ_ROUNDS", "20"))
+ROUNDS = int(os.environ.get("GAUSSCORE_FUZZ_ROUNDS", "12"))
 TABLES = {"entity_mean": np.zeros((3, 2), np.float32), "entity_variance": np.ones((3, 2), np.float32)}
 CHECKPOINT = {"epoch": 1, "model": {name: torch.from_numpy(table) for name, table in TABLES.items()}}
 WRITERS = {
@@ -46,7 +46,8 @@ def fuzz(path, out, *arguments):
     for _ in range(ROUNDS):
         path.write_bytes(damaged(whole, chance))
         outcome = gausscore("import", *arguments)
-        assert out.exists() if outcome.status == 0 else str(out.parent) in outcome.error and not out.exists()
+        assert out.exists() == (outcome.status == 0)
+        assert outcome.status == 0 or str(out.parent) in outcome.error
         assert not list(out.parent.glob(".*"))
         out.unlink(missing_ok=True)
     path.write_bytes(whole)

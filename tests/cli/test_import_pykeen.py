@@ -52,9 +52,7 @@ def model(triples):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("inverse", [False, True])
-@pytest.mark.parametrize("exact", [False, True])
-@pytest.mark.parametrize("similarity", ["kl", "el"])
+@pytest.mark.parametrize(("similarity", "exact", "inverse"), [("kl", False, True), ("el", True, False)])
 def test_an_imported_model_gives_pykeens_metrics(tmp_path, similarity, exact, inverse):
     graph = Nations(create_inverse_triples=inverse)
     result = pipeline(
@@ -211,6 +209,15 @@ def test_representations_that_are_computed_from_stored_weights_rank_as_in_pykeen
     entities = assert_ranks_as_pykeen(tmp_path, client, model, SIX).entities
     for ours, representation in zip((entities.mean, entities.spread), model.entity_representations, strict=True):
         assert ours == pytest.approx(representation().detach().numpy(), rel=1e-5)
+
+
+@pytest.mark.parametrize("inverse", [False, True])
+@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("similarity", ["kl", "el"])
+def test_every_kind_of_scoring_ranks_as_in_pykeen(tmp_path, client, similarity, exact, inverse):
+    triples = CoreTriplesFactory.create(SIX.mapped_triples, create_inverse_triples=inverse)
+    scoring = {"dist_similarity": similarity, "dist_similarity_kwargs": {"exact": exact}}
+    assert_ranks_as_pykeen(tmp_path, client, KG2E(triples_factory=triples, random_seed=0, **scoring), triples)
 
 
 @pytest.mark.parametrize("similarity", ["kl", "el"])

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-import ml_dtypes
 import numpy as np
 
 from gausscore import _kg2e
 from gausscore.errors import InvalidArgument, quote
 from gausscore_server.formats.checkpoint import MALFORMED, ZIP_ERRORS, Checkpoint, Stub
 from gausscore_server.formats.pykeen_representations import Representations, class_name, pykeen_class
-from gausscore_server.formats.tensor_files import FileTensor, blaming
+from gausscore_server.formats.tensor_files import FileError, FileTensor, blaming
 from gausscore_server.kernels.interface import Ints
 from gausscore_server.models.building import NO_TRIPLES
 from gausscore_server.models.file import Sliceable, save_model
@@ -41,8 +40,10 @@ def import_pykeen(path: Path, training: Path | None, out: Path, note: Callable[[
         known = _read_triples(training / _TRIPLES, counts) if training else NO_TRIPLES
         try:
             return save_model(out, settings, tensors, labels[0], labels[1], known)
+        except FileError:
+            raise
         except InvalidArgument as error:
-            raise InvalidArgument(f"cannot import {path}: {error}") if error.field else error from None
+            raise FileError(f"cannot import {path}: {error}") from None
 
 
 def _read_model(checkpoint: Checkpoint, path: Path) -> tuple[Settings, dict[str, Sliceable]]:
@@ -110,7 +111,8 @@ class _Floored:
     def __getitem__(self, rows: slice) -> Array:
         values = self.variances[rows]
         summed = 3 if self.similarity != "kl" else 2 if self.noun == "entity" else 1
-        floor = np.array(float(ml_dtypes.finfo(self.dtype).eps) / summed, self.dtype)
+        epsilon = np.nextafter(np.ones((), self.dtype), np.full((), 2, self.dtype)).item() - 1
+        floor = np.array(epsilon / summed, self.dtype)
         with np.errstate(invalid="ignore"):
             return np.where((values < floor) & ((values >= 0) | (summed == 1)), floor, values)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gausscore.errors import InvalidArgument, quote
-from gausscore_server.formats.tensor_files import FileTensor, read_tensors
+from gausscore_server.formats.tensor_files import FileError, FileTensor, read_tensors
 from gausscore_server.models.building import Column
 from gausscore_server.models.file import Sliceable
 from gausscore_server.ops.gaussians import Array, to_variance
@@ -44,6 +44,8 @@ class Tables:
         """Give an error about a table's shape or values the file and the tensor that it came from."""
         try:
             yield
+        except FileError:
+            raise
         except InvalidArgument as error:
             raise self._explain(error) from None
 
@@ -51,7 +53,8 @@ class Tables:
         table, _, part = (error.field or "").partition(".")
         roles = [role for role in self.chosen if _TABLES[role.partition("_")[0]] == table]
         if not roles:
-            return error
+            paths = dict.fromkeys(str(tensor.path) for tensor in self.chosen.values())
+            return InvalidArgument(f"cannot import {', '.join(paths)}: {error}")
         role = roles[0] if part in ("", "mean") else roles[1]
         tensor, advice = self.chosen[role], ""
         if part == "variance" and error.index and tensor[error.index[0] : error.index[0] + 1].min() < 0:

@@ -28,6 +28,10 @@ _KINDS = {
 }
 
 
+class FileError(InvalidArgument):
+    """An error whose message already names the file that caused it."""
+
+
 @dataclass(frozen=True)
 class FileTensor:
     """A tensor with the file and the name that errors about it should give."""
@@ -54,11 +58,13 @@ def blaming(path: Path) -> Iterator[None]:
     """Turn whatever reading a damaged or foreign file raises into an error that names it."""
     try:
         yield
+    except FileError:
+        raise
     except InvalidArgument as error:
-        raise InvalidArgument(f"cannot import {path}: {error}") from None
+        raise FileError(f"cannot import {path}: {error}") from None
     except (*ZIP_ERRORS, *MALFORMED, OSError, SyntaxError, tokenize.TokenError) as error:
         cause = f"it is not a whole {_KINDS.get(path.suffix.lower(), 'file of tensors')} ({str(error)[:200]})"
-        raise InvalidArgument(f"cannot import {path}: {cause}") from None
+        raise FileError(f"cannot import {path}: {cause}") from None
 
 
 def read_tensors(path: Path, file: BinaryIO) -> list[FileTensor]:

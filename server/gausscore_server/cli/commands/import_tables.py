@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 from gausscore.errors import InvalidArgument
 from gausscore_server.cli.destination import ModelOutput, Overwrite
 from gausscore_server.cli.imported import announce
-from gausscore_server.cli.key_files import KeyFile, KeyReader, Layout, blame
-from gausscore_server.cli.label_files import read_labels
 from gausscore_server.cli.options import panel
-from gausscore_server.cli.output import AsJson, counted, note, progress
+from gausscore_server.cli.output import AsJson, note, progress
+from gausscore_server.cli.reading import FileOptions, reading
 
 
 class Similarity(str, enum.Enum):
@@ -73,36 +72,35 @@ def import_tables(
     overwrite: Overwrite = False,
     as_json: AsJson = False,
     names: TensorNames,
-    layout: Layout,
+    files: FileOptions,
 ) -> None:
     """Make a model file from tables of means and spreads. Without relations, it is a table of items."""
     sources, out = _source_files(paths[:-1], names), paths[-1]
     output = ModelOutput(out, [*sources, entities, relations, *(known or ())], overwrite)
     from gausscore_server.formats.tables import open_tables
-    from gausscore_server.models.building import Builder
+    from gausscore_server.models.building import NO_TRIPLES, Builder
     from gausscore_server.models.file import columns_of, save_model
     from gausscore_server.models.model import Settings
 
     settings = Settings(similarity.value, exact, scale, inverse_relations)
-    with open_tables(sources, names.given()) as tables, tables.explaining():
+    with open_tables(sources, names.given()) as tables:
         for text in tables.notes:
             note(text)
         tensors = tables.tensors()
-        counts = Builder(settings, columns_of(tensors)).counts
+        with tables.explaining():
+            counts = Builder(settings, columns_of(tensors)).counts
         if not counts[1] and (relations or known):
             raise InvalidArgument("there is no relation_mean, so the model takes no --relations or --known")
-        labels = _read_labels([entities, relations], counts, layout.encoding)
-        triples, skipped = _read_known(known or [], labels, counts, layout, skip_unknown)
-        with output.writing() as path, progress(f"Writing {out}"):
+        labels = _read_labels([entities, relations], counts, files) if entities or relations else [None, None]
+        triples, skipped = _read_known(known, labels, counts, files, skip_unknown) if known else (NO_TRIPLES, 0)
+        with output.writing() as path, progress(f"Writing {out}"), tables.explaining():
             catalogue = save_model(path, settings, tensors, labels[0], labels[1], triples)
-    if skipped:
-        note(f"skipped {counted(skipped, 'known triple')} with a label that the model lacks")
     announce(out, catalogue, as_json, skipped_known=skipped)
 
 
 def _source_files(paths: list[Path], names: TensorNames) -> list[Path]:
     """Each file to read, once: those given, the .npy files of a folder, and the files that options name."""
-    files = [file for path in paths for file in (sorted(path.glob("*.npy")) or [path] if path.is_dir() else [path])]
+    files = [file for path in paths for file in sorted(path.glob("*.npy")) or [path]]
     for name in names.given().values():
         is_listed = any(name == file.name or name.startswith(f"{file}:") for file in files)
         if not is_listed and (name.lower().endswith(".npy") or not paths):
@@ -112,40 +110,33 @@ def _source_files(paths: list[Path], names: TensorNames) -> list[Path]:
     return list(dict.fromkeys(files))
 
 
-def _read_labels(paths: list[Path | None], counts: tuple[int, int], encoding: str) -> list[list[str] | None]:
-    """The labels of the entities and of the relations: both or neither, as a triple is all labels or all ids."""
+def _read_labels(paths: list[Path | None], counts: tuple[int, int], files: FileOptions) -> list[list[str] | None]:
+    """The labels of the entities and of the relations. Both get some, because a triple is all labels or all ids."""
+    from gausscore_server.formats.tabular import read_labels
+
     labels: list[list[str] | None] = []
-    for option, path, count in zip(("entities", "relations"), paths, counts, strict=True):
-        if path or not (count and any(paths)):
-            labels.append(read_labels(path, count, encoding) if path else None)
-        else:
-            note(f"without --{option}, the labels of the {option} are their ids")
-            labels.append(list(map(str, range(count))))
+    with reading(files) as reader:
+        for option, path, count in zip(("entities", "relations"), paths, counts, strict=True):
+            if path or not count:
+                labels.append(read_labels(reader, path, count) if path else None)
+            else:
+                note(f"without --{option}, the labels of the {option} are their ids")
+                labels.append(list(map(str, range(count))))
     return labels
 
 
 def _read_known(
-    paths: list[Path], labels: list[list[str] | None], counts: tuple[int, int], layout: Layout, skip_unknown: bool
+    paths: list[Path], labels: list[list[str] | None], counts: tuple[int, int], files: FileOptions, skip_unknown: bool
 ) -> tuple[NDArray[np.int64], int]:
     """The files' triples as ids, and how many were skipped."""
-    from gausscore_server.models.building import NO_TRIPLES
+    from gausscore_server.formats.tabular import Lookup, read_triples
     from gausscore_server.models.labels import Labels
-    from gausscore_server.models.vocabulary import Vocabulary, resolve_triples
+    from gausscore_server.models.vocabulary import Vocabulary
 
-    if not paths:
-        return NO_TRIPLES, 0
     entities, relations = (
         Vocabulary(noun, count, None if texts is None else Labels.of(texts, noun))
         for noun, count, texts in zip(("entity", "relation"), counts, labels, strict=True)
     )
-
-    def knows(label: str) -> bool:
-        return any(each.find(np.array([label], object), "known")[0] >= 0 for each in (entities, relations))
-
-    def resolve(file: KeyFile) -> tuple[NDArray[np.int64], ...]:
-        with blame({"known": file}, "--skip-unknown skips such rows"):
-            return resolve_triples(file.keys, entities, relations, "known", skip_unknown)
-
-    reader = KeyReader(layout, knows if entities.labels and not layout.ids else None)
-    parts = [resolve(reader.triples(path)) for path in paths]
-    return np.concatenate([ids for ids, _ in parts]), sum(len(skipped) for _, skipped in parts)
+    with reading(files, Lookup.of(entities, relations)) as reader:
+        parts = [read_triples(reader, path, skip_unknown) for path in paths]
+    return np.concatenate([part.ids for part in parts], dtype=np.int64), sum(len(part.skipped) for part in parts)
