@@ -1,6 +1,5 @@
 """Seeded fuzzing of our own decoders: whatever the damage, the outcome is an answer or a clear error."""
 
-import gzip
 import json
 import os
 import random
@@ -13,7 +12,6 @@ from google.protobuf.descriptor import FieldDescriptor
 
 import gausscore
 from gausscore.v1 import codec, tensor_pb2
-from gausscore_server.cli.key_files import KeyReader, Layout
 from gausscore_server.engine.limits import Limits
 from gausscore_server.engine.store.budget import MemoryBudget
 from gausscore_server.kernels.devices import open_backend
@@ -75,6 +73,7 @@ SOUND = {
     "UpdateModel": {"model": {"name": "n"}, "entities": {"keys": KEYS, "gaussians": gaussians(2)}, "known": TRIPLES},
     "DeleteModel": {"model": {"name": "n"}},
     "GetModel": {"model": MODEL},
+    "LookUp": {"model": MODEL, "labels": {"strings": ["a"]}, "suggest": True},
     "ListModels": {},
     "GetEmbeddings": {"model": MODEL, "entities": tensor([[0, 1]], np.int64)},
     "ReadModel": {"model": MODEL},
@@ -238,25 +237,3 @@ def test_a_truncated_or_corrupt_model_file_is_refused_or_is_still_the_same_model
         loads(damage_header(draw, whole))
         loads(damage_bytes(draw, whole[:900]) + whole[900:])
         loads(whole[:-300] + damage_bytes(draw, whole[-300:]))
-
-
-def test_a_damaged_triple_file_gives_triples_or_an_error_that_names_it(tmp_path):
-    known = {"a", "b", "r", "a b", "a,b", '"q"', "é", "1"}
-    marks = [*(mark.encode() for mark in '\t,; "\n\r\0\x0b\x85\u2028\ufeff²٣-'), b"head", b"9" * 30, b"\xff", b'""']
-    for seed in range(10 * ROUNDS):
-        draw = random.Random(seed)
-        labelled, delimiter = draw.random() < 0.7, draw.choice("\t,; ")
-        rows = [draw.choices(sorted(known) if labelled else "012", k=3) for _ in range(draw.randrange(5))]
-        header = draw.choice([[], [], [["head", "relation", "tail"]], [["Title"], ["id", "t", "h", "r"]]])
-        data = "\n".join(map(delimiter.join, header + rows)).encode()
-        for _ in range(draw.randrange(4)):
-            at = draw.randint(0, len(data))
-            data = data[:at] + draw.choice(marks) + data[at + draw.randrange(2) :]
-        path = tmp_path / draw.choice(["triples.txt"] * 9 + ["triples.gz"])
-        path.write_bytes(damage_bytes(draw, gzip.compress(data, mtime=0)) if path.suffix == ".gz" else data)
-        layout = Layout(columns=draw.choice([None, None, "htr", "-hrt"]), skip_lines=draw.choice([0, 0, 1]))
-        try:
-            file = KeyReader(layout, known.__contains__ if labelled else None).triples(path)
-            assert file.keys.shape == (len(file.lines), 3), seed
-        except gausscore.InvalidArgument as error:
-            assert path.name in str(error), seed

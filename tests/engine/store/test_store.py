@@ -1,11 +1,14 @@
 import dataclasses
 import os
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from gausscore import FailedPrecondition, Gaussian, InvalidArgument, NotFound
+from gausscore_server import embedded
+from gausscore_server.engine.store import registry
 from tests import oracle
 from tests.callers import calling, eventually
 from tests.graphs import Graph
@@ -121,15 +124,27 @@ def test_an_updated_file_reloads_to_the_same_version(strict, folder, dtype):
     assert not (folder / f"{name}.safetensors").exists()
 
 
-def test_a_temporary_model_lives_as_long_as_its_client_and_never_on_disk(strict_server, strict, folder):
-    Graph.random().put(strict, "lasting")
-    with strict_server.client() as owner:
-        model = Graph.random().put(owner, "leased", temporary=True).update(known=[[0, 0, 1]])
-        time.sleep(1.6)
-        assert (model.info().storage, list(folder.glob("leased*"))) == ("temporary", [])
+def test_a_temporary_model_is_never_on_disk_and_goes_when_its_lease_runs_out(tmp_path, monkeypatch):
+    with embedded(tmp_path, device="cpu", lease_seconds=3600) as client:
+        Graph.random().put(client, "lasting")
+        model = Graph.random().put(client, "leased", temporary=True).update(known=[[0, 0, 1]])
+        assert (model.info().storage, list(tmp_path.glob("*leased*"))) == ("temporary", [])
         with pytest.raises(FailedPrecondition, match="cannot replace the lasting model"):
-            Graph.random().put(owner, "lasting", temporary=True)
-    eventually(lambda: not _version(strict, "leased"))
+            Graph.random().put(client, "lasting", temporary=True)
+        monkeypatch.setattr(registry, "time", SimpleNamespace(monotonic=lambda: time.monotonic() + 3601))
+        eventually(lambda: [info.name for info in client.models()] == ["lasting"])
+
+
+def test_each_use_of_a_temporary_model_renews_its_lease(monkeypatch):
+    models, now = registry.Registry(), time.monotonic()
+    monkeypatch.setattr(registry, "time", SimpleNamespace(monotonic=lambda: now))
+    for name in ("used", "idle"):
+        models.install(name, SimpleNamespace(version="v"), "temporary")
+    for _ in range(3):
+        now += 3000
+        models.expire(3600)
+        models.get("used")
+    assert list(models.residents) == ["used"]
 
 
 def test_no_call_fails_across_100_swaps_and_each_reply_is_of_the_version_it_names(strict, folder):

@@ -19,17 +19,23 @@ def merge_indexes(
     ids: Ints,
 ) -> int:
     """Write the union of indexes a and b, and return how many codes it has. The outputs must have space for both."""
-    a = b = count = size = 0
-    while a < len(a_codes) or b < len(b_codes):
-        in_a = b == len(b_codes) or (a < len(a_codes) and a_codes[a] <= b_codes[b])
-        in_b = a == len(a_codes) or (b < len(b_codes) and b_codes[b] <= a_codes[a])
-        codes[count], offsets[count] = a_codes[a] if in_a else b_codes[b], size
-        i, j = a_offsets[a], b_offsets[b]
-        a, b, count = a + in_a, b + in_b, count + 1
-        while i < a_offsets[a] or j < b_offsets[b]:
-            from_a = j == b_offsets[b] or (i < a_offsets[a] and a_ids[i] <= b_ids[j])
-            from_b = i == a_offsets[a] or (j < b_offsets[b] and b_ids[j] <= a_ids[i])
+    a = count = size = 0
+    for b in range(len(b_codes) + 1):
+        # Usually b is small, so most of the work is copying the runs of a that lie between b's codes.
+        start, shift = a_offsets[a], size - a_offsets[a]
+        while a < len(a_codes) and (b == len(b_codes) or a_codes[a] < b_codes[b]):
+            codes[count], offsets[count] = a_codes[a], a_offsets[a] + shift
+            a, count = a + 1, count + 1
+        for i in range(start, a_offsets[a]):
+            ids[i + shift] = a_ids[i]
+        offsets[count] = size = a_offsets[a] + shift
+        if b == len(b_codes):
+            break
+        codes[count], i, j = b_codes[b], a_offsets[a], b_offsets[b]
+        a, count = a + (a < len(a_codes) and a_codes[a] == b_codes[b]), count + 1
+        while i < a_offsets[a] or j < b_offsets[b + 1]:
+            from_a = j == b_offsets[b + 1] or (i < a_offsets[a] and a_ids[i] <= b_ids[j])
+            from_b = i == a_offsets[a] or (j < b_offsets[b + 1] and b_ids[j] <= a_ids[i])
             ids[size] = a_ids[i] if from_a else b_ids[j]
             i, j, size = i + from_a, j + from_b, size + 1
-    offsets[count] = size
     return count
