@@ -128,8 +128,10 @@ CASES = [
         head=half(n, 16), relation=half(n, 16), tail=half(n, 16), weights=same(1, n, dtype=np.float16)))),
     ("PairSimilarity", "one variance for all rows", 12_000_000, alone("pair_similarity", lambda n: dict(
         query=unit(16), item=Gaussian(same(1, n, 16, dtype=np.uint8), 1.0)))),
-    ("PairSimilarity", "one pair of a huge dimension", 100_000_000, alone("pair_similarity", lambda n: dict(
-        query=half(n), item=half(n)))),
+    ("PairSimilarity", "the largest dimension", 200, alone("pair_similarity", lambda n: dict(
+        query=half(n, 1, 1 << 18), item=half(1, n, 1 << 18)))),
+    ("PairSimilarity", "float64 gradients", 20_000, alone("pair_similarity_gradients", lambda n: dict(
+        query=unit(n, 1, 128, dtype=np.float64), item=unit(1, n, 128), weights=same(1, n, n, dtype=np.uint8)))),
     ("Loss", "one long row, with its gradient", 200_000_000, alone("loss", lambda n: dict(
         scores=same(1, 1, n, dtype=np.float16), gradient=True))),
     ("Metrics", "short rows, 100 ks", 60_000_000, alone("metrics", lambda n: dict(
@@ -138,6 +140,11 @@ CASES = [
         scores=same(1, 1, n, dtype=np.uint8), ties="expected"))),
     ("TrainStep", "shared negatives", 16_000, alone("train_step", lambda n: dict(
         head=unit(n, 4), relation=unit(n, 4), tail=unit(n, 4), tail_negatives=unit(1, n, 4)))),
+    ("TrainStep", "the most negatives of a row, in float64", 64, alone("train_step", lambda n: dict(
+        head=unit(n, 1, dtype=np.float64), relation=None, tail=unit(n, 1), tail_negatives=unit(1, 1 << 21, 1),
+        ties="expected"))),
+    ("TrainStep", "in-batch negatives", 2_000_000, alone("train_step", lambda n: dict(
+        head=unit(n, 16), relation=None, tail=unit(n, 16), in_batch=True, item_ids=same(1, n)))),
 ]  # fmt: skip
 
 
