@@ -1,11 +1,12 @@
 """`gausscore evaluate`, against ranks worked out by hand and PyKEEN's figures for WN18RR."""
 
 import json
+import unicodedata
 
 import numpy as np
 import pytest
 
-from gausscore import Gaussian
+from gausscore import Gaussian, Model
 from tests.commands import gausscore
 
 
@@ -106,6 +107,66 @@ def test_ids_serve_on_request_and_for_a_model_without_labels(evaluate, client, s
     )
     outcome = gausscore("evaluate", "bare", "--server", server.target, "--test", write("ids.txt", "1 0 0\n1 0 2\n"))
     assert "ids.txt, line 2: the tail is 2; the model's entity ids run from 0 to 1" in outcome.error
+
+
+def test_saved_ranks_have_labels_and_replace_a_file_only_on_request(evaluate, write):
+    old = write("ranks.csv", "my notes")
+    assert "--overwrite" in evaluate("--ranks", old).error
+    assert "which is no entity" in evaluate("--ranks", old, "--overwrite", test="a next z\n").error
+    assert old.read_text() == "my notes"
+    assert evaluate("--ranks", old, "--overwrite", "--skip-unknown", test="a next z\nb next c\n").status == 0
+    assert [row.split(",")[:3] for row in old.read_text().splitlines()[1:]] == [["b", "next", "c"]]
+
+
+@pytest.fixture
+def looked_up(monkeypatch):
+    """The labels of each look-up that a command makes."""
+    calls, look_up = [], Model.look_up
+
+    def spy(model, labels, **options):
+        calls.append(list(labels))
+        return look_up(model, labels, **options)
+
+    monkeypatch.setattr(Model, "look_up", spy)
+    return calls
+
+
+def test_a_quoted_csv_takes_one_look_up_and_no_label_is_sent_twice(evaluate, write, looked_up):
+    rows = "".join(f'"{"abcd"[i % 4]}","next","{"abcd"[i // 25]}"\n' for i in range(100))
+    assert evaluate("--json", test=rows).json["triples"] == 100
+    assert len(looked_up) == 1
+    looked_up.clear()
+    known = write("known.txt", "a\tnext\tb\n" * 200 + "a\tsame\tEastbourne\n")
+    assert evaluate("--known", known, "--known", known, test=rows).status == 0
+    sent = [label for call in looked_up for label in call]
+    assert "Eastbourne" in sent and len(sent) == len(set(sent))
+
+
+def put_towns(client, labels, offset=0.0):
+    tables = {"entities": Gaussian([[0.0], [1.0], [3.0]], [1, 1, 1]), "relations": Gaussian([[offset]], [1])}
+    client.put_model("towns", **tables, similarity="kl", entity_labels=labels, relation_labels=["in"])
+
+
+def test_a_decomposed_label_in_a_file_matches_the_models_composed_one(client, server, write):
+    put_towns(client, ["Lima", "Peru", "São Paulo"])
+    test = write("nfd.txt", unicodedata.normalize("NFD", "Lima\tin\tSão Paulo\n"))
+    assert ranks(gausscore("evaluate", "towns", "--server", server.target, "--test", test, "--json"))["tail"] == 3
+
+
+@pytest.mark.parametrize(("labels", "status"), [(["Lima", "Peru", "Oslo"], 0), (["Oslo", "Peru", "Lima"], 1)])
+def test_a_new_version_during_the_run_is_refused_only_if_it_moves_labels(
+    client, server, write, monkeypatch, labels, status
+):
+    put_towns(client, ["Lima", "Peru", "Oslo"])
+    evaluate = Model.evaluate
+
+    def replace_first(model, *arguments, **options):
+        put_towns(client, labels, offset=0.5)
+        return evaluate(model, *arguments, **options)
+
+    monkeypatch.setattr(Model, "evaluate", replace_first)
+    outcome = gausscore("evaluate", "towns", "--server", server.target, "--test", write("test.txt", "Lima in Peru"))
+    assert (outcome.status, "was replaced" in outcome.err) == (status, bool(status))
 
 
 def test_paths_are_checked_before_any_work(evaluate, tmp_path):

@@ -69,7 +69,7 @@ class Labels:
 
     def _find_exactly(self, texts: Texts, ids: Ints) -> int:
         spans = np.ascontiguousarray(texts.spans).view(np.int64).reshape(-1, 2)
-        return kernels.find(self.data, self.offsets, self._slots, texts.data, spans, ids)
+        return kernels.find(self.data, self.offsets, self._slots, texts.data, spans, ids)[0]
 
     def _find_respelled(self, texts: list[str]) -> Ints:
         """The id of each text's composed or decomposed spelling; −1 if the table has neither, or has both."""

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from gausscore.errors import InvalidArgument, quote
 from gausscore_server.formats.tabular.dialects import DELIMITERS, Dialect
+from gausscore_server.formats.tabular.distinct import in_threads
 from gausscore_server.formats.tabular.sheet import TOP_ROWS, Cells, Integers, Row, as_mask, counted, first_true
 from gausscore_server.formats.tabular.source import Block
 
@@ -52,15 +53,11 @@ class DelimitedSheet:
         self.top = [Row(number, cells or [], line) for (number, line), cells in rows if cells != []]
 
     def cells(self, start: int, width: int, columns: Sequence[int], advice: str, required: int | None = None) -> Cells:
-        pieces, numbers = [], []
-        while self._blocks:  # each block is freed as soon as it is split
-            block = self._blocks.pop(0)
-            skipped = min(max(start + 1 - block.first, 0), len(block.lines))
-            if skipped < len(block.lines):
-                block = Block(block.first + skipped, block.lines[skipped:], block.has_quotes)
-                piece, rows = self._pick(block, width, np.array(columns), advice, required)
-                pieces.append(piece)
-                numbers.append((block.first + rows).astype(np.int32))
+        blocks = [block.after(start) for block in self._blocks if block.first + len(block.lines) > start + 1]
+        self._blocks.clear()
+        picked = in_threads(lambda block: self._pick(block, width, np.array(columns), advice, required), blocks)
+        pieces, numbers = [piece for piece, _ in picked], [lines for _, lines in picked]
+        del picked
         return Cells.encode(self.path, pieces, len(columns), numbers)
 
     def words(self, start: int) -> Cells:
@@ -77,7 +74,7 @@ class DelimitedSheet:
     def _pick(
         self, block: Block, width: int, columns: Integers, advice: str, required: int | None
     ) -> tuple[pa.Array, Integers]:
-        """The wanted cells of a block in row-major order, and which of its lines they are from."""
+        """The wanted cells of a block in row-major order, and the numbers of their lines."""
         split = Dialect(self.dialect.delimiter, self.dialect.quotes and block.has_quotes).split(block.lines)
         cells, offsets = split.values, split.offsets.to_numpy()
         if cells.null_count:
@@ -88,7 +85,7 @@ class DelimitedSheet:
         # A row's length runs to its last cell that is not blank, so a line of delimiters alone has none.
         ends = np.maximum.reduceat(is_filled * np.arange(1, len(cells) + 1, dtype=np.int32), offsets[:-1])
         rows = np.flatnonzero(ends)
-        starts = offsets[rows]
+        starts, numbers = offsets[rows], (block.first + rows).astype(np.int32)
         lengths = ends[rows] - starts
         needed = columns[:required]
         if (is_wrong := (lengths > width) | (lengths <= needed.max(initial=0))).any():
@@ -96,12 +93,12 @@ class DelimitedSheet:
             found = counted(lengths[at], f"{self.dialect.delimiter}-separated cell")
             raise self._error(block, rows[at], f"{found}, not {width}; {advice}")
         if len(cells) == len(rows) * width and is_filled.all() and np.array_equal(columns, np.arange(width)):
-            return cells, rows
+            return cells, numbers
         if (is_empty := ~is_filled[starts[:, None] + needed]).any():
             row, column = first_true(is_empty)
-            raise InvalidArgument(f"{self.path}, line {block.first + rows[row]}: cell {needed[column] + 1} is empty")
+            raise InvalidArgument(f"{self.path}, line {numbers[row]}: cell {needed[column] + 1} is empty")
         places = pa.array((starts[:, None] + columns).ravel(), mask=(columns >= lengths[:, None]).ravel())
-        return cells.take(places).fill_null(""), rows
+        return cells.take(places).fill_null(""), numbers
 
     def _error(self, block: Block, line: int, problem: str) -> InvalidArgument:
         text = quote(block.lines[line].as_py())

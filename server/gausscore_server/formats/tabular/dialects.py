@@ -38,6 +38,8 @@ class Dialect:
         rows = self._split_plainly(lines)
         if not self.quotes:
             return rows
+        if _only_enclose(rows.values):
+            return pa.ListArray.from_arrays(rows.offsets, pc.ascii_trim(rows.values, '"'))
         is_quoted, is_broken = _find_quoted(rows.values)
         if is_broken.any():  # usually because a delimiter lies between quotes, so these lines need a closer look
             again = np.logical_or.reduceat(is_broken, rows.offsets.to_numpy()[:-1])
@@ -66,6 +68,13 @@ class Dialect:
         cell = rf"\s*({QUOTED}|\S+)\s+" if self.delimiter == "space" else rf"( *{QUOTED} *|[^{mark}]*)[{mark}]"
         ended = pc.replace_substring_regex(pc.binary_join_element_wise(lines, mark, ""), cell, "\\1\n")
         return pc.split_pattern(ended, "\n")
+
+
+def _only_enclose(cells: pa.Array) -> bool:
+    """Whether every quote is the first or last character of a cell that has both. This usual case needs no regex."""
+    is_enclosed = as_mask(pc.and_(pc.starts_with(cells, '"'), pc.ends_with(cells, '"')))
+    enclosed = np.count_nonzero(is_enclosed & (pc.binary_length(cells).to_numpy() > 1))
+    return bool(np.count_nonzero(np.frombuffer(cells.buffers()[2] or b"", np.uint8) == ord('"')) == 2 * enclosed)
 
 
 def _find_quoted(cells: pa.Array) -> tuple[np.ndarray, np.ndarray]:

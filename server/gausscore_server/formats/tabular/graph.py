@@ -58,7 +58,7 @@ def read_graph(reader: Reader, paths: Sequence[Path]) -> Graph:
 def _merge(reader: Reader, files: list[Cells]) -> tuple[pa.Array, list[Integers]]:
     """One array of distinct labels for all files, and each file's codes into it.
 
-    Spellings that differ only in how their accents are composed are one label, in the spelling that came first.
+    Spellings that differ only in how their accents are composed are one label, which keeps one of them.
     """
     parts = [pa.array([], pa.string()) if cells.texts is None else cells.texts for cells in files]
     texts = pa.concat_arrays(parts)

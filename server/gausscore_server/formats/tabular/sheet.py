@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from gausscore.errors import InvalidArgument, quote
+from gausscore_server.formats.tabular import distinct
 
 Integers = NDArray[np.integer[Any]]
 TOP_ROWS = 128
@@ -43,10 +44,7 @@ class Cells:
     @staticmethod
     def encode(path: Path, pieces: list[pa.Array], width: int, lines: list[Integers], **more: Any) -> "Cells":
         """Cells from pieces of text in row-major order. The list is emptied, so that its memory is freed early."""
-        encoded = pa.chunked_array(pieces, pa.string()).dictionary_encode().chunks
-        pieces.clear()
-        texts = encoded[-1].dictionary if encoded else pa.array([], pa.string())
-        codes = np.concatenate([np.empty(0, np.int32), *(chunk.indices.to_numpy() for chunk in encoded)])
+        texts, codes = distinct.encode(pieces)
         return Cells(path, texts, codes.reshape(-1, width), np.concatenate([np.empty(0, np.int32), *lines]), **more)
 
     def __len__(self) -> int:

@@ -105,6 +105,10 @@ class Block:
     lines: pa.Array
     has_quotes: bool
 
+    def after(self, line: int) -> "Block":
+        skipped = max(line + 1 - self.first, 0)
+        return Block(self.first + skipped, self.lines[skipped:], self.has_quotes)
+
 
 def read_blocks(source: Source, encoding: str) -> list[Block]:
     """All lines of a text file, whichever way they end."""

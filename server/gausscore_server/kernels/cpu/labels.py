@@ -12,32 +12,66 @@ from gausscore_server.kernels.jit import inline, kernel, reads, writes
 
 Bytes = NDArray[np.uint8]
 Slots = NDArray[np.int32]
+_GROUP = 64
 
 
 @inline
-def _slot(data: Bytes, offsets: Ints, slots: Slots, text: Bytes) -> int:
-    """The slot that holds a text's id, or the free one where it would go. FNV-1a, with linear probing."""
-    state = np.uint64(0xCBF29CE484222325)
-    for byte in text:
-        state = (state ^ np.uint64(byte)) * np.uint64(0x100000001B3)
-    mixed = (state ^ (state >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(32)
-    slot = np.int64(mixed * np.uint64(len(slots)) >> np.uint64(32))
-    while slots[slot] >= 0:
-        label = data[offsets[slots[slot]] : offsets[slots[slot] + 1]]
-        same = len(label) == len(text)
-        for i in range(len(text) if same else 0):
-            same &= label[i] == text[i]
-        if same:
-            break
-        slot = slot + 1 if slot + 1 < len(slots) else np.int64(0)
-    return slot  # type: ignore[return-value]
+def _word(text: Bytes, at: int) -> np.uint64:
+    """Eight bytes as one number. The compiler makes this a single load."""
+    word = np.uint64(0)
+    for i in range(8):
+        word |= np.uint64(text[np.uint64(at) + np.uint64(i)]) << np.uint64(8 * i)
+    return word
+
+
+@inline
+def _mix(state: np.uint64, word: np.uint64) -> np.uint64:
+    product = (state ^ word) * np.uint64(0x9E3779B97F4A7C15)
+    return product ^ (product >> np.uint64(29))
+
+
+@inline
+def _first_slot(slots: Slots, text: Bytes) -> int:
+    """Where the search for a text starts, from a hash of its words. The last word may overlap the one before."""
+    state = _mix(np.uint64(0), np.uint64(len(text)))
+    for at in range(0, len(text) - 8, 8):
+        state = _mix(state, _word(text, at))
+    last = _word(text, len(text) - 8) if len(text) >= 8 else np.uint64(0)
+    for byte in text[: len(text) if len(text) < 8 else 0]:
+        last = last << np.uint64(8) | np.uint64(byte)
+    state = _mix(_mix(state, last), np.uint64(0))
+    return np.int64((state >> np.uint64(32)) * np.uint64(len(slots)) >> np.uint64(32))  # type: ignore[return-value]
+
+
+@inline
+def _are_equal(first: Bytes, second: Bytes) -> bool:
+    if len(first) != len(second):
+        return False
+    if len(first) < 8:
+        same = True
+        for i in range(len(first)):
+            same &= first[i] == second[i]
+        return same
+    for at in range(0, len(first) - 8, 8):
+        if _word(first, at) != _word(second, at):
+            return False
+    return bool(_word(first, len(first) - 8) == _word(second, len(first) - 8))
+
+
+@inline
+def _probe(data: Bytes, offsets: Ints, slots: Slots, text: Bytes, slot: int) -> int:
+    """From `slot` on, the slot that holds a text's id, or the free one where it would go."""
+    while slots[slot] >= 0 and not _are_equal(data[offsets[slots[slot]] : offsets[slots[slot] + 1]], text):
+        slot = slot + 1 if slot + 1 < len(slots) else 0
+    return slot
 
 
 @kernel(reads(uint8), reads(int64), writes(int32))
 def build_index(data: Bytes, offsets: Ints, slots: Slots) -> tuple[int, int]:
     """Fill the slots, which start as −1. Returns the two ids of the first repeated label, or −1s."""
     for label in range(len(offsets) - 1):
-        slot = _slot(data, offsets, slots, data[offsets[label] : offsets[label + 1]])
+        text = data[offsets[label] : offsets[label + 1]]
+        slot = _probe(data, offsets, slots, text, _first_slot(slots, text))
         if slots[slot] >= 0:
             return np.int64(slots[slot]), label  # type: ignore[return-value]
         slots[slot] = label
@@ -45,18 +79,29 @@ def build_index(data: Bytes, offsets: Ints, slots: Slots) -> tuple[int, int]:
 
 
 @kernel(reads(uint8), reads(int64), reads(int32), reads(uint8), reads(int64, 2), writes(int64))
-def find(data: Bytes, offsets: Ints, slots: Slots, wanted: Bytes, spans: Ints, ids: Ints) -> int:
-    """The id of each span of `wanted`. An unknown one gets −1, or −2 if it is not ASCII. Returns how many got −2."""
-    accented = 0
-    for i in range(len(ids)):
-        text = wanted[spans[i, 0] : spans[i, 1]]
-        ids[i] = slots[_slot(data, offsets, slots, text)]
-        for byte in text[: len(text) if ids[i] < 0 else 0]:
-            if byte >= 128:
-                ids[i] = -2
-                accented += 1
-                break
-    return accented
+def find(data: Bytes, offsets: Ints, slots: Slots, wanted: Bytes, spans: Ints, ids: Ints) -> tuple[int, int]:
+    """The id of each span of `wanted`. An unknown one gets −1, or −2 if it is not ASCII.
+
+    Returns how many got −2, and a meaningless sum that keeps the compiler from dropping the early reads.
+    """
+    accented = touched = 0
+    for first in range(0, len(ids), _GROUP):
+        stop = min(first + _GROUP, len(ids))
+        for i in range(first, stop):
+            ids[i] = _first_slot(slots, wanted[spans[i, 0] : spans[i, 1]])
+        # A search reads a slot, an offset and a label, and each may miss the cache. In this short loop with no
+        # branch that is hard to predict, the processor overlaps the misses of a whole group.
+        for i in range(first, stop if len(data) else first):
+            touched += data[min(offsets[max(slots[ids[i]], 0)], len(data) - 1)]
+        for i in range(first, stop):
+            text = wanted[spans[i, 0] : spans[i, 1]]
+            ids[i] = slots[_probe(data, offsets, slots, text, ids[i])]
+            for byte in text[: len(text) if ids[i] < 0 else 0]:
+                if byte >= 128:
+                    ids[i] = -2
+                    accented += 1
+                    break
+    return accented, touched
 
 
 @kernel(reads(uint8), int64, writes(int64, 2))
