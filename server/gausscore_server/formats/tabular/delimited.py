@@ -32,7 +32,7 @@ def top_lines(blocks: list[Block], count: int = TOP_ROWS) -> dict[int, str]:
 
 def quoted_lines(blocks: list[Block], delimiters: Iterable[str]) -> dict[int, str]:
     """For each delimiter, a few lines from anywhere in the file in which a cell starts with a quote."""
-    lines = {}
+    lines: dict[int, str] = {}
     for mark in map(DELIMITERS.__getitem__, delimiters):
         wanted = _QUOTED_LINES
         for block in (each for each in blocks if each.has_quotes and wanted):

@@ -37,7 +37,7 @@ class Columns:
         return Columns(tuple(each[0] for each in places), len(names), truths[0] if truths else None)
 
     def __str__(self) -> str:
-        letters = {**dict(zip(self.places, "hrt", strict=True)), self.truth: "l"}
+        letters = dict(zip((*self.places, self.truth), "hrtl", strict=True))
         return "".join(letters.get(place, "-") for place in range(self.width))
 
     def pick(self, row: Row) -> list[str]:

@@ -13,7 +13,7 @@ from gausscore_server.formats.tabular import binary
 from gausscore_server.formats.tabular.delimited import DelimitedSheet, quoted_lines, top_lines
 from gausscore_server.formats.tabular.dialects import DELIMITERS, Dialect, choose_dialect
 from gausscore_server.formats.tabular.lookup import NOUNS, Lookup
-from gausscore_server.formats.tabular.sheet import TOP_ROWS, Cells, Integers, Row, Sheet, as_mask, first_true
+from gausscore_server.formats.tabular.sheet import TOP_ROWS, Cells, Row, Sheet, as_mask, first_true
 from gausscore_server.formats.tabular.source import Block, open_source, read_blocks
 from gausscore_server.models.unknown import unknown_label
 
@@ -38,7 +38,7 @@ class Keys:
 
     cells: Cells
     ids: NDArray[np.int64]
-    skipped: Integers
+    skipped: NDArray[np.int64]
     is_labelled: bool
 
     def as_written(self) -> NDArray[np.object_] | NDArray[np.int64]:

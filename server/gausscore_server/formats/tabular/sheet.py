@@ -42,7 +42,7 @@ class Cells:
     numeric: bool = False  # the format says that these are numbers, and so probably ids
 
     @staticmethod
-    def encode(path: Path, pieces: list[pa.Array], width: int, lines: list[Integers], **more: Any) -> "Cells":
+    def encode(path: Path, pieces: list[pa.Array], width: int, lines: Sequence[Integers], **more: Any) -> "Cells":
         """Cells from pieces of text in row-major order. The list is emptied, so that its memory is freed early."""
         texts, codes = distinct.encode(pieces)
         return Cells(path, texts, codes.reshape(-1, width), np.concatenate([np.empty(0, np.int32), *lines]), **more)
@@ -112,7 +112,7 @@ def as_mask(values: pa.Array) -> NDArray[np.bool_]:
 
 def first_true(mask: NDArray[np.bool_]) -> tuple[int, int]:
     """The row and column of the first true cell."""
-    return divmod(int(mask.argmax()), mask.shape[1])
+    return divmod(int(mask.argmax()), int(mask.shape[1]))
 
 
 def usual_width(rows: Iterable[Sequence[str]], least: int = 1) -> int:
