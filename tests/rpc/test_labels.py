@@ -101,6 +101,13 @@ def test_bytes_that_are_not_the_declared_labels_are_refused(places, data, proble
         send(places, "LookUp", query_service_pb2.LookUpRequest(model={"name": "places"}, labels=labels))
 
 
+def test_no_labels_as_bytes_are_no_keys(places):
+    nothing = {"dtype": "DATA_TYPE_STRING", "shape": [0]}
+    queries = {"heads": {"keys": nothing}, "relations": nothing}
+    request = query_service_pb2.ScoreRequest(model={"name": "places"}, queries=queries, answers=nothing)
+    assert send(places, "Score", request).scores.shape == [0]
+
+
 def test_the_server_refuses_a_mask_as_candidates_from_any_client(places):
     mask = {"dtype": "DATA_TYPE_UINT8", "shape": [6], "data": bytes([0, 0, 0, 1, 1, 1])}
     queries = {"heads": {"keys": {"ints": [0]}}, "relations": {"ints": [0]}}

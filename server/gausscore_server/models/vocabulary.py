@@ -25,7 +25,9 @@ class Vocabulary:
 
     def find(self, keys: Array, field: str) -> Ints:
         """The ids of keys, in their shape; −1 for an unknown label. Ids are not checked."""
-        if keys.dtype.kind in "iu" or not keys.size:
+        if not keys.size:
+            return np.empty(keys.shape, np.int64)
+        if keys.dtype.kind in "iu":
             return keys.astype(np.int64, copy=False)
         if keys.dtype != object:
             raise InvalidArgument(f"{field} holds {keys.dtype}; it must hold integer ids, or labels", field)
