@@ -7,6 +7,7 @@ import pytest
 
 from gausscore import Gaussian
 from gausscore_server.kernels.cpu.backend import CpuBackend
+from gausscore_server.kernels.scan import FULL_PACE
 from gausscore_server.ops import products
 from gausscore_server.ops.comparing import tuned_scores
 from gausscore_server.ops.operands import Comparison, Operand
@@ -24,7 +25,8 @@ def test_close_pairs_keep_their_accuracy_at_any_distance_from_the_centre(kind, d
     variance = random.uniform(0.95, 1.05, mean.shape).astype(np.float32)
     sides = {"query": (mean[:, None], variance[:, None]), "item": (mean[None], variance[None])}
     operands = [Operand.checked(name, *parts, "variance", mean.dtype) for name, parts in sides.items()]
-    found = complete(products.scores(partial(tuned_scores, CpuBackend()), Comparison.of(Scoring(kind), operands), None))
+    scan = partial(tuned_scores, CpuBackend(), FULL_PACE)
+    found = complete(products.scores(scan, FULL_PACE, Comparison.of(Scoring(kind), operands), None))
     expected = scores_of([Gaussian(*parts) for parts in sides.values()], kind)
     magnitudes = dimension - expected  # ½ Σ [(vq + x²)/vc + 1], with logarithms near zero
     assert (np.abs(found - expected) <= 1e-5 * magnitudes).all()

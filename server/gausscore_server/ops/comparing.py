@@ -9,6 +9,7 @@ import numpy as np
 from gausscore.errors import InvalidArgument
 from gausscore_server.kernels.interface import Backend, Ints, Queries, Table
 from gausscore_server.kernels.ranges import Extent, empty_extent, widen
+from gausscore_server.kernels.scan import Pace
 from gausscore_server.ops.broadcast import score_broadcast
 from gausscore_server.ops.gaussians import Array, Gaussians, locate
 from gausscore_server.ops.operands import Comparison, Operand, between, blocks, first_not_finite, tiles
@@ -60,16 +61,16 @@ def working_bytes(comparison: Comparison) -> int:
     return table + 12 * tile.dimension * queries + (0 if tile.shape == comparison.grid else 4 * tile.size)
 
 
-def tuned_scores(backend: Backend, comparison: Comparison, role: int | None = None) -> Steps[Array]:
+def tuned_scores(backend: Backend, pace: Pace, comparison: Comparison, role: int | None = None) -> Steps[Array]:
     """Score in tiles, so that the staged tables, prepared queries and indexes stay small whatever the shapes are."""
     role = choose_table(comparison) if role is None else role
     sizes = _tile_sizes(comparison, role)
     if sizes == list(comparison.grid):
-        return (yield from _finite(comparison, (yield from _scan(backend, comparison, role))))
+        return (yield from _finite(comparison, (yield from _scan(backend, pace, comparison, role))))
     scores = np.empty(comparison.grid, np.float32)
     for tile in tiles(comparison.grid, sizes):
         yield
-        yield from copy_scores((yield from _scan(backend, comparison.take(tile), role)), scores[tile])
+        yield from copy_scores((yield from _scan(backend, pace, comparison.take(tile), role)), scores[tile])
     return (yield from _finite(comparison, scores))
 
 
@@ -94,7 +95,7 @@ def _tile_sizes(comparison: Comparison, role: int) -> list[int]:
     return sizes
 
 
-def _scan(backend: Backend, comparison: Comparison, role: int) -> Steps[Array]:
+def _scan(backend: Backend, pace: Pace, comparison: Comparison, role: int) -> Steps[Array]:
     """Put one operand on the device as a table, and scan it with queries made of the others."""
     scoring, others, dimension = comparison.scoring, list(comparison.operands), comparison.dimension
     scanned = others.pop(role)
@@ -114,13 +115,13 @@ def _scan(backend: Backend, comparison: Comparison, role: int) -> Steps[Array]:
             return scoring.prepare_pair(difference(first, *rest) if rest else first, extent).queries
 
     ids = np.arange(table.shape[0]).reshape(scanned.rows)
-    return (yield from score_broadcast(table, prepare, shape, ids))
+    return (yield from score_broadcast(table, prepare, shape, ids, pace))
 
 
 def _stage(backend: Backend, operand: Operand) -> Steps[tuple[Table, Extent]]:
     """An operand as a table, with its extent. A CPU reads it in place, unless its spread must be written out."""
     count, dimension = math.prod(operand.rows), operand.gaussians.mean.shape[-1]
-    in_place = backend.name == "cpu" and _is_contiguous(operand)
+    in_place = backend.is_host and _is_contiguous(operand)
     if in_place:
         table: Table = backend.wrap(*(part.reshape(count, dimension) for part in operand.gaussians))
     else:

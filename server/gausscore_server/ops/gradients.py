@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Collection, Sequence
+from functools import partial
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from gausscore.errors import InvalidArgument
 from gausscore_server.kernels.arithmetic import KINDS
+from gausscore_server.kernels.scan import Pace
 from gausscore_server.ops import products
 from gausscore_server.ops.gaussians import Array, Gaussians, locate, sum_to
 from gausscore_server.ops.operands import Block, Comparison, Operand, Shape, between, cut, first_not_finite
@@ -50,9 +52,9 @@ class GradientSums:
     """Gradients of some `shapes`, of type `result`, to which comparisons add. Each block is computed in `dtype`."""
 
     def __init__(
-        self, way: Differentiator, dtype: np.dtype[Any], shapes: dict[Part, Shape], result: np.dtype[Any]
+        self, way: Differentiator, dtype: np.dtype[Any], shapes: dict[Part, Shape], result: np.dtype[Any], pace: Pace
     ) -> None:
-        self._way, self._dtype = way, dtype
+        self._way, self._dtype, self._pace = way, dtype, pace
         self._totals = {part: np.zeros(shape, result) for part, shape in shapes.items()}
 
     def add(self, comparison: Comparison, weights: Array, rows: Block = ()) -> Steps[None]:
@@ -72,7 +74,7 @@ class GradientSums:
         for block in comparison.blocks(side * side, side):
             yield from between(block)
             tile = comparison.take(block), weights[block], _cut(targets, block)
-            if not self._add_block(products.differentiate, *tile):
+            if not self._add_block(partial(products.differentiate, pace=self._pace), *tile):
                 yield from self._add_by_terms(*tile)
 
     def finish(self) -> Steps[Gradients]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from gausscore.errors import InvalidArgument
 from gausscore_server.kernels.cpu.row_losses import row_losses
+from gausscore_server.kernels.scan import FULL_PACE, Pace
 from gausscore_server.ops.gaussians import Array
 from gausscore_server.ops.matrix import Cost, Matrix
 from gausscore_server.ops.steps import Steps, pause
@@ -39,7 +40,13 @@ def cost(matrix: Matrix, gradient: bool) -> Cost:
 
 
 def take_loss(
-    matrix: Matrix, objective: Objective, *, gradient: bool, per_row: bool = False, batch_rows: int | None = None
+    matrix: Matrix,
+    objective: Objective,
+    *,
+    gradient: bool,
+    per_row: bool = False,
+    batch_rows: int | None = None,
+    pace: Pace = FULL_PACE,
 ) -> Steps[Loss]:
     """The mean loss and its gradient. With `per_row`, also each row's loss, and the gradient is each row's own.
 
@@ -55,7 +62,7 @@ def take_loss(
         yield from pause(rows)
         values = np.empty(rows.stop - rows.start)
         out = gradients[rows] if gradient else np.empty((len(values), columns), dtype)
-        row_losses(*matrix.read(rows), *options, values, out)
+        row_losses(*matrix.read(rows), *options, values, out, pace=pace)
         if not (fits := values <= np.finfo(dtype).max).all():
             _refuse(matrix, rows.start + int(fits.argmin()))
         mean += float((values / count).sum())

@@ -7,6 +7,7 @@ import numpy as np
 from gausscore.errors import InvalidArgument
 from gausscore.metrics import Metrics
 from gausscore_server.kernels.cpu.row_counts import INVALID, count_rows
+from gausscore_server.kernels.scan import FULL_PACE, Pace
 from gausscore_server.ops.matrix import Cost, Matrix
 from gausscore_server.ops.ranks import RankCounts, RowValues
 from gausscore_server.ops.steps import Steps, pause
@@ -17,7 +18,7 @@ def cost(matrix: Matrix, ks: list[int], ties: str) -> Cost:
     return Cost(8 if ties == "expected" else 1 if matrix.marks is None else 2, row_values=10 + len(ks))
 
 
-def measure(matrix: Matrix, ks: list[int], ties: str, per_row: bool = False) -> Steps[Metrics]:
+def measure(matrix: Matrix, ks: list[int], ties: str, per_row: bool = False, pace: Pace = FULL_PACE) -> Steps[Metrics]:
     """The metrics of all rows; with `per_row`, also their ranks (NaN without a positive) and candidate counts."""
     count = len(matrix.scores) if per_row else 0
     ranks, candidates, metrics = np.empty(count), np.empty(count, np.int64), None
@@ -25,7 +26,7 @@ def measure(matrix: Matrix, ks: list[int], ties: str, per_row: bool = False) -> 
         yield from pause(rows)
         size = rows.stop - rows.start
         fields, sums = np.empty((len(RankCounts._fields), size), np.int64), np.empty((2, size))
-        count_rows(*matrix.read(rows), fields, sums)
+        count_rows(*matrix.read(rows), fields, sums, pace=pace)
         counts, (positive_sums, negative_sums) = RankCounts(*fields), sums
         if counts.candidates.min() == INVALID:
             matrix.refuse_row(rows.start + int(counts.candidates.argmin()))

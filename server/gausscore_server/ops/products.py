@@ -8,17 +8,20 @@ Expanding x² cancels digits. With the means centred, the rounding error grows b
 and v belong to the side whose variance divides. Where that ratio is too large, another way is taken.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
 from gausscore_server.kernels.arithmetic import KINDS, KL, REVERSE_KL, WASSERSTEIN
 from gausscore_server.kernels.cpu.matmul import multiply
+from gausscore_server.kernels.scan import Pace
 from gausscore_server.ops.comparing import Scorer
 from gausscore_server.ops.gaussians import Array, Gaussians
 from gausscore_server.ops.operands import Comparison, between
 from gausscore_server.ops.steps import Steps
 
+_Sums = Callable[[Array, Array], tuple[Array, Array, Array]]  # `_weighted_sums`, with its weights
 _LEAST_ROWS = 32  # on each side; with fewer, making the tables costs more than the products save
 _LARGEST_RATIO = 256  # of μ²/v, for the products to be taken in the operands' own type
 _LARGEST_MEAN_RATIO = 6  # of its mean over a row's dimensions, for the scores to keep the accuracy of a scan
@@ -39,7 +42,7 @@ def tile_side(dimension: int) -> int:
     return min(1024, int((2**26 / dimension) ** 0.5), max(1, (1 << 17) // dimension))
 
 
-def scores(otherwise: Scorer, comparison: Comparison, role: int | None) -> Steps[Array]:
+def scores(otherwise: Scorer, pace: Pace, comparison: Comparison, role: int | None) -> Steps[Array]:
     """The scores of (n, 1) queries with (1, m) items: by products where they keep their accuracy, else `otherwise`.
 
     Equal items tie, but the last bits differ from those of a scan. So these scores must be compared with no others.
@@ -52,14 +55,14 @@ def scores(otherwise: Scorer, comparison: Comparison, role: int | None) -> Steps
         centre = comparison.operands[0].gaussians.mean[:side, 0].mean(0)
     for block in comparison.blocks(side * side, side):
         yield from between(block)
-        if not _score_tile(kind, comparison.take(block), centre, found[block]):
+        if not _score_tile(kind, comparison.take(block), centre, found[block], pace):
             del found
             return (yield from otherwise(comparison, role))
     return found
 
 
 @np.errstate(all="ignore")
-def _score_tile(kind: int, comparison: Comparison, centre: Array, out: Array) -> bool:
+def _score_tile(kind: int, comparison: Comparison, centre: Array, out: Array, pace: Pace) -> bool:
     scoring, order = comparison.scoring, -1 if kind == REVERSE_KL else 1
     query, item = (_as_rows(operand.gaussians) for operand in comparison.operands[::order])
     query_mean, item_mean, precision = query.mean - centre, item.mean - centre, 1 / item.variance
@@ -74,7 +77,7 @@ def _score_tile(kind: int, comparison: Comparison, centre: Array, out: Array) ->
     is_bounded = all(np.abs(table).max() <= _LARGEST_FACTOR for table in tables)
     if not (is_bounded and ratios.max() <= _LARGEST_MEAN_RATIO * comparison.dimension):
         return False
-    multiply(tables[0] * (scoring.scale * scoring.formula.factor), tables[1].T, out)
+    multiply(tables[0] * (scoring.scale * scoring.formula.factor), tables[1].T, out, pace)
     return True
 
 
@@ -82,7 +85,7 @@ def _as_rows(gaussians: Gaussians) -> Gaussians:
     return Gaussians(*(part.reshape(-1, part.shape[-1]) for part in gaussians))
 
 
-def differentiate(kind: int, operands: Sequence[Gaussians], weights: Array) -> list[Sequence[Array]] | None:
+def differentiate(kind: int, operands: Sequence[Gaussians], weights: Array, pace: Pace) -> list[Sequence[Array]] | None:
     """As `Plain.differentiate`, or None if the products would lose too many digits even in float64."""
     order = -1 if kind == REVERSE_KL else 1  # which is the KL divergence with the roles exchanged
     query, item = operands[::order]
@@ -95,32 +98,34 @@ def differentiate(kind: int, operands: Sequence[Gaussians], weights: Array) -> l
     dtype = weights.dtype if ratio <= _LARGEST_RATIO * np.finfo(np.float64).eps else np.dtype(np.float64)
     query, item = (Gaussians(np.subtract(m, centre, dtype=dtype), np.asarray(v, dtype)) for m, v in (query, item))
     weights = weights.astype(dtype, copy=False)
-    if kind == WASSERSTEIN:
-        found = [_wasserstein(query, item, weights), _wasserstein(item, query, weights.T)]
-    else:
-        found = [_kl_by_query(query, item, weights), _kl_by_item(item, query, weights.T)]
+    by_query, by_item = (_wasserstein, _wasserstein) if kind == WASSERSTEIN else (_kl_by_query, _kl_by_item)
+    found = [
+        by_query(query, item, partial(_weighted_sums, weights, pace)),
+        by_item(item, query, partial(_weighted_sums, weights.T, pace)),
+    ]
     return [[part.reshape(operands[i].mean.shape) for part in parts] for i, parts in enumerate(found[::order])]
 
 
-def _weighted_sums(weights: Array, first: Array, second: Array) -> tuple[Array, Array, Array]:
+def _weighted_sums(weights: Array, pace: Pace, first: Array, second: Array) -> tuple[Array, Array, Array]:
     """For each row of weights: their sum, and the sums of the rows of two tables under them."""
-    sums = (multiply if weights.dtype == np.float32 else np.matmul)(weights, np.hstack([first, second]))
+    table = np.hstack([first, second])
+    sums = multiply(weights, table, pace=pace) if weights.dtype == np.float32 else weights @ table
     return weights.sum(1, keepdims=True), sums[:, : first.shape[1]], sums[:, first.shape[1] :]
 
 
-def _kl_by_query(query: Gaussians, item: Gaussians, weights: Array) -> Gaussians:
+def _kl_by_query(query: Gaussians, item: Gaussians, sums: _Sums) -> Gaussians:
     precision = 1 / item.variance
-    total, precisions, scaled_means = _weighted_sums(weights, precision, item.mean * precision)
+    total, precisions, scaled_means = sums(precision, item.mean * precision)
     return Gaussians(2 * (query.mean * precisions - scaled_means), precisions - total / query.variance)
 
 
-def _kl_by_item(item: Gaussians, query: Gaussians, weights: Array) -> Gaussians:
-    total, means, moments = _weighted_sums(weights, query.mean, np.square(query.mean) + query.variance)
+def _kl_by_item(item: Gaussians, query: Gaussians, sums: _Sums) -> Gaussians:
+    total, means, moments = sums(query.mean, np.square(query.mean) + query.variance)
     offset = total * item.mean - means
     squares = moments + item.mean * (offset - means)  # the weighted sum of x² + the query's variance
     return Gaussians(2 * offset / item.variance, (total - squares / item.variance) / item.variance)
 
 
-def _wasserstein(own: Gaussians, other: Gaussians, weights: Array) -> Gaussians:
-    total, means, deviations = _weighted_sums(weights, other.mean, np.sqrt(other.variance))
+def _wasserstein(own: Gaussians, other: Gaussians, sums: _Sums) -> Gaussians:
+    total, means, deviations = sums(other.mean, np.sqrt(other.variance))
     return Gaussians(2 * (total * own.mean - means), total - deviations / np.sqrt(own.variance))

@@ -12,6 +12,7 @@ import numpy as np
 
 from gausscore.errors import InvalidArgument
 from gausscore.metrics import Metrics
+from gausscore_server.kernels.scan import Pace
 from gausscore_server.ops.comparing import HEAD, Scorer, copy_scores
 from gausscore_server.ops.gaussians import Array
 from gausscore_server.ops.gradients import Gradients, GradientSums
@@ -84,7 +85,9 @@ class Batch:
         most = max(_BLOCK_CELLS // self.width, min(_BLOCK_ROWS, _MOST_BLOCK_CELLS // self.width))
         return min(most, self.true.shape[0])
 
-    def step(self, objective: Objective, ks: list[int], ties: str, score: Scorer, sums: GradientSums) -> Steps[Step]:
+    def step(
+        self, objective: Objective, ks: list[int], ties: str, pace: Pace, score: Scorer, sums: GradientSums
+    ) -> Steps[Step]:
         count, mean, metrics = self.true.shape[0], 0.0, None
         for comparison in self.comparisons:
             yield from comparison.check_defined()
@@ -92,8 +95,8 @@ class Batch:
             yield from pause(rows)
             matrix = yield from self._score(rows, score)
             yield
-            found = yield from measure(matrix, ks, ties)
-            loss = yield from take_loss(matrix, objective, gradient=True, batch_rows=count)
+            found = yield from measure(matrix, ks, ties, pace=pace)
+            loss = yield from take_loss(matrix, objective, gradient=True, batch_rows=count, pace=pace)
             mean, metrics = mean + loss.mean, found if metrics is None else metrics + found
             assert loss.gradient is not None
             yield from self._add_gradients(rows, loss.gradient, sums)

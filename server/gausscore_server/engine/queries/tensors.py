@@ -10,6 +10,7 @@ import numpy as np
 from gausscore.errors import InvalidArgument
 from gausscore.metrics import Metrics
 from gausscore_server.engine.scheduling.admission import Ticket
+from gausscore_server.engine.scheduling.cost import is_online
 from gausscore_server.kernels.cpu import gradients as cpu_gradients
 from gausscore_server.kernels.interface import Backend
 from gausscore_server.ops import comparing, gradients, losses, metrics, plain, products
@@ -23,7 +24,7 @@ from gausscore_server.ops.steps import Steps
 from gausscore_server.ops.training import Batch, Step
 
 T = TypeVar("T")
-_ONLINE_TERMS = 1 << 17  # no form of the mathematics takes much over a slice for these
+_SLICE_TERMS = 1 << 17  # in the slowest form of the mathematics
 _LONG_ROW = 4  # slices
 _BLOCK_ARRAYS = 4  # of a block's size in a training step: its scores in parts and joined, their gradient, and a copy
 _plain = {"cpu": plain.NUMPY}
@@ -71,26 +72,27 @@ async def train_step(
     scoring = max(comparing.working_bytes(each.take(rows)) for each in batch.comparisons)
     ticket.reserve_working(scoring + _BLOCK_ARRAYS * batch.block_rows * batch.width * itemsize)
     scorer = await _scorer(ticket, backend, batch.true)
-    if backend.name == "cpu" and not batch.corrupted:  # then each row's scores all come from one comparison
-        scorer = partial(products.scores, scorer)
-    steps = partial(batch.step, objective, ks, ties, scorer)
+    if backend.is_host and not batch.corrupted:  # then each row's scores all come from one comparison
+        scorer = partial(products.scores, scorer, ticket.scheduler.pace)
+    steps = partial(batch.step, objective, ks, ties, ticket.scheduler.pace, scorer)
     return await _run_with_gradients(ticket, backend, batch.comparisons, frozen, steps)
 
 
 async def take_loss(ticket: Ticket, matrix: Matrix, objective: Objective, gradient: bool, per_row: bool) -> Loss:
     ticket.reserve_result(matrix.dtype.itemsize * (matrix.scores.size * gradient + len(matrix.scores) * per_row))
-    steps = losses.take_loss(matrix, objective, gradient=gradient, per_row=per_row)
+    steps = losses.take_loss(matrix, objective, gradient=gradient, per_row=per_row, pace=ticket.scheduler.pace)
     return await _run_rows(ticket, steps, matrix, losses.cost(matrix, gradient))
 
 
 async def measure(ticket: Ticket, matrix: Matrix, ks: list[int], ties: str, per_row: bool) -> Metrics:
     ticket.reserve_result(16 * len(matrix.scores) * per_row)
-    return await _run_rows(ticket, metrics.measure(matrix, ks, ties, per_row), matrix, metrics.cost(matrix, ks, ties))
+    steps = metrics.measure(matrix, ks, ties, per_row, ticket.scheduler.pace)
+    return await _run_rows(ticket, steps, matrix, metrics.cost(matrix, ks, ties))
 
 
 async def _scorer(ticket: Ticket, backend: Backend, comparison: Comparison) -> Scorer:
     if comparison.dtype == np.float32:
-        return partial(comparing.tuned_scores, backend)
+        return partial(comparing.tuned_scores, backend, ticket.scheduler.pace)
     formulas = await _plain_on(ticket, backend)
     return lambda comparison, _: comparing.plain_scores(formulas, comparison)
 
@@ -114,18 +116,20 @@ async def _run_with_gradients(
     formulas = await _plain_on(ticket, backend)
 
     async def attempt(way: Differentiator, dtype: type[np.floating]) -> T:
-        return await _run(ticket, steps(GradientSums(way, np.dtype(dtype), shapes, result)), comparisons)
+        sums = GradientSums(way, np.dtype(dtype), shapes, result, ticket.scheduler.pace)
+        return await _run(ticket, steps(sums), comparisons)
 
     if result == np.float32:
         try:
-            return await attempt(cpu_gradients if backend.name == "cpu" else formulas, np.float32)
+            return await attempt(cpu_gradients if backend.is_host else formulas, np.float32)
         except gradients.Overflow:
             pass  # a gradient may fit float32 though a value on the way to it does not
     return await attempt(formulas, np.float64)
 
 
 async def _run(ticket: Ticket, steps: Steps[T], comparisons: Sequence[Comparison]) -> T:
-    result = await ticket.run(steps, online=sum(comparison.terms for comparison in comparisons) <= _ONLINE_TERMS)
+    slices = sum(comparison.terms for comparison in comparisons) / _SLICE_TERMS
+    result = await ticket.run(steps, online=is_online(slices))
     ticket.meters.pairs.inc(sum(comparison.size for comparison in comparisons))
     return result
 
@@ -136,4 +140,4 @@ async def _run_rows(ticket: Ticket, steps: Steps[T], matrix: Matrix, cost: Cost)
     if slices > _LONG_ROW * len(matrix.scores):  # a row is never split, so a long one would hold the compute thread
         ticket.reserve_long_job()
         return await ticket.offload_steps(steps)
-    return await ticket.run(steps, online=slices <= 1)
+    return await ticket.run(steps, online=is_online(slices))

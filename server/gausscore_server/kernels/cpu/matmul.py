@@ -12,6 +12,7 @@ from gausscore_server.kernels.cpu.memory import claim, element, stack
 from gausscore_server.kernels.cpu.vector import HAS_AVX512, LANES, floats, fma, load, store
 from gausscore_server.kernels.interface import Floats, Ints
 from gausscore_server.kernels.jit import inline, kernel, writes
+from gausscore_server.kernels.scan import FULL_PACE, Pace
 
 _GROUP = 6 if HAS_AVX512 else 3  # rows whose sums fit the registers
 _HEIGHT, _DEPTH = 132, 132  # a thread takes this many rows by LANES columns, and this many terms at a time
@@ -68,16 +69,16 @@ def _multiply(left: Floats, right: Floats, out: Floats, counter: Ints) -> None:
                     out[top + i, column + lane] = element(sums, i * LANES + lane)
 
 
-def multiply(left: Floats, right: Floats, out: Floats | None = None) -> Floats:
+def multiply(left: Floats, right: Floats, out: Floats | None = None, pace: Pace = FULL_PACE) -> Floats:
     """`left @ right`, into `out` if that is given."""
     out = np.empty((len(left), right.shape[1]), np.float32) if out is None else out
     if left.strides[1] != 4 and left.size > right.size:  # a large matrix is read along its rows
-        multiply(right.T, left.T, out.T)
+        multiply(right.T, left.T, out.T, pace)
     elif right.shape[1] < LANES:
         padded = np.pad(right, ((0, 0), (0, LANES - right.shape[1])))
-        out[...] = multiply(np.ascontiguousarray(left), padded)[:, : right.shape[1]]
+        out[...] = multiply(np.ascontiguousarray(left), padded, None, pace)[:, : right.shape[1]]
     else:
         rows = right if right.strides[1] == 4 else np.ascontiguousarray(right)
         counter, threads = np.zeros(1, np.int64), max(1, out.size * len(right) // _THREAD_TERMS)
-        cores.share(lambda _: _multiply(left, rows, out, counter), threads)
+        cores.share(lambda _: _multiply(left, rows, out, counter), threads, pace)
     return out

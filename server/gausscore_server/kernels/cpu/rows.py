@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from gausscore_server.kernels.cpu import cores
 from gausscore_server.kernels.jit import kernel, reads, writes
+from gausscore_server.kernels.scan import Pace
 
 Array: TypeAlias = NDArray[Any]
 _THREAD_CELLS = 1 << 18  # the least work that repays waking a thread
@@ -28,10 +29,10 @@ def row_kernel(arguments: Callable[[Any], tuple[Any, ...]]) -> Callable[[Callabl
             for real in (numba.float32, numba.float64)
         }
 
-        def run_on_all_cores(scores: Array, *rest: Any) -> None:
+        def run_on_all_cores(scores: Array, *rest: Any, pace: Pace) -> None:
             counter, run = np.zeros(1, np.int64), max(1, _RUN_CELLS // scores.shape[1])
             threads = max(1, min(cores.count(), scores.size // _THREAD_CELLS))
-            cores.share(lambda _: kernels[scores.dtype](counter, run, scores, *rest), threads)
+            cores.share(lambda _: kernels[scores.dtype](counter, run, scores, *rest), threads, pace)
 
         return run_on_all_cores
 
