@@ -25,7 +25,7 @@ _SHORT_SCORES = 1 << 20  # a call for more scores than this is a long one, howev
 
 @dataclass(frozen=True)
 class Loss:
-    """A loss: a float, or an array with one value a row. `gradient` has the scores' shape, if it was asked for."""
+    """A loss: a float, or an array with a value for each row. `gradient`, if asked for, has the scores' shape."""
 
     value: Any
     gradient: Array | None
@@ -48,7 +48,7 @@ class TrainStep:
 
 
 class TensorCalls:
-    """Results are NumPy arrays: float64 if an input is (lists are), and float32 otherwise."""
+    """Results are NumPy arrays: float64 if any input is float64 or a list, and float32 otherwise."""
 
     @operation
     def similarity(
@@ -85,7 +85,7 @@ class TensorCalls:
         frozen: Iterable[str] = (),
         timeout: float | None = None,
     ) -> Call[dict[str, Gradient]]:
-        """The gradients of `(similarity(...) * weights).sum()`, but for `frozen` parts such as "tail.spread"."""
+        """The gradients of `(similarity(...) * weights).sum()`. `frozen` parts, such as "tail.spread", get none."""
         request = pb.SimilarityRequest(**_scoring(kind, True), backward=pb.Backward(frozen=as_frozen(frozen)))
         given = {"head": head, "relation": relation, "tail": tail}
         return _compare("Similarity", request, _read_gradients, timeout, weights, **given)

@@ -25,7 +25,7 @@ class Metrics:
     negatives: int = 0
     negative_score_sum: float = 0.0
     ranks: NDArray[np.float64] | None = field(default=None, compare=False)
-    """Each row's rank, where the call gave them."""
+    """Each row's rank, or None if the call did not return them."""
     candidates: NDArray[np.int64] | None = field(default=None, compare=False)
     """Each row's number of candidates, likewise."""
 
@@ -44,7 +44,7 @@ class Metrics:
 
     @property
     def adjusted_mean_rank_index(self) -> float | None:
-        """1 for a perfect ranking and 0 for chance; None where chance is perfect too."""
+        """1 for a perfect ranking and 0 for a random one. It is None if every ranking would be perfect."""
         excess = self.chance_rank_sum - self.rows
         return 1 - (self.rank_sum - self.rows) / excess if excess > 0 else None
 

@@ -1,4 +1,4 @@
-"""What both ends of a call read alike: enums, counts, metrics and failures."""
+"""Conversions that the client and the server share: of enums, counts, metrics and failures."""
 
 import dataclasses
 import operator
@@ -38,7 +38,7 @@ def enum_name(enum: Any, code: int, field: str, default: str | None = None) -> s
 
 
 def whole_number(value: Any, field: str) -> int:
-    """A count from 1 up, such as k. True is none: `bootstrap=True` does not mean one resample."""
+    """A count of 1 or more, such as k. True is refused, because `bootstrap=True` does not mean one resample."""
     try:
         number = operator.index(value)
     except TypeError:

@@ -119,7 +119,7 @@ def _scan(backend: Backend, pace: Pace, comparison: Comparison, role: int) -> St
 
 
 def _stage(backend: Backend, operand: Operand) -> Steps[tuple[Table, Extent]]:
-    """An operand as a table, with its extent. A CPU reads it in place, unless its spread must be written out."""
+    """An operand as a table, with its extent. A CPU reads it in place if it is contiguous."""
     count, dimension = math.prod(operand.rows), operand.gaussians.mean.shape[-1]
     in_place = backend.is_host and _is_contiguous(operand)
     if in_place:

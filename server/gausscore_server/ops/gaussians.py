@@ -1,4 +1,4 @@
-"""Gaussians as arrays, and the checks that every mean and variance passes on its way in."""
+"""Gaussians as arrays, and the checks that every mean and variance must pass when the server receives it."""
 
 from typing import Any, NamedTuple, TypeAlias
 
@@ -63,20 +63,20 @@ def to_variance(values: Array, name: str, dtype: DTypeLike, field: str, first_ro
 
 
 def spread_shape(mean: tuple[int, ...], spread: tuple[int, ...], field: str) -> tuple[int, ...]:
-    """The shape in which a spread broadcasts against its means: one value a row gains a last axis."""
+    """The shape in which a spread broadcasts against its means. With one value for each row, it gains a last axis."""
     if not mean or not mean[-1]:
         raise InvalidArgument(f"the means of {field} have shape {mean}; they need a last axis, d, of 1 or more", field)
-    a_row = bool(spread) and spread == mean[:-1]
+    is_per_row = bool(spread) and spread == mean[:-1]
     fits = len(spread) <= len(mean) and all(s in (1, m) for s, m in zip(spread[::-1], mean[::-1], strict=False))
-    if a_row and fits and max(spread) > 1:
+    if is_per_row and fits and max(spread) > 1:
         raise InvalidArgument(
             f"{field} has shape {spread}, which fits both the rows and the dimensions of means of shape {mean};"
             f" use {(*spread, 1)} for one value a row, or {(1, *spread)} for one a dimension",
             field,
         )
-    if not (a_row or fits):
+    if not (is_per_row or fits):
         raise InvalidArgument(f"{field} has shape {spread}, which does not broadcast to the means' {mean}", field)
-    return (*spread, 1) if a_row else spread
+    return (*spread, 1) if is_per_row else spread
 
 
 def check_gaussians(mean: Array, spread: Array, name: str, dtype: DTypeLike, field: str) -> Gaussians:

@@ -12,7 +12,7 @@ from gausscore_server.ops.gaussians import Array, refuse
 from gausscore_server.ops.operands import working_type
 from gausscore_server.ops.steps import parts
 
-_SLICE_CELLS = 1 << 21  # a core
+_SLICE_CELLS = 1 << 21  # for each core
 _ROW_CELLS = 128  # a row costs as much as this many more cells
 _CONVERSION = 8  # how many times more a cell costs if NumPy must first convert it, on one core
 _MOST_COLUMNS = 2**32 - 1  # they are counted in 32 bits

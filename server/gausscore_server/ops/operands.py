@@ -1,4 +1,4 @@
-"""A caller's Gaussians, lined up to be compared under broadcasting, and that broadcast cut into blocks."""
+"""A caller's Gaussians, given shapes that broadcast together, and the blocks in which they are compared."""
 
 import dataclasses
 import math
@@ -24,7 +24,7 @@ _LARGEST_VARIANCE = LARGEST / 10  # so that a sum of three variances stays withi
 
 
 def working_type(*arrays: Array) -> np.dtype[Any]:
-    """float64 if an array holds more than float32 can, else float32. A scalar follows the rest, as in torch."""
+    """float64 if any type holds more than float32 can, else float32. Scalars are ignored, as they are in torch."""
     wide = any(array.ndim and array.dtype in (np.float64, np.int32, np.int64) for array in arrays)
     return np.dtype(np.float64 if wide else np.float32)
 
@@ -43,7 +43,7 @@ def tiles(shape: Shape, sizes: Sequence[int]) -> Iterator[Block]:
 
 
 def between(block: Block) -> Steps[None]:
-    """Yield before each block but the first, so that work of a single block takes a single turn."""
+    """Yield before each block but the first, so that work with only one block never yields."""
     if any(part.start for part in block):
         yield
 
@@ -105,7 +105,7 @@ class Operand:
         return tuple(self.gaussians.mean.shape[:-1])
 
     def seen_as(self, rows: Shape) -> "Operand":
-        """The same, with axes of length 1 added."""
+        """The same operand, with axes of length 1 added so that its rows have this shape."""
         shape = (*rows, self.gaussians.mean.shape[-1])
         return dataclasses.replace(self, gaussians=Gaussians(*(part.reshape(shape) for part in self.gaussians)))
 

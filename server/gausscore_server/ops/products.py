@@ -5,7 +5,8 @@ the query times a number of the item. Its weighted sum over the items is then th
 of the items' numbers, and likewise over the queries. The KL divergence itself expands in the same way.
 
 Expanding x² cancels digits. With the means centred, the rounding error grows by a small multiple of μ²/v, where μ
-and v belong to the side whose variance divides. Where that ratio is too large, another way is taken.
+and v belong to the side whose variance divides. If that ratio is too large, the products are taken in float64,
+or the work is done term by term.
 """
 
 from collections.abc import Callable, Sequence

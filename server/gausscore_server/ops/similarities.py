@@ -1,4 +1,4 @@
-"""Every similarity, twice: its plain formula, and the same as a prepared query for the kernels.
+"""Every similarity in two forms: as its plain formula, and as a query prepared for the kernels.
 
 A pair similarity compares a query with an item. A triple similarity is the pair similarity of
 head − tail, which is N(μh − μt, vh + vt), with the relation. A higher score is more plausible.
@@ -20,11 +20,11 @@ from gausscore_server.ops.gaussians import Gaussians
 
 class Prepared(NamedTuple):
     queries: Queries
-    bounded: NDArray[np.bool_]  # (Q,): whether all of a query's scores are sure to be finite; if not, they may still be
+    bounded: NDArray[np.bool_]  # (Q,): whether a bound proves that all of a query's scores are finite
 
 
 class Terms(NamedTuple):
-    """A divergence to any row, as the kernels' sum `form` over (Q, d) numbers, plus the sum of `own`."""
+    """The divergence from a query to any row: the kernels' sum `form` with these (Q, d) numbers, plus Σ `own`."""
 
     form: int
     a: Floats
@@ -45,7 +45,7 @@ class Similarity:
     triple: Callable[[Floats, Floats], Terms] | None = None
     """The terms of an entity and a relation with these variances, against the entities at the other end."""
     positive: str = ""
-    """Which variances are divided by or logged: "both" the query's and the item's, or their "sum"."""
+    """Which variances must be positive: "both" the query's and the item's, their "sum", or none."""
 
 
 def _weighted(entity: Floats, relation: Floats) -> Terms:
@@ -91,7 +91,7 @@ SIMILARITIES = {
 
 
 def difference(head: Gaussians, tail: Gaussians) -> Gaussians:
-    """head − tail: the query whose items are the relations."""
+    """The Gaussian head − tail, which a triple similarity compares with the relation."""
     return Gaussians(head.mean - tail.mean, head.variance + tail.variance)
 
 

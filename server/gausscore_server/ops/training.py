@@ -26,7 +26,7 @@ from gausscore_server.ops.steps import Steps, parts, pause
 MAX_NEGATIVES = 1 << 21  # of one row, whose loss is taken in one piece while other calls wait
 _MASKED_AT_ONCE = 1 << 20
 _BLOCK_CELLS, _MOST_BLOCK_CELLS = 1 << 20, 1 << 24
-_BLOCK_ROWS = 512  # each block reads all shared negatives and adds to their gradients, which takes this many to repay
+_BLOCK_ROWS = 512  # enough to repay reading all shared negatives, and adding to their gradients, for each block
 
 
 class Step(NamedTuple):

@@ -25,7 +25,7 @@ from gausscore_server.ops.training import Batch, Step
 
 T = TypeVar("T")
 _SLICE_TERMS = 1 << 17  # in the slowest form of the mathematics
-_LONG_ROW = 4  # slices
+_LONG_ROW = 4  # a row that takes more slices than this goes to a worker thread
 _BLOCK_ARRAYS = 4  # of a block's size in a training step: its scores in parts and joined, their gradient, and a copy
 _plain = {"cpu": plain.NUMPY}
 

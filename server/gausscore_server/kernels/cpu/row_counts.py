@@ -77,7 +77,7 @@ def count_rows(
 
 @kernel(*[reads(int64)] * 4, writes(float64), writes(float64, 2))
 def average_over_orders(above: Array, level: Array, sharing: Array, ks: Array, reciprocals: Array, hits: Array) -> None:
-    """Redo the reciprocal rank and the hits of the rows with ties, as means over all orders of the tied."""
+    """For rows with ties, replace the reciprocal rank and the hits by their means over all orders of the tied."""
     for row in range(len(above)):
         if level[row]:
             reciprocals[row] = 0.0

@@ -1,4 +1,4 @@
-"""BPR and InfoNCE with their gradients, fused into one pass over each row while it is in cache.
+"""BPR and InfoNCE with their gradients, computed a row at a time while that row is in cache.
 
 Both take exponentials only of numbers up to zero, so nothing overflows, and padding at −inf adds exactly nothing.
 """
@@ -52,7 +52,7 @@ def _log1p(x: Any) -> Any:
 
 @inline
 def _sum(values: Array) -> float:
-    """In float64, and in a loop of its own: one float64 would halve the vectors of a float32 loop."""
+    """The sum in float64. It has a loop of its own, as one float64 value would halve the lanes of a float32 loop."""
     total = 0.0
     for j in range(len(values)):
         total = add(total, values[j])
@@ -67,7 +67,7 @@ def _bpr(scores: Array, positive: int, scale: float, gradient: Array, losses: Ar
         span, derivatives = scores[first : first + _SPAN], gradient[first : first + _SPAN]
         for j in range(len(span)):
             derivatives[j] = _exp(-abs(span[j] - anchor))
-        for j in range(len(span)):  # two short loops overlap their iterations better than a long one
+        for j in range(len(span)):  # the CPU pipelines two short loops better than one long loop
             margin, small = span[j] - anchor, derivatives[j]
             losses[j] = (margin if margin > 0 else real(0)) + _log1p(small)
             derivatives[j] = (real(1) if margin > 0 else small) / (real(1) + small) * weight
@@ -83,17 +83,17 @@ def _infonce(scores: Array, positive: int, temperature: float, scale: float, gra
     real, best = scores.dtype.type, scores[positive]
     for j in range(len(scores)):
         best = larger(best, scores[j])
-    sharpness = real(1 / temperature)
+    inverse = real(1 / temperature)
     for j in range(len(scores)):
-        gradient[j] = _exp((scores[j] - best) * sharpness)
+        gradient[j] = _exp((scores[j] - best) * inverse)
     own, gradient[positive] = np.float64(gradient[positive]), 0
     rest = _sum(gradient)
     gradient[positive] = -rest
     weight = real(scale / ((own + rest) * temperature))
     for j in range(len(scores)):  # subnormal numbers would make later products many times slower on some CPUs
         gradient[j] = gradient[j] * weight if abs(gradient[j] * weight) >= np.finfo(real).tiny else real(0)
-    behind = (np.float64(best) - np.float64(scores[positive])) / temperature
-    return float(behind + math.log(own + rest)) if behind else math.log1p(rest)
+    gap = (np.float64(best) - np.float64(scores[positive])) / temperature
+    return float(gap + math.log(own + rest)) if gap else math.log1p(rest)
 
 
 @inline
