@@ -3,6 +3,7 @@
 from gausscore._client import AsyncClient, Client
 from gausscore._connection import Tls
 from gausscore._model import AsyncModel, Model
+from gausscore._replies import LabelIds
 from gausscore._tensors import Gradient, Loss, TrainStep
 from gausscore.errors import (
     Cancelled,
@@ -34,6 +35,7 @@ __all__ = [
     "Gradient",
     "Internal",
     "InvalidArgument",
+    "LabelIds",
     "Loss",
     "Metrics",
     "Model",

@@ -2,11 +2,9 @@
 
 import functools
 import types
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
-
-import grpc
 
 from gausscore import errors
 from gausscore.v1 import frames, messages, query_service_pb2
@@ -29,9 +27,9 @@ class Call(Generic[T]):
     packer: Packer | None = None
     timeout: float | None = None
     long: bool = False
-    """It may rightly take long, or have a large response: it has no default deadline, and streams."""
+    """It may take long or have a large response, so it has no default deadline, and its response is streamed."""
     sticky: bool = False
-    """It goes to the one server that takes this client's uploads, and not to any replica."""
+    """It goes to the one server that takes this client's writes, and not to just any replica."""
     on_progress: Callable[[int, int], object] | None = None
 
     def is_large(self) -> bool:
@@ -43,6 +41,10 @@ class Call(Generic[T]):
             self.request.payload.size = self.packer.size
         yield self.request
         yield from self.packer.chunks() if self.packer else ()
+
+    def as_sent(self) -> "Call[T]":
+        """This call as it travels alone. A large query needs the `Stream` method, which can carry chunks."""
+        return self.on_stream() if self.method.stream_field and self.is_large() else self
 
     def on_stream(self, number: int = 0, timeout: float | None = None) -> "Call[T]":
         """This unary call as one on the `Stream` method."""
@@ -81,28 +83,27 @@ class Inbox:
             self._on_progress(message.progress.done, message.progress.total)
         return None
 
+    @staticmethod
+    def last(added: Iterable[tuple[Any, Buffer] | None]) -> tuple[Any, Buffer]:
+        """The response of a stream that has ended, from what `add` returned for each of its messages."""
+        *_, response = None, *added
+        if response is None:
+            raise errors.Internal("the server ended the call without a whole response")
+        return response
+
+
+def serialise(message: Any) -> bytes:
+    return message if isinstance(message, bytes) else message.SerializeToString()
+
 
 def stub(channel: Any, method: Method) -> Any:
     """The callable for a method on a blocking or an asyncio channel."""
-    kind, request, response = method.cardinality, method.request_class, method.response_class
-
-    def serialise(message: Any) -> Any:
-        return message if isinstance(message, bytes) else request.SerializeToString(message)
+    kind, response = method.cardinality, method.response_class
 
     def parse(data: bytes) -> Any:
         return frames.unwrap(data) or response.FromString(data)
 
-    return getattr(channel, kind)(method.path, serialise, parse if kind.endswith("stream") else response.FromString)
-
-
-def translate(error: Any, target: str) -> errors.Error:
-    """A failed RPC as the error that the caller catches."""
-    for key, value in error.trailing_metadata() or ():
-        if key == messages.FAILURE_TRAILER:
-            return messages.read_failure(query_service_pb2.Failure.FromString(value))
-    if error.code() == grpc.StatusCode.UNAVAILABLE:
-        return errors.Unavailable(f"no gausscore server answers at {target}: {error.details()}")
-    return errors.for_status(error.code().name)(error.details() or error.code().name)
+    return getattr(channel, kind)(method.path, serialise, parse if method.streams_out else response.FromString)
 
 
 class Blocking(Protocol):

@@ -1,13 +1,12 @@
 """The two clients, and the calls that put, list and delete models."""
 
-import weakref
 from typing import Any, Generic, TypeVar
 
 from gausscore._calls import Call, operation
 from gausscore._connection import Connection, Tls
-from gausscore._inputs import as_known, as_labels
+from gausscore._inputs import as_labels
 from gausscore._leases import Leases
-from gausscore._model import AsyncModel, Handle, Model, ModelHandle
+from gausscore._model import AsyncModel, Handle, Model, ModelHandle, put_known
 from gausscore._options import as_real, model_ref
 from gausscore._replies import read_info
 from gausscore._requests import put_gaussian, put_keys
@@ -48,9 +47,7 @@ class _Client(TensorCalls, Generic[Handle]):
         connection = Connection.checked(target, token, tls, allow_plain_token, timeout, wait_for_ready)
         self.target = target
         self._transport = self._transport_class(connection)
-        self._leases = Leases(connection)
-        weakref.finalize(self._transport, self._leases.close)  # once this client and its handles are all gone
-        self._uploaded: set[str] = set()
+        self._leases = Leases(self._transport)
 
     @property
     def closed(self) -> bool:
@@ -58,7 +55,7 @@ class _Client(TensorCalls, Generic[Handle]):
 
     def model(self, name: str, version: str | None = None) -> Handle:
         """A handle on a model, which follows its newest version unless one is named. It makes no call."""
-        return self._handle(self._transport, name, version, name in self._uploaded)
+        return self._handle(self._transport, name, version)
 
     @operation
     def models(self, *, timeout: float | None = None) -> Call[ModelList]:
@@ -105,21 +102,25 @@ class _Client(TensorCalls, Generic[Handle]):
         settings.similarity = enum_code(scoring_pb2.Similarity, similarity, "similarity")
         settings.exact, settings.inverse_relations = bool(exact), bool(inverse_relations)
         settings.scale = as_real(scale, "scale")
-        for field, labels in (("entity_labels", entity_labels), ("relation_labels", relation_labels)):
+        for field, labels, table in (
+            ("entity_labels", entity_labels, entities),
+            ("relation_labels", relation_labels, relations),
+        ):
             if labels is not None:
-                put_keys(packer, getattr(contents, field), as_labels(labels, field), field)
+                put_keys(packer, getattr(contents, field), as_labels(labels, field, table), field)
         if known is not None:
-            put_keys(packer, contents.known, as_known(known), "known")
+            put_known(packer, contents.known, request.more_known, known)
         put_gaussian(packer, contents.entities, entities, "entities")
         if relations is not None:
             put_gaussian(packer, contents.relations, relations, "relations")
 
         def read(response: pb.PutModelResponse, _: Buffer) -> Handle:
             info = read_info(response.model)
-            self._uploaded.add(name)
+            self._transport.affinity.models.add(name)
             if temporary:
-                self._leases.keep(name, info.lease_seconds)
-            return self._handle(self._transport, name, info.version, True, info.storage)
+                renewal = Call(METHODS["GetModel"], pb.GetModelRequest(model=model_ref(name)), _ignore)
+                self._leases.keep(name, info.lease_seconds, renewal)
+            return self._handle(self._transport, name, info.version, info.storage)
 
         return Call(METHODS["PutModel"], request, read, packer, timeout, long=True, sticky=True)
 
@@ -128,7 +129,7 @@ class _Client(TensorCalls, Generic[Handle]):
         """Remove a model, and its file if the server has a models folder; with `version`, only that version."""
 
         def read(_: pb.DeleteModelResponse, __: Buffer) -> None:
-            self._uploaded.discard(name)
+            self._transport.affinity.models.add(name)
             self._leases.drop(name)
 
         request = pb.DeleteModelRequest(model=model_ref(name, version))
@@ -171,6 +172,10 @@ class AsyncClient(_Client[AsyncModel]):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def _ignore(_response: Any, _payload: Buffer) -> None:
+    pass
 
 
 def as_blocking(client: Any) -> Client:

@@ -1,4 +1,4 @@
-"""How a client reaches its servers: targets, credentials, retries, balancing and deadlines."""
+"""How a client reaches its servers: its target, credentials and channel options."""
 
 import json
 from dataclasses import dataclass, field
@@ -7,36 +7,23 @@ from typing import Any
 
 import grpc
 
-from gausscore._calls import Call
 from gausscore._options import as_timeout
 from gausscore.errors import InvalidArgument
-from gausscore.v1.codec import CHUNK_BYTES
-from gausscore.v1.methods import METHODS
-from gausscore.v1.targets import is_local
+from gausscore.v1.methods import Method
+from gausscore.v1.targets import SERVER_HEADER, is_local
 
-_RETRIES = {
-    "maxAttempts": 5,
-    "initialBackoff": "0.1s",
-    "maxBackoff": "2s",
-    "backoffMultiplier": 3,
-    "retryableStatusCodes": ["UNAVAILABLE", "CANCELLED"],  # a stopping server cancels the calls that it has not begun
-}
-_METHOD_CONFIG = [
-    {"name": [{}], "retryPolicy": _RETRIES},
-    # Repeating one of these, after its reply was lost, could undo or misreport another caller's change.
-    {"name": [{"service": each.service, "method": each.name} for each in METHODS.values() if not each.retry]},
-]
-# Retries stop once some hundreds of calls have failed lately, so that they never add much to an overload.
-_THROTTLE = {"maxTokens": 1000, "tokenRatio": 0.5}
 _OPTIONS = {
     "grpc.max_receive_message_length": 1 << 28,
-    "grpc.keepalive_time_ms": 20_000,
-    "grpc.keepalive_timeout_ms": 20_000,
+    "grpc.enable_retries": 0,  # see _retries.py
+    # A call notices a frozen server, or a network that drops everything, by a ping that gets no answer.
+    "grpc.keepalive_time_ms": 10_000,
+    "grpc.keepalive_timeout_ms": 15_000,
+    "grpc.http2.ping_timeout_ms": 15_000,  # which some releases of gRPC use in place of the one above
     "grpc.http2.max_pings_without_data": 0,
-    "grpc.per_rpc_retry_buffer_size": 2 * CHUNK_BYTES,  # room for any request without a payload
+    "grpc.min_reconnect_backoff_ms": 5_000,  # despite its name, the time that a new connection may take
     "grpc.initial_reconnect_backoff_ms": 100,
     "grpc.max_reconnect_backoff_ms": 1000,
-    "grpc.use_local_subchannel_pool": 1,  # or a new client inherits an old one's wait to reconnect
+    "grpc.use_local_subchannel_pool": 1,  # or a new channel would reuse the connection of an old one
 }
 
 
@@ -86,13 +73,15 @@ class Connection:
         files = Tls() if tls is True else tls or None
         return Connection(target, token or None, files, as_timeout(timeout), wait_for_ready)
 
-    def open(self, api: Any, sticky: bool) -> Any:
-        """A channel from `grpc` or `grpc.aio`: to one server if `sticky`, else over all of the target's addresses."""
-        config = {
-            "methodConfig": _METHOD_CONFIG,
-            "retryThrottling": _THROTTLE,
-            "loadBalancingConfig": [{"pick_first" if sticky else "round_robin": {}}],
-        }
+    def open(self, api: Any, sticky: bool, shuffle: bool) -> Any:
+        """A channel from `grpc` or `grpc.aio`, which balances calls over the target's ready addresses.
+
+        A `sticky` one stays with the first address that connects: in their order or, with `shuffle`, in a random one.
+        """
+        policy = {"pick_first": {"shuffleAddressList": shuffle}} if sticky else {"round_robin": {}}
+        config: dict[str, Any] = {"loadBalancingConfig": [policy]}
+        if not sticky and not self.target.startswith("unix"):  # a Unix socket has no replicas to choose among
+            config["healthCheckConfig"] = {"serviceName": ""}
         options = {**_OPTIONS, "grpc.service_config": json.dumps(config)}
         if is_local(self.target):
             options["grpc.enable_http_proxy"] = 0
@@ -100,17 +89,11 @@ class Connection:
             return api.secure_channel(self.target, self.tls.credentials(), list(options.items()))
         return api.insecure_channel(self.target, list(options.items()))
 
-    def deadline(self, call: Call[Any]) -> float | None:
-        """The seconds that a call may take."""
-        if call.timeout is not None:
-            return as_timeout(call.timeout)
-        return None if call.is_large() else self.timeout
-
-    def arguments(self, timeout: float | None) -> dict[str, Any]:
-        metadata = (("authorization", f"Bearer {self.token}"),) if self.token else None
-        return {"timeout": timeout, "metadata": metadata, "wait_for_ready": self.wait_for_ready or None}
-
-
-def is_retried(call: Call[Any]) -> bool:
-    """Whether gRPC sends a call again if no server takes it."""
-    return call.method.retry and not (call.packer and call.packer.size)
+    def arguments(self, method: Method, timeout: float | None, server: str | None) -> dict[str, Any]:
+        """The options of one attempt at a call, which only the `server` with that id may take, if one is given."""
+        metadata: tuple[tuple[str, str], ...] = (("authorization", f"Bearer {self.token}"),) if self.token else ()
+        if server:
+            metadata += ((SERVER_HEADER, server),)
+        # A call that cannot be retried has gRPC do its waiting.
+        waits = self.wait_for_ready and not method.retry
+        return {"timeout": timeout, "metadata": metadata or None, "wait_for_ready": waits or None}

@@ -30,18 +30,16 @@ PING = "/grpc.health.v1.Health/Check"
 _PATIENCE = 5.0  # seconds that a fork waits for a thread to leave gRPC
 _SETTLE_SECONDS = 0.005  # for gRPC's own threads to finish what the parked ones began
 _POLLER_STACK = 1 << 20
+_VERBOSITY = "GRPC_VERBOSITY"
 _GRPC_PARKS = os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "").lower() in ("1", "true", "yes")
 """Whether the user has asked grpcio itself to pause the threads of streams, and to cancel a child's copies."""
-
-# Or gRPC prints a notice whenever a process with an asyncio poller forks, and whenever a server says goodbye.
-os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 
 class _Gate:
     """Threads enter gRPC `with` this, and a fork closes it."""
 
     def __init__(self) -> None:
-        self.inherited_poller = False
+        self.inherited_poller = self.installed = False
         self._reset()
 
     def _reset(self) -> None:
@@ -121,6 +119,27 @@ def _disown(streams: list[Any]) -> None:
 
 
 @contextlib.contextmanager
+def starting_grpc() -> Iterator[None]:
+    """Surrounds the opening of a channel. The first one installs the fork hooks, which an import alone must not.
+
+    It also asks gRPC to log only errors, or it prints notices at every fork and whenever a server stops. gRPC has only
+    an environment variable for that, and reads it once, as it starts.
+    """
+    with gate.lock:
+        if not gate.installed and hasattr(os, "register_at_fork"):  # Windows has no fork
+            os.register_at_fork(before=gate.before_fork, after_in_parent=gate.in_parent, after_in_child=gate.in_child)
+        is_quieted = not gate.installed and _VERBOSITY not in os.environ
+        gate.installed = True
+        if is_quieted:
+            os.environ[_VERBOSITY] = "ERROR"
+        try:
+            yield
+        finally:
+            if is_quieted:
+                del os.environ[_VERBOSITY]
+
+
+@contextlib.contextmanager
 def starting_asyncio() -> Iterator[None]:
     """Surrounds what may be this process's first use of `grpc.aio`, which starts the poller."""
     if gate.inherited_poller:
@@ -128,7 +147,7 @@ def starting_asyncio() -> Iterator[None]:
             "gRPC's asyncio support cannot run in a process forked from one that was using it, for an embedded server"
             " or an AsyncClient; use a gausscore.Client here, or start this process with the 'spawn' method"
         )
-    with gate.lock:
+    with starting_grpc():
         usual = threading.stack_size(_POLLER_STACK)
         try:
             yield
@@ -137,5 +156,3 @@ def starting_asyncio() -> Iterator[None]:
 
 
 gate = _Gate()
-if hasattr(os, "register_at_fork"):  # Windows has no fork
-    os.register_at_fork(before=gate.before_fork, after_in_parent=gate.in_parent, after_in_child=gate.in_child)

@@ -1,37 +1,46 @@
-"""Keeps a client's temporary models alive for as long as the client is open and its process runs."""
+"""Renews the leases on a client's temporary models and trainers, for as long as it is open and its process runs."""
 
+import dataclasses
 import math
 import os
 import threading
-from dataclasses import dataclass
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
 
 from gausscore._calls import Call
-from gausscore._connection import Connection
-from gausscore._transports import BlockingTransport
+from gausscore._transports import AsyncTransport, BlockingTransport
 from gausscore.errors import Error, NotFound
-from gausscore.v1 import model_service_pb2 as pb
-from gausscore.v1.methods import METHODS
 
-_RENEWALS = 4  # in a lease's time, so it outlasts a few that fail
+_RENEWALS = 4  # within one lease, so that it outlasts a few that fail
 
 
-@dataclass(eq=False)
+@dataclasses.dataclass(eq=False)
 class _Lease:
     seconds: float
+    renewal: Call[Any]
+    renewed: float = dataclasses.field(default_factory=time.monotonic)
 
 
 class Leases:
     """One set of leases for each process: a forked child neither renews its parent's nor ends them."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, transport: BlockingTransport | AsyncTransport) -> None:
+        self._transport = weakref.ref(transport)
         self._renewers: dict[int, _Renewer] = {}
+        weakref.finalize(transport, self.close)  # once the client and its handles are all gone
 
-    def __reduce__(self) -> tuple[type, tuple[Connection]]:
-        return Leases, (self._connection,)
+    def __reduce__(self) -> tuple[type, tuple[Any]]:
+        return Leases, (self._transport(),)
 
-    def keep(self, name: str, seconds: float) -> None:
-        self._renewers.setdefault(os.getpid(), _Renewer(self._connection)).keep(name, _Lease(seconds))
+    def keep(self, name: str, seconds: float, renewal: Call[Any]) -> None:
+        """Send `renewal` a few times every `seconds`, to the server that takes the client's writes, until `drop(name)`.
+
+        The call must not refer to the client or to a handle, or neither would ever be collected.
+        """
+        lease = _Lease(seconds, dataclasses.replace(renewal, timeout=seconds / 2, sticky=True))
+        self._renewers.setdefault(os.getpid(), _Renewer(self._transport)).keep(name, lease)
 
     def drop(self, name: str) -> None:
         if renewer := self._renewers.get(os.getpid()):
@@ -45,8 +54,8 @@ class Leases:
 class _Renewer:
     """Renews from a thread, for the asyncio client too, whose event loop a training step may block."""
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, transport: Callable[[], BlockingTransport | AsyncTransport | None]) -> None:
+        self._transport = transport
         self._leases: dict[str, _Lease] = {}
         self._changed = threading.Condition()
         self._interval = math.inf  # while no thread runs
@@ -81,14 +90,16 @@ class _Renewer:
             return self._leases.copy()
 
     def _run(self) -> None:
-        transport = BlockingTransport(self._connection)
         while leases := self._due():
             for name, lease in leases.items():
-                request, timeout = pb.GetModelRequest(model=pb.ModelRef(name=name)), lease.seconds / _RENEWALS
-                try:
-                    transport.send(Call(METHODS["GetModel"], request, lambda *_: None, timeout=timeout, sticky=True))
-                except NotFound:
-                    self.drop(name, lease)
-                except Error:
-                    continue
-        transport.close()
+                self._renew(name, lease)
+
+    def _renew(self, name: str, lease: _Lease) -> None:
+        try:
+            if transport := self._transport():
+                transport.blocking.send(lease.renewal)
+                lease.renewed = time.monotonic()
+        except Error as error:
+            # Another replica may have answered while the right one was away, so one NotFound proves nothing.
+            if isinstance(error, NotFound) and time.monotonic() - lease.renewed > lease.seconds:
+                self.drop(name, lease)

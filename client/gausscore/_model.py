@@ -5,8 +5,10 @@ import copy
 from collections.abc import AsyncIterator, Generator, Iterator
 from typing import Any, Generic, TypeVar
 
+import numpy as np
+
 from gausscore._calls import Call, operation
-from gausscore._inputs import as_known, as_rows
+from gausscore._inputs import as_known_by_kind, as_rows
 from gausscore._options import model_ref
 from gausscore._queries import ModelQueries
 from gausscore._replies import read_contents, read_gaussian, read_info
@@ -26,12 +28,15 @@ Handle = TypeVar("Handle", bound="ModelHandle[Any]")
 class ModelHandle(ModelQueries, Generic[Handle]):
     """A model's name and, if the handle is pinned, its version. `storage` is known on a handle from an upload."""
 
-    def __init__(
-        self, transport: Any, name: str, version: str | None, sticky: bool, storage: str | None = None
-    ) -> None:
+    def __init__(self, transport: Any, name: str, version: str | None, storage: str | None = None) -> None:
         self.name, self.version, self.storage = name, version, storage
-        self._transport, self._sticky = transport, sticky
+        self._transport = transport
         self._ref = model_ref(name, version)
+
+    @property
+    def _sticky(self) -> bool:  # type: ignore[override]
+        """Whether the client has changed this model, through any handle, and so must read it where it wrote it."""
+        return self.name in self._transport.affinity.models
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, version={self.version!r})"
@@ -92,11 +97,12 @@ class ModelHandle(ModelQueries, Generic[Handle]):
                 put_keys(packer, getattr(request, name).keys, keys, name)
                 put_gaussian(packer, getattr(request, name).gaussians, gaussian, name)
         if known is not None:
-            put_keys(packer, request.known, as_known(known), "known")
+            put_known(packer, request.known, request.more_known, known)
 
         def read(response: pb.UpdateModelResponse, _: Buffer) -> Any:
             info = read_info(response.model)
-            return type(self)(self._transport, info.name, info.version, True, info.storage)
+            self._transport.affinity.models.add(info.name)
+            return type(self)(self._transport, info.name, info.version, info.storage)
 
         return Call(METHODS["UpdateModel"], request, read, packer, timeout, long=True, sticky=True)
 
@@ -119,7 +125,7 @@ class Model(ModelHandle["Model"]):
 
     def stream(self) -> contextlib.AbstractContextManager["Model"]:
         """This model, with its queries sharing one gRPC stream, at about half the cost a call."""
-        return self._through(BlockingStream(self._transport, self._sticky))
+        return self._through(BlockingStream(self._transport))
 
 
 class AsyncModel(ModelHandle["AsyncModel"]):
@@ -135,5 +141,12 @@ class AsyncModel(ModelHandle["AsyncModel"]):
     @contextlib.asynccontextmanager
     async def stream(self) -> AsyncIterator["AsyncModel"]:
         """This model, with its queries sharing one gRPC stream, at about half the cost a call."""
-        with self._through(AsyncStream(self._transport, self._sticky)) as handle:
+        with self._through(AsyncStream(self._transport)) as handle:
             yield handle
+
+
+def put_known(packer: Packer, first: Any, more: Any, known: Any) -> None:
+    """Fill a request's known triples. A tensor holds ids or labels, so triples of both kinds need one of `more`."""
+    parts = as_known_by_kind(known) or [np.empty((0, 3), np.int64)]
+    for number, part in enumerate(parts):
+        put_keys(packer, more.add() if number else first, part, "known")

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gausscore._client import Client, as_blocking
-from gausscore._inputs import as_known
+from gausscore._inputs import as_known_by_kind
 from gausscore._model import Model
 from gausscore.errors import Cancelled, Error, FailedPrecondition, NotFound, Unavailable
 from gausscore.gaussian import Gaussian
@@ -38,6 +38,7 @@ class RemoteSnapshot:
         self._updated_bytes = 0
         self._served: Model | None = None
         self._current = False  # whether the server took all that it was given
+        client._transport.affinity.models.add(self.name)  # for handles that are copied before the first upload
         weakref.finalize(self, client._leases.drop, self.name)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -113,10 +114,9 @@ class RemoteSnapshot:
             time.sleep(_PAUSE_SECONDS)
 
 
-def copy_known(known: Any) -> Array | None:
-    """A copy of known triples as one array; None if there are none."""
-    triples = as_known(known)
-    return triples.copy() if triples.size else None
+def copy_known(known: Any) -> tuple[Array, ...] | None:
+    """A copy of known triples, as one array of ids and one of labels at most; None if there are none."""
+    return tuple(part.copy() for part in as_known_by_kind(known)) or None
 
 
 def _same_catalogue(new: dict[str, Any], old: dict[str, Any]) -> bool:
@@ -124,8 +124,14 @@ def _same_catalogue(new: dict[str, Any], old: dict[str, Any]) -> bool:
     return (
         all(new[table].mean.shape[:1] == old[table].mean.shape[:1] for table in ("entities", "relations"))
         and new["inverse_relations"] == old["inverse_relations"]
-        and all(new.get(key) is old.get(key) or np.array_equal(new[key], old[key]) for key in _CATALOGUE)
+        and all(_same_keys(new.get(field), old.get(field)) for field in _CATALOGUE)
     )
+
+
+def _same_keys(new: Any, old: Any) -> bool:
+    if isinstance(new, tuple) and isinstance(old, tuple):
+        return len(new) == len(old) and all(map(_same_keys, new, old))
+    return new is old or (not isinstance(new, tuple) and not isinstance(old, tuple) and np.array_equal(new, old))
 
 
 def _bytes(value: Any) -> int:

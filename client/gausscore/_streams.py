@@ -2,31 +2,33 @@
 
 import asyncio
 import concurrent.futures
-import dataclasses
+import contextlib
 import itertools
 import os
 import queue
 import threading
-import time
 from collections.abc import AsyncIterator
 from typing import Any, TypeVar
 
 import grpc
 
-from gausscore._calls import STREAM, Call, Inbox, translate
+from gausscore._calls import STREAM, Call, Inbox
+from gausscore._channels import Channel
+from gausscore._retries import Failure, Retries
 from gausscore._transports import BlockingTransport
-from gausscore.errors import Cancelled, DeadlineExceeded, Error, Unavailable
+from gausscore.errors import Cancelled, Error, Unavailable
 from gausscore.v1.codec import CHUNK_BYTES
 
 T = TypeVar("T")
 
 
-class _Line:
+class _OpenStream:
     """One open stream, and the futures of the calls that wait on it."""
 
-    def __init__(self, outbox: Any) -> None:
-        self.outbox = outbox
+    def __init__(self, channel: Channel, outbox: Any) -> None:
+        self.channel, self.outbox = channel, outbox
         self.rpc: Any = None
+        self.listener: object = None  # the event loop keeps only a weak reference to a task
         self.waiting: dict[int, Any] = {}
         self.failure: Error | None = None
         self._inbox = Inbox()
@@ -57,35 +59,36 @@ class _Line:
 
 
 class _Stream:
-    """Small queries go on the stream, which reopens after a failure; other calls go their usual way.
+    """Small queries go on the stream, which reopens after a failure. Other calls are sent on their own.
 
-    So does a query whose stream loses its server, since the usual way retries, and finds another replica.
+    So is a query whose stream loses its server, since a call on its own is retried, and can find another replica.
+    Once the client changes the model, its queries must reach the server that took the change, and use a new stream.
     """
 
-    def __init__(self, transport: Any, sticky: bool) -> None:
-        self._transport, self._sticky = transport, sticky
+    def __init__(self, transport: Any) -> None:
+        self._transport = transport
         self._numbers = itertools.count()
-        self._line: _Line | None = None
+        self._open_streams: dict[tuple[bool, str | None], _OpenStream] = {}
         self._closed = False
 
-    def _open(self) -> _Line:
+    def _open(self, channel: Channel, arguments: dict[str, Any]) -> _OpenStream:
         raise NotImplementedError
 
-    def _post(self, call: Call[T], future: Any) -> tuple[Call[T], float | None]:
-        """Send a call, whose response will resolve `future`; return it as it travels, with its timeout."""
-        if self._line is None or self._line.failure:
-            self._line = self._open()
-        timeout = self._transport.connection.deadline(call)
+    def _post(self, call: Call[T], timeout: float | None, future: Any) -> Call[T]:
+        """Send a call, whose response will resolve `future`, and return it as it travels."""
+        key = call.sticky, self._transport.affinity.wanted() if call.sticky else None
+        stream = self._open_streams.get(key)
+        if stream is None or stream.failure:
+            channel, _ = self._transport.route(call.sticky)
+            arguments = self._transport.connection.arguments(STREAM, None, key[1])
+            stream = self._open_streams[key] = self._open(channel, arguments)
         call = call.on_stream(next(self._numbers), timeout)
-        self._line.waiting[call.request.id] = future
-        self._line.outbox.put_nowait(call.request)
-        return call, timeout
-
-    def _start(self, requests: Any) -> Any:
-        return self._transport.stub(STREAM, self._sticky)(requests, **self._transport.connection.arguments(None))
+        stream.waiting[call.request.id] = future
+        stream.outbox.put_nowait(call.request)
+        return call
 
     def _ended(self, error: grpc.RpcError | None) -> Error:
-        failure = translate(error, self._transport.connection.target) if error else None
+        failure = Failure.of(error, self._transport.connection.target).error if error else None
         # A stopping server cancels the streams that it has not begun.
         return Unavailable("the server ended the stream") if failure is None or type(failure) is Cancelled else failure
 
@@ -94,100 +97,97 @@ class _Stream:
 
     def _hang_up(self) -> None:
         self._closed = True
-        if self._line:
-            self._line.fail(Cancelled("the stream is closed"))
-            self._line.rpc.cancel()
-
-
-def _remainder(call: Call[T], timeout: float | None, start: float) -> Call[T]:
-    """A call, with what is left of its time."""
-    return call if timeout is None else dataclasses.replace(call, timeout=timeout - (time.monotonic() - start))
+        for stream in self._open_streams.values():
+            stream.fail(Cancelled("the stream is closed"))
+            stream.rpc.cancel()
 
 
 class BlockingStream(_Stream):
-    def __init__(self, transport: BlockingTransport, sticky: bool) -> None:
-        super().__init__(transport, sticky)
+    def __init__(self, transport: BlockingTransport) -> None:
+        super().__init__(transport)
         self._lock, self._process = threading.Lock(), os.getpid()
 
     def send(self, call: Call[T]) -> T:
-        if not self._carries(call) or self._process != os.getpid():  # a forked child has none of the stream's threads
-            return self._transport.send(call)  # type: ignore[no-any-return]
-        future: concurrent.futures.Future[Any] = concurrent.futures.Future()
-        start = time.monotonic()
-        with self._lock:
-            posted, timeout = self._post(call, future)
-        try:
-            return posted.read(*future.result(timeout))
-        except Unavailable:
-            return self._transport.send(_remainder(call, timeout, start))  # type: ignore[no-any-return]
-        except concurrent.futures.TimeoutError:
-            raise DeadlineExceeded(f"no answer within {timeout} s") from None
+        retries = Retries(call, self._transport.connection)
+        if self._process == os.getpid() and self._carries(call):  # a forked child has none of the stream's threads
+            future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+            with self._lock:
+                if self._closed:
+                    raise Cancelled("the stream is closed")
+                posted = self._post(call, retries.timeout, future)
+            try:
+                with contextlib.suppress(Unavailable):
+                    return posted.read(*future.result(retries.remaining()))
+            except concurrent.futures.TimeoutError:
+                raise retries.expired() from None
+        return self._transport.send(call, retries)  # type: ignore[no-any-return]
 
     def close(self) -> None:
         if self._process == os.getpid():
             with self._lock:
                 self._hang_up()
 
-    def _open(self) -> _Line:
-        line = _Line(queue.SimpleQueue())
-        line.rpc = self._start(iter(lambda: line.bundle(line.outbox.get()), None))
-        threading.Thread(target=self._listen, args=(line,), name="gausscore-stream", daemon=True).start()
-        return line
+    def _open(self, channel: Channel, arguments: dict[str, Any]) -> _OpenStream:
+        stream = _OpenStream(channel, queue.SimpleQueue())
+        requests = iter(lambda: stream.bundle(stream.outbox.get()), None)
+        stream.rpc = self._transport.start(channel, STREAM, requests, arguments)
+        threading.Thread(target=self._listen, args=(stream,), name="gausscore-stream", daemon=True).start()
+        return stream
 
-    def _listen(self, line: _Line) -> None:
+    def _listen(self, stream: _OpenStream) -> None:
         failure = self._ended(None)
         try:
-            for message in line.rpc:
+            for message in stream.rpc:
                 with self._lock:
-                    line.deliver(message)
+                    stream.deliver(message)
         except grpc.RpcError as error:
             failure = self._ended(error)
         finally:
             with self._lock:
-                line.fail(failure)
+                stream.fail(failure)
 
 
 class AsyncStream(_Stream):
     async def send(self, call: Call[T]) -> T:
-        if not self._carries(call):
-            return await self._transport.send(call)  # type: ignore[no-any-return]
-        loop = asyncio.get_running_loop()
-        future, start = loop.create_future(), time.monotonic()
-        posted, timeout = self._post(call, future)
+        retries = Retries(call, self._transport.connection)
+        if self._carries(call):
+            loop = asyncio.get_running_loop()
+            future, timeout = loop.create_future(), retries.timeout
+            posted = self._post(call, timeout, future)
 
-        def expire() -> None:
-            if not future.done():
-                future.set_exception(DeadlineExceeded(f"no answer within {timeout} s"))
+            def expire() -> None:
+                if not future.done():
+                    future.set_exception(retries.expired())
 
-        timer = None if timeout is None else loop.call_later(timeout, expire)
-        try:
-            return posted.read(*await future)
-        except Unavailable:
-            return await self._transport.send(_remainder(call, timeout, start))  # type: ignore[no-any-return]
-        finally:
-            if timer:
-                timer.cancel()
+            timer = None if timeout is None else loop.call_later(timeout, expire)
+            try:
+                with contextlib.suppress(Unavailable):
+                    return posted.read(*await future)
+            finally:
+                if timer:
+                    timer.cancel()
+        return await self._transport.send(call, retries)  # type: ignore[no-any-return]
 
     def close(self) -> None:
         self._hang_up()
 
-    def _open(self) -> _Line:
-        line = _Line(asyncio.Queue())
+    def _open(self, channel: Channel, arguments: dict[str, Any]) -> _OpenStream:
+        stream = _OpenStream(channel, asyncio.Queue())
 
         async def requests() -> AsyncIterator[Any]:
-            while (request := line.bundle(await line.outbox.get())) is not None:
+            while (request := stream.bundle(await stream.outbox.get())) is not None:
                 yield request
 
-        line.rpc = self._start(requests())
-        self._listener = asyncio.create_task(self._listen(line))
-        return line
+        stream.rpc = channel.stub(STREAM)(requests(), **arguments)
+        stream.listener = asyncio.create_task(self._listen(stream))
+        return stream
 
-    async def _listen(self, line: _Line) -> None:
+    async def _listen(self, stream: _OpenStream) -> None:
         failure = self._ended(None)
         try:
-            async for message in line.rpc:
-                line.deliver(message)
+            async for message in stream.rpc:
+                stream.deliver(message)
         except grpc.RpcError as error:
             failure = self._ended(error)
         finally:
-            line.fail(failure)
+            stream.fail(failure)

@@ -1,13 +1,14 @@
 """PyKEEN's rank-based evaluator for KG2E, with a gausscore server doing the ranking."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
-from pykeen.evaluation import RankBasedEvaluator, RankBasedMetricResults
+from pykeen.evaluation import RankBasedEvaluator, RankBasedMetricResults, evaluator_resolver
 from pykeen.models import ERModel
 from pykeen.nn.modules import KG2EInteraction
 from pykeen.triples.triples_factory import restrict_triples
@@ -41,6 +42,15 @@ class Evaluator(RankBasedEvaluator):  # type: ignore[misc]
         self._process = os.getpid()
         if server is None:
             _embedded()  # a missing package shows now, and not after the training
+        elif type(self) is Evaluator:
+            self.__class__ = _on_server(client, patience)
+
+    @classmethod
+    def get_normalized_name(cls) -> str:
+        """The name under which `hpo_pipeline` records this class, and `replicate_best_pipeline` looks it up."""
+        name = "gausscore" if cls is Evaluator else super().get_normalized_name()
+        evaluator_resolver.synonyms[evaluator_resolver.normalize(name)] = cls
+        return name
 
     def evaluate(
         self,
@@ -105,6 +115,19 @@ class Evaluator(RankBasedEvaluator):  # type: ignore[misc]
         if self._process != os.getpid():  # a forked job gets a model of its own
             self._mirror, self._process = RemoteSnapshot(self._mirror.client, self._mirror.patience), os.getpid()
         yield self._mirror
+
+
+def _on_server(client: Any, patience: float) -> type[Evaluator]:
+    """A subclass whose evaluators use this server, since `hpo_pipeline` keeps only the class of an evaluator."""
+
+    def reduce(evaluator: Evaluator) -> tuple[Any, ...]:
+        return Evaluator, (evaluator._mirror and evaluator._mirror.client,), vars(evaluator)
+
+    initialise = functools.partialmethod(Evaluator.__init__, server=client, patience=patience)
+    return type(f"gausscore@{client.target}", (Evaluator,), {"__init__": initialise, "__reduce__": reduce})
+
+
+Evaluator.get_normalized_name()  # which lets a saved configuration name it
 
 
 def _embedded() -> Any:

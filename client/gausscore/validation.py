@@ -8,8 +8,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from gausscore._callbacks import CallbackThread, RelayedFuture
 from gausscore._client import Client
-from gausscore._inputs import as_gaussian, as_keys, as_labels, as_numbers, as_rows, unrolled
+from gausscore._dataframes import index_of
+from gausscore._inputs import as_gaussian, as_labels, as_numbers, as_rows, as_triples, unrolled
 from gausscore._model import Model
 from gausscore._snapshots import LOST, RemoteSnapshot, copy_known
 from gausscore.errors import Cancelled, Error, FailedPrecondition, InvalidArgument
@@ -22,7 +24,10 @@ _ONE_PROCESS = "a Validator works only in the process that made it; give other p
 
 
 class Validator:
-    """Evaluates snapshots of a model's weights on a server, one after another, from a thread of its own."""
+    """Evaluates snapshots of a model's weights on a server, one after another, from a thread of its own.
+
+    The callbacks of its reports run on a second thread, and may call any of its methods.
+    """
 
     def __init__(
         self,
@@ -54,24 +59,34 @@ class Validator:
             "exact": exact,
             "scale": scale,
             "inverse_relations": inverse_relations,
-            "entity_labels": _copy_labels(entity_labels, "entity_labels"),
-            "relation_labels": _copy_labels(relation_labels, "relation_labels"),
             "known": copy_known(known),
         }
+        self._labels = {
+            "entity_labels": _copy_labels(entity_labels, "entity_labels"),
+            "relation_labels": _copy_labels(relation_labels, "relation_labels"),
+        }
         options = {name: unrolled(value) for name, value in evaluation.items()}  # a generator would serve only once
-        self._evaluation = {**options, "triples": as_keys(triples, "triples").copy(), "on_progress": self._hear}
+        self._evaluation = {**options, "triples": as_triples(triples, "triples").copy(), "on_progress": self._hear}
         self._on_progress = evaluation.get("on_progress")
-        self._room = threading.Semaphore(whole_number(max_pending, "max_pending"))
+        self._progress_thread: threading.Thread | None = None
+        self._slots = threading.Semaphore(whole_number(max_pending, "max_pending"))
         self._worker = ThreadPoolExecutor(1, "gausscore-validator")
+        self._callbacks = CallbackThread("gausscore-reports")
+        self._queueing = threading.Lock()
+        self._last_validation: Future[None] | None = None
         self._uploaded: Future[Model] | None = None
-        self._process, self._closed, self._abandoned = os.getpid(), False, False
+        self._process, self._closing, self._abandoned = os.getpid(), False, False
 
     def submit(self, entities: Gaussian, relations: Gaussian) -> Future[Report]:
         """Copy both tables, and return the future report on exactly these values."""
 
         def snapshot() -> Callable[[], Model]:
             tables = {"entities": _copy(entities, "entities"), "relations": _copy(relations, "relations")}
-            return lambda: self._put(tables)
+            labels = {
+                field: given if index_of(given) is None else as_labels(given, field, table)
+                for (field, given), table in zip(self._labels.items(), (entities, relations), strict=True)
+            }
+            return lambda: self._put(tables, labels)
 
         return self._enqueue(snapshot)
 
@@ -99,7 +114,7 @@ class Validator:
 
     def hard_negatives(self, triples: Any, **options: Any) -> TopK:
         """`Model.hard_negatives` under the latest snapshot. It waits for that one's upload, but not for its report."""
-        self._check_usable()
+        self._check_usable(self._abandoned)  # the callbacks that `close` waits for may still mine
         if self._uploaded is None:
             raise FailedPrecondition("there is no snapshot to mine negatives from; call submit first")
         pinned = self._uploaded.result()
@@ -110,20 +125,31 @@ class Validator:
         try:
             return mine(pinned)
         except (*LOST, FailedPrecondition):  # the worker puts the model back, or is doing so
-            return self._worker.submit(lambda: self._mirror.use(mine)).result()
+            with self._queueing:
+                self._check_usable(self._abandoned)
+                mining = self._worker.submit(lambda: self._mirror.use(mine))
+            return mining.result()
 
     def close(self, *, wait: bool = True) -> None:
-        """Finish the pending validations or, without `wait`, give them up; then delete the server's model."""
-        if self._closed or os.getpid() != self._process:
+        """Finish the pending validations or, without `wait`, give them up. Then delete the server's model."""
+        if os.getpid() != self._process:
             return
-        self._closed = True
+        if threading.current_thread() is self._progress_thread:
+            raise FailedPrecondition("on_progress cannot close its validator; a report's callback can")
+        with self._queueing:
+            self._closing = True
         try:
             if wait:
-                self._worker.shutdown()
+                if self._last_validation:
+                    self._last_validation.exception()
+                self._callbacks.close()
         finally:
-            self._abandoned, self._mirror.patience = True, 0
+            with self._queueing:
+                self._abandoned, self._mirror.patience = True, 0
             self._worker.shutdown()
-            self._mirror.close()
+            with self._queueing:
+                self._mirror.close()
+        self._callbacks.close()
 
     def __enter__(self) -> "Validator":
         return self
@@ -134,24 +160,27 @@ class Validator:
     def __reduce__(self) -> tuple[Any, ...]:
         raise FailedPrecondition(_ONE_PROCESS)
 
-    def _check_usable(self) -> None:
+    def _check_usable(self, closed: bool) -> None:
         if os.getpid() != self._process:
             raise FailedPrecondition(_ONE_PROCESS)
-        if self._closed:
+        if closed:
             raise Cancelled("the validator is closed")
 
     def _enqueue(self, snapshot: Callable[[], Callable[[], Model]]) -> Future[Report]:
         """Once there is room, take a snapshot, which gives the function that uploads it."""
-        self._check_usable()
+        self._check_usable(self._closing)
         uploaded: Future[Model] = Future()
-        report: Future[Report] = Future()
-        self._room.acquire()
+        report: Future[Report] = RelayedFuture(self._callbacks)
+        self._slots.acquire()
         try:
-            self._worker.submit(self._validate, snapshot(), uploaded, report)
+            upload = snapshot()
+            with self._queueing:
+                self._check_usable(self._closing)
+                self._last_validation = self._worker.submit(self._validate, upload, uploaded, report)
+                self._uploaded = uploaded
         except BaseException:
-            self._room.release()
+            self._slots.release()
             raise
-        self._uploaded = uploaded
         return report
 
     def _validate(self, upload: Callable[[], Model], uploaded: Future[Model], report: Future[Report]) -> None:
@@ -168,18 +197,19 @@ class Validator:
             outcome = error
             if not uploaded.done():
                 uploaded.set_exception(error)
-        self._room.release()  # first, as a callback of the report may submit again
+        self._slots.release()
         if report.set_running_or_notify_cancel():
             (report.set_exception if isinstance(outcome, Exception) else report.set_result)(outcome)
 
-    def _put(self, tables: dict[str, Gaussian]) -> Model:
-        model = self._mirror.put(**tables, **self._description)
+    def _put(self, tables: dict[str, Gaussian], labels: dict[str, Any]) -> Model:
+        model = self._mirror.put(**tables, **self._description, **(labels if self._description else {}))
         self._description = {}  # from now on the mirror has it, with any labels and triples added since
         return model
 
     def _hear(self, done: int, total: int) -> None:
         self._check_wanted()
         if self._on_progress:
+            self._progress_thread = threading.current_thread()
             self._on_progress(done, total)
 
     def _check_wanted(self) -> None:
@@ -200,7 +230,9 @@ def _copy(gaussian: Gaussian, field: str) -> Gaussian:
     return Gaussian(copy(gaussian.mean, "mean"), **{name: copy(gaussian.spread, name)})
 
 
-def _copy_labels(labels: Any, field: str) -> Array | None:
+def _copy_labels(labels: Any, field: str) -> Any:
+    if index_of(labels) is not None:  # the order of a pandas Series depends on the table's index, which comes later
+        return labels.copy()
     return None if labels is None else as_labels(labels, field).copy()
 
 

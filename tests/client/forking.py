@@ -10,12 +10,13 @@ import os
 import signal
 import sys
 import threading
-import time
 
 import gausscore
+from gausscore import _leases
+from tests.callers import eventually
 from tests.operating import contents
 
-FORKS, LEASE_SECONDS = 12, 2.0
+FORKS = 8
 
 
 def mine(model, triples):
@@ -69,20 +70,22 @@ def job(client):
         for thread in threads:
             thread.join()
     in_child = asyncio_in_child(client.target)
-    if model.info().lease_seconds == LEASE_SECONDS:
-        time.sleep(LEASE_SECONDS + 0.5)  # so that only renewals can have kept the model
+    (lease,) = client._leases._renewers[os.getpid()]._leases.values()
+    renewed = lease.renewed
+    eventually(lambda: lease.renewed > renewed)  # the children closed their clients, and the parent still renews
     with gausscore.Client(client.target) as newcomer:
         served = bool(newcomer.model("forking").score(0, 0, 1) == expected)
     return {"statuses": statuses, "failures": failures, "served": served, "asyncio": in_child}
 
 
 if __name__ == "__main__":
+    _leases._RENEWALS = 600
     with contextlib.ExitStack() as stack:
         if sys.argv[1:]:
             client = stack.enter_context(gausscore.Client(sys.argv[1]))
         else:
             from gausscore_server import embedded
 
-            client = stack.enter_context(embedded(device="cpu", lease_seconds=LEASE_SECONDS))
+            client = stack.enter_context(embedded(device="cpu"))
         seen = job(client)
     print(json.dumps({**seen, "target": client.target}))

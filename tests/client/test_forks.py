@@ -24,7 +24,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def start(*arguments):
-    """Python, without the settings that importing gausscore made in this process."""
+    """Python, without any settings of gRPC."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("GRPC_")}
     command = [sys.executable, "-W", "ignore::DeprecationWarning", *map(str, arguments)]
     return subprocess.Popen(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)

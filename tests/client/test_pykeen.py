@@ -1,10 +1,13 @@
 """The drop-in evaluator against PyKEEN's own, on graphs that PyKEEN bundles."""
 
 import copy
+import json
+import pickle
 
 import pytest
 from pykeen.datasets import Nations
 from pykeen.evaluation import RankBasedEvaluator
+from pykeen.hpo import hpo_pipeline
 from pykeen.models import KG2E, TransE
 from pykeen.training import SLCWATrainingLoop
 
@@ -92,6 +95,33 @@ def test_without_filtering_every_entity_is_a_candidate(client, nations):
     evaluator.evaluate(model, triples, additional_filter_triples=data.training.mapped_triples)
     assert evaluator.ranks["tail", "optimistic"][0].tolist() == expected.tolist()
     assert set(evaluator.num_candidates["head"][0]) == {data.num_entities}
+
+
+@pytest.mark.parametrize("given", ["class", "instance"])
+def test_the_best_pipeline_of_a_search_is_replicated_on_the_same_server(server, tmp_path, given):
+    evaluator = {"evaluator": Evaluator(server.target)}
+    if given == "class":
+        evaluator = {"evaluator": Evaluator, "evaluator_kwargs": {"server": server.target}}
+    before = server.metric("gausscore_calls_total", method="Evaluate")
+    search = hpo_pipeline(
+        dataset="nations",
+        model="KG2E",
+        model_kwargs={"embedding_dim": 4},
+        negative_sampler_kwargs={"num_negs_per_pos": 1},
+        training_kwargs={"num_epochs": 1, "batch_size": 2048, "use_tqdm": False},
+        n_trials=1,
+        **evaluator,
+    )
+    search.save_to_directory(tmp_path)
+    search.replicate_best_pipeline(directory=tmp_path / "again", replicates=1, save_replicates=False)
+    assert server.metric("gausscore_calls_total", method="Evaluate") == before + 2
+    saved = json.loads((tmp_path / "best_pipeline" / "pipeline_config.json").read_text())
+    assert saved["pipeline"]["evaluator"].startswith("gausscore")
+
+
+def test_a_pickled_evaluator_keeps_its_server_and_its_options(server):
+    copied = pickle.loads(pickle.dumps(Evaluator(server.target, filtered=False)))
+    assert (copied._mirror.client.target, copied.filtered) == (server.target, False)
 
 
 def test_what_it_cannot_rank_as_pykeen_would_is_refused(client, nations):

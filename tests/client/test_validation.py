@@ -6,7 +6,7 @@ import pickle
 import threading
 import time
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
@@ -14,9 +14,9 @@ import pytest
 import torch
 
 import gausscore
-from gausscore import Gaussian, Validator
-from gausscore_server import embedded
+from gausscore import Gaussian, Validator, _leases
 from tests import oracle
+from tests.callers import eventually
 from tests.graphs import Graph
 from tests.servers import Server
 
@@ -200,17 +200,53 @@ def test_two_jobs_have_a_temporary_model_each_until_they_close(client):
         one.submit(graph.entities, graph.relations)
 
 
-def test_a_model_outlives_its_lease_only_while_its_validator_does():
-    graph = Graph.random()
-    with embedded(device="cpu", lease_seconds=1) as client:
+def test_a_lease_is_renewed_only_while_its_validator_lives(server, monkeypatch):
+    monkeypatch.setattr(_leases, "_RENEWALS", 6000)
+    graph, renewed = Graph.random(), []
+    with server.client() as client:
+        send = client._transport.send
+
+        def record(call):
+            if call.method.name == "GetModel":
+                renewed.append(call.request.model.name)
+            return send(call)
+
+        monkeypatch.setattr(client._transport, "send", record)
         kept, dropped = (validator_of(client, graph, graph.triples(3)) for _ in range(2))
         for validator in (kept, dropped):
             validator.submit(graph.entities, graph.relations).result()
+        eventually(lambda name=dropped.model.name: name in renewed)
         del validator, dropped
-        while len(names(client)) == 2:
-            gc.collect()
-            time.sleep(0.2)
-        assert names(client) == {kept.model.name}
+        eventually(lambda: gc.collect() is not None and renewed[-3:] == [kept.model.name] * 3)
+
+
+@pytest.mark.parametrize("action", ["hard_negatives", "submit", "close", "close without waiting"])
+def test_a_reports_callback_may_call_anything_on_its_validator(client, action):
+    graph, outcome = Graph.random(), Future()
+    triples, tables = graph.triples(3), (graph.entities, graph.relations)
+    validator = validator_of(client, graph, triples, max_pending=2)
+    act = {
+        "hard_negatives": lambda: validator.hard_negatives(triples).version,
+        "submit": lambda: [validator.submit(*tables) for _ in range(3)][-1].result().version,
+        "close": lambda: validator.close() or second.result(0).version,
+        "close without waiting": lambda: validator.close(wait=False) or first.result().version,
+    }[action]
+    with validator:
+        with held_up(validator):
+            first, second = validator.submit(*tables), validator.submit(*tables)
+            first.add_done_callback(lambda _: outcome.set_result(act()))
+        assert outcome.result(60) == first.result().version
+    assert validator.model.name not in names(client)
+
+
+def test_closing_waits_for_the_callbacks_which_run_in_order_and_may_still_mine(client):
+    graph, seen = Graph.random(), []
+    triples = graph.triples(3)
+    with validator_of(client, graph, triples) as validator, held_up(validator):
+        for number in range(3):
+            report = validator.submit(graph.entities, graph.relations)
+            report.add_done_callback(lambda _, n=number: seen.append((n, len(validator.hard_negatives(triples).ids))))
+    assert seen == [(0, 3), (1, 3), (2, 3)]
 
 
 def test_closing_without_waiting_gives_up_what_is_pending(client):
@@ -219,8 +255,7 @@ def test_closing_without_waiting_gives_up_what_is_pending(client):
     with ThreadPoolExecutor(1) as closer, held_up(validator):
         report = validator.submit(graph.entities, graph.relations)
         closer.submit(validator.close, wait=False)
-        while not validator._abandoned:
-            time.sleep(0.01)
+        eventually(lambda: validator._abandoned)
     assert isinstance(report.exception(), gausscore.Cancelled)
 
 
@@ -235,3 +270,14 @@ def test_mistakes_are_refused_where_they_are_made(client):
                 validator.submit(np.ones((2, 2)), None)
         with pytest.raises(gausscore.FailedPrecondition, match="give other processes its `model`"):
             pickle.dumps(validator)
+
+
+def test_known_triples_may_come_as_ids_and_labels_together(client):
+    graph = Graph.random(known=30, labelled=True)
+    triples, bare = graph.triples(3), replace(graph, known=None)
+    mixed = [graph.known[:10], graph.triple_keys(graph.known[10:20]), graph.known[20:]]
+    version = graph.put(client, "mixed", temporary=True).version
+    assert replace(graph, known=mixed).put(client, "mixed", temporary=True).version == version
+    assert bare.put(client, "mixed", temporary=True).update(known=mixed).version == version
+    with validator_of(client, replace(graph, known=mixed), triples) as validator:
+        assert {validator.submit(graph.entities, graph.relations).result().version for _ in range(2)} == {version}

@@ -1,0 +1,129 @@
+"""Servers that start in milliseconds on a thread of the test's own process, and a TCP balancer to put before them."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import itertools
+import socket
+import threading
+
+import uvloop
+
+import gausscore
+from gausscore._forks import starting_asyncio
+from gausscore_server.engine.telemetry import Telemetry
+from gausscore_server.kernels.devices import open_backend
+from gausscore_server.rpc.server import Config, serving
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Replica:
+    """It listens once started, and is ready from then on or, if it is `held`, once `release` is called."""
+
+    def __init__(self, **config):
+        self.port, self._config, self._thread = free_port(), config, None
+        self.target = f"127.0.0.1:{self.port}"
+
+    def start(self, held=False):
+        listening, self._released = threading.Event(), threading.Event()
+        self._ready, self._stop = concurrent.futures.Future(), concurrent.futures.Future()
+        self._telemetry = Telemetry()
+
+        def open_when_released(device):
+            listening.set()
+            self._released.wait()
+            return open_backend(device)
+
+        async def serve():
+            with starting_asyncio():
+                config = Config(
+                    port=self.port, device="cpu", open_backend=open_when_released, grace_seconds=0, **self._config
+                )
+            async with serving(config, self._telemetry):
+                self._ready.set_result(None)
+                await asyncio.wrap_future(self._stop)
+
+        self._thread = threading.Thread(target=lambda: uvloop.run(serve()), daemon=True)
+        self._thread.start()
+        assert listening.wait(60)
+        if not held:
+            self.release()
+        return self
+
+    def release(self):
+        self._released.set()
+        self._ready.result(60)
+
+    def stop(self):
+        if self._thread:
+            self.release()
+            self._stop.set_result(None)
+            self._thread.join()
+            self._thread = None
+
+    def client(self, **options):
+        return gausscore.Client(self.target, **options)
+
+    def calls(self, **labels):
+        """How many calls with these labels have ended since it started."""
+        samples = (sample for family in self._telemetry.registry.collect() for sample in family.samples)
+        return sum(
+            each.value
+            for each in samples
+            if each.name == "gausscore_calls_total" and labels.items() <= each.labels.items()
+        )
+
+
+class Balancer:
+    """Gives each new connection to the next of some local ports. While `flowing` is clear, it passes nothing on."""
+
+    def __init__(self, ports):
+        self._ports, self._sockets = itertools.cycle(ports), set()
+        self.flowing = threading.Event()
+        self.flowing.set()
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.target = f"127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                near, _ = self._listener.accept()
+                try:
+                    far = socket.create_connection(("127.0.0.1", next(self._ports)))
+                except OSError:
+                    near.close()
+                    continue
+                for source, sink in ((near, far), (far, near)):
+                    source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    self._sockets.add(source)
+                    threading.Thread(target=self._pass_on, args=(source, sink), daemon=True).start()
+
+    def _pass_on(self, source, sink):
+        with contextlib.suppress(OSError):
+            while (data := source.recv(1 << 18)) and self.flowing.wait():
+                sink.sendall(data)
+        _hang_up(sink)
+        self._sockets.discard(source)
+
+    def drop_connections(self):
+        for each in self._sockets.copy():
+            _hang_up(each)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        _hang_up(self._listener)
+        self._listener.close()
+        self.drop_connections()
+        self.flowing.set()
+
+
+def _hang_up(connection):
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_RDWR)
