@@ -14,7 +14,7 @@ from gausscore._calls import Call
 from gausscore.v1 import model_service_pb2
 from gausscore.v1.methods import METHODS
 from tests.callers import eventually
-from tests.client.replicas import Balancer
+from tests.client.balancer import Balancer
 from tests.operating import contents
 
 ROW = ([0], Gaussian(np.ones((1, 4), np.float32), 1.0))

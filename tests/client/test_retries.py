@@ -12,7 +12,7 @@ import pytest
 
 import gausscore
 from gausscore import _connection, _retries
-from tests.client.replicas import Balancer
+from tests.client.balancer import Balancer
 from tests.operating import contents
 
 SCORES = np.tile(np.arange(1024, dtype=np.float32), (2048, 1))  # 8 MiB, with each positive in last place
