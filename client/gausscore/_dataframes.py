@@ -1,5 +1,6 @@
 """Reading pandas, Polars and Arrow data through its own methods, so that none of those libraries is imported."""
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -8,14 +9,16 @@ from gausscore.errors import InvalidArgument
 from gausscore.v1.codec import Array
 
 _LIBRARIES = frozenset({"pandas", "polars", "pyarrow"})
-_PLAIN = frozenset({np.ndarray, list, tuple, int, float, str})  # the usual arguments, which need no closer look
 
 
 def library_of(value: Any) -> str | None:
     """The library that defines a value's class or one of its bases, if it is pandas, Polars or Arrow."""
-    if type(value) in _PLAIN:
-        return None
-    return next((name for kind in type(value).__mro__ if (name := kind.__module__.split(".")[0]) in _LIBRARIES), None)
+    return _library_of_class(value.__class__)
+
+
+@functools.lru_cache(maxsize=256)
+def _library_of_class(kind: type) -> str | None:
+    return next((name for base in kind.__mro__ if (name := base.__module__.split(".")[0]) in _LIBRARIES), None)
 
 
 def named_columns(value: Any) -> list[tuple[str, Any]] | None:
@@ -64,7 +67,7 @@ def to_numpy(value: Any, field: str) -> Any:
 
 def side_by_side(columns: list[Array], field: str) -> Array:
     """Columns as one array, in which ids stay integers and labels stay text. A lone column of vectors is a matrix."""
-    if len(columns) == 1 and (columns[0].ndim > 1 or holds_lists(columns[0])):
+    if len(columns) == 1 and (columns[0].ndim > 1 or _holds_lists(columns[0])):
         return columns[0]
     if len({column.shape for column in columns}) != 1:
         raise InvalidArgument(f"{field} must have one or more columns, all of one shape", field)
@@ -74,7 +77,7 @@ def side_by_side(columns: list[Array], field: str) -> Array:
     return np.stack(columns, axis=1)
 
 
-def holds_lists(column: Array) -> bool:
+def _holds_lists(column: Array) -> bool:
     return column.dtype == object and column.size > 0 and isinstance(column.flat[0], list | tuple | set | np.ndarray)
 
 

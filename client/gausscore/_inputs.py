@@ -117,19 +117,26 @@ def as_labels(value: Any, field: str, table: Any = None) -> Array:
     A Series maps its index to its values, either way round. But if the means of the Gaussian `table` have an index
     too, each label goes with the row that has the same entry there.
     """
-    means = getattr(table, "mean", None)
-    if (index := index_of(value)) is not None and value.ndim == 1:
-        if index_of(value := aligned(value, means)).equals(index_of(means)) and value.dtype.kind not in "iu":
-            return as_keys(value, field)
-        if value.dtype.kind in "iu" and index.dtype.kind not in "iu":
-            return _in_id_order(as_keys(value.index, field), as_keys(value, field), field, "a Series of ids")
-        if index.dtype.kind in "iu" and not index.is_monotonic_increasing and index.is_unique:
-            return _in_id_order(as_keys(value, field), as_keys(value.index, field), field, "a Series with ids as index")
+    if index_of(value) is not None and value.ndim == 1:
+        return _series_labels(value, field, getattr(table, "mean", None))
     if isinstance(value, Mapping):
         ids = [each if isinstance(each, Integral) else -1 for each in value.values()]
         return _in_id_order(as_keys(list(value), field), np.array(ids), field, "a mapping")
     labels = _row_keys(value, field)
     return labels[:, 0] if labels.shape[1:] == (1,) and named_columns(value) else labels
+
+
+def _series_labels(series: Any, field: str, means: Any) -> Array:
+    series = aligned(series, means)
+    shares_index, has_ids_as_index = series.index.equals(index_of(means)), series.index.dtype.kind in "iu"
+    values = as_keys(series, field)
+    if values.dtype != object and not has_ids_as_index:
+        if shares_index and not np.array_equal(values, np.arange(len(values))):
+            raise InvalidArgument(f"{field} gives ids that differ from the places of its labels among the means", field)
+        return _in_id_order(as_keys(series.index, field), values, field, "a Series of ids")
+    if shares_index or not has_ids_as_index or series.index.is_monotonic_increasing or not series.index.is_unique:
+        return values
+    return _in_id_order(values, as_keys(series.index, field), field, "a Series with ids as index")
 
 
 def _in_id_order(labels: Array, ids: Array, field: str, kind: str) -> Array:

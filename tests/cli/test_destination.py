@@ -47,6 +47,14 @@ def test_the_demo_does_not_replace_a_model(tmp_path, import_to):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in.npz", "m.safetensors"]
 
 
+def test_ranks_replace_a_file_only_when_asked(line, write):
+    arguments = "evaluate", *line, "--test", write("test.txt", "a next c\n"), "--ranks", (out := write("r.csv", "mine"))
+    assert "already exists" in gausscore(*arguments).error
+    assert out.read_text() == "mine"
+    assert f"replaced {out}" in gausscore(*arguments, "--overwrite").err
+    assert out.read_text().startswith("head,relation,tail")
+
+
 def test_writing_the_same_bytes_again_is_no_error_for_a_repeatable_output(write):
     with RepeatableOutput(out := write("out", "same")).writing() as path:
         path.write_text("same")

@@ -24,7 +24,7 @@ class Similarity(str, enum.Enum):
     wasserstein = "wasserstein"
 
 
-_option = panel("Tensors, each by its name in TABLES or as a .npy file of its own")
+_option = panel("Tensors, each by its name in the files or as a .npy file of its own")
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,13 @@ class TensorNames:
     """The options that say which tensor is which. Each defaults to its own name, such as entity_mean."""
 
     entity_mean: Annotated[str | None, _option("The means of the entities, or of the items.", metavar="NAME")] = None
-    entity_variance: Annotated[str | None, _option("Their variances,", metavar="NAME")] = None
-    entity_log_variance: Annotated[str | None, _option("or their log-variances,", metavar="NAME")] = None
-    entity_std: Annotated[str | None, _option("or their standard deviations.", metavar="NAME")] = None
+    entity_variance: Annotated[str | None, _option("The entities' variances.", metavar="NAME")] = None
+    entity_log_variance: Annotated[str | None, _option("Their log-variances, instead.", metavar="NAME")] = None
+    entity_std: Annotated[str | None, _option("Their standard deviations, instead.", metavar="NAME")] = None
     relation_mean: Annotated[str | None, _option("The means of the relations.", metavar="NAME")] = None
-    relation_variance: Annotated[str | None, _option("Their variances,", metavar="NAME")] = None
-    relation_log_variance: Annotated[str | None, _option("or their log-variances,", metavar="NAME")] = None
-    relation_std: Annotated[str | None, _option("or their standard deviations.", metavar="NAME")] = None
+    relation_variance: Annotated[str | None, _option("The relations' variances.", metavar="NAME")] = None
+    relation_log_variance: Annotated[str | None, _option("Their log-variances, instead.", metavar="NAME")] = None
+    relation_std: Annotated[str | None, _option("Their standard deviations, instead.", metavar="NAME")] = None
 
     def given(self) -> dict[str, str]:
         return {role: name for role, name in asdict(self).items() if name is not None}
@@ -48,8 +48,8 @@ def import_tables(
     paths: Annotated[
         list[Path],
         typer.Argument(
-            metavar="[TABLES]... OUT",
-            help="Files of tensors (.safetensors, .npz, .npy or from torch.save) or a folder of .npy files,"
+            metavar="FILE",
+            help="The files of tensors (.safetensors, .npz, .npy, from torch.save, or a folder of .npy files),"
             " and last the model file to write, NAME.safetensors.",
         ),
     ],
