@@ -14,12 +14,12 @@ from gausscore.gaussian import Gaussian
 from gausscore.v1.codec import BFLOAT16, Array
 
 _WIRE_TYPES = {np.dtype(name) for name in ("float16", "float32", "float64", "uint8", "int32", "int64")} | {BFLOAT16}
-_UNCONVERTIBLE = (ValueError, TypeError, RuntimeError)  # how NumPy and torch refuse
+_UNCONVERTIBLE = (ValueError, TypeError, RuntimeError)  # what NumPy and torch raise when they cannot convert
 _MASK_ADVICE = "numpy.flatnonzero gives the ids that a mask selects"
 
 
 def as_numbers(value: Any, field: str) -> Array:
-    """Numbers in a type that the wire has, uncopied where they already are."""
+    """Numbers in a type that a request can carry. An array that already has such a type is not copied."""
     value = to_numpy(value, field)
     try:
         array = np.asarray(_from_torch(value))
@@ -157,7 +157,7 @@ def as_gaussian(value: Any, field: str) -> Gaussian:
 
 
 def as_rows(value: Any, field: str) -> tuple[Array, Gaussian]:
-    """New values for some rows of a table."""
+    """The keys of some rows of a table, and the new values for those rows."""
     if not isinstance(value, tuple | list) or len(value) != 2:
         raise InvalidArgument(f"{field} must be a pair: the rows' keys, and their Gaussian", field)
     gaussian = as_gaussian(value[1], field)

@@ -11,8 +11,8 @@ def settings(class_name: str, exact: bool) -> dict[str, Any]:
         # PyKEEN's inexact form drops the factor ½ along with the constant.
         return {"similarity": "kl", "exact": bool(exact), "scale": 1.0 if exact else 2.0}
     if class_name == "ExpectedLikelihood":
-        # PyKEEN has the opposite sign and no ½, and training adapts to that. The constant of its exact form
-        # depends on the shape of the batch and moves no rank; ours has the dimension in its place.
+        # PyKEEN's score has the opposite sign and no factor ½, and its training adapts to that. Its exact form adds a
+        # constant that depends on the batch's shape, where ours uses the dimension; neither changes any rank.
         return {"similarity": "expected_likelihood", "exact": bool(exact), "scale": -2.0}
     raise InvalidArgument(
         f"the KG2E similarity {quote(class_name)} is neither NegativeKullbackLeiblerDivergence nor ExpectedLikelihood"

@@ -1,4 +1,4 @@
-"""A batch of Gaussians as callers hold it."""
+"""A batch of Gaussians, in whichever kind of array the caller has."""
 
 from typing import Any
 

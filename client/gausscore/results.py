@@ -38,7 +38,7 @@ class ModelList(list[ModelInfo]):
     """A server's models, by name."""
 
     problems: dict[str, str]
-    """For each model whose file could not be loaded, why."""
+    """The reason why each refused model file could not be loaded, by the model's name."""
 
     def __repr__(self) -> str:
         problems = getattr(self, "problems", None)
@@ -66,10 +66,10 @@ class Scores(np.ndarray[Any, np.dtype[np.float32]]):
     version: str
 
     def __array_finalize__(self, source: Any) -> None:
-        self.version = getattr(source, "version", "")  # a slice names it too
+        self.version = getattr(source, "version", "")  # a slice keeps the version
 
     def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
-        return array[()] if return_scalar else array.view(np.ndarray)  # what is computed from it is plain
+        return array[()] if return_scalar else array.view(np.ndarray)  # arithmetic gives a plain array
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return _restore_scores, (self.view(np.ndarray), self.version)  # NumPy's own pickles drop attributes
@@ -82,14 +82,14 @@ def _restore_scores(values: NDArray[np.float32], version: str) -> Scores:
 
 
 class ScoreLists(list[NDArray[np.float32]]):
-    """One array of scores a query."""
+    """One array of scores for each query."""
 
     version: str
 
 
 @dataclass(frozen=True)
 class TopK:
-    """The best answers: one array a query, best first, up to k long. `labels` is None if the model has none."""
+    """An array of up to k answers for each query, best first. `labels` is None if the model has no labels."""
 
     ids: list[NDArray[np.int64]]
     scores: list[NDArray[np.float32]]
@@ -120,7 +120,7 @@ class SideMetrics(Metrics):
 
 @dataclass(frozen=True)
 class Group:
-    """The metrics of one relation's test triples, or one relation type's. A side not ranked is None."""
+    """The metrics of one relation's test triples, or one relation type's. A side that was not ranked is None."""
 
     both: Metrics
     head: Metrics | None
@@ -130,7 +130,7 @@ class Group:
 
 @dataclass(frozen=True)
 class Report:
-    """The result of an evaluation. A side not ranked is None."""
+    """The result of an evaluation. A side that was not ranked is None."""
 
     both: SideMetrics
     head: SideMetrics | None
@@ -148,7 +148,7 @@ class Report:
     by_relation_type: dict[str, Group]
 
     def as_dict(self) -> dict[str, Any]:
-        """Everything but the single ranks, ready for JSON."""
+        """Everything but the individual ranks, ready for JSON."""
         summary = {
             **{name: side.as_dict() for name, side in _sides(self).items()},
             "version": self.version,
@@ -169,7 +169,7 @@ class Report:
         A label that a spreadsheet would run as a formula gets an apostrophe in front.
         """
         parts = zip(_TRIPLE, self.triples.T.tolist(), strict=True)
-        columns = {name: [_inert(key) for key in keys] for name, keys in parts}
+        columns = {name: [_escape_formula(key) for key in keys] for name, keys in parts}
         for name, side in _sides(self).items():
             if name != "both":
                 columns |= {f"{name}_rank": side.ranks.tolist(), f"{name}_candidates": side.candidates.tolist()}
@@ -184,5 +184,5 @@ def _sides(result: Report | Group) -> dict[str, Any]:
     return {name: side for name in ("both", "head", "tail") if (side := getattr(result, name)) is not None}
 
 
-def _inert(key: int | str) -> int | str:
+def _escape_formula(key: int | str) -> int | str:
     return f"'{key}" if isinstance(key, str) and key.startswith(("=", "+", "-", "@", "\t", "\r")) else key

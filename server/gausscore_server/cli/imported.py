@@ -1,4 +1,4 @@
-"""The file that an import writes, and what is said of it."""
+"""The summary that an import prints about the model file that it wrote."""
 
 from dataclasses import asdict
 from pathlib import Path
