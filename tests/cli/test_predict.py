@@ -1,5 +1,6 @@
 """`gausscore predict`, against answers worked out by hand."""
 
+import pandas as pd
 import pytest
 
 from gausscore import Gaussian
@@ -42,6 +43,61 @@ def test_an_items_neighbours_leave_it_out_and_their_labels_stay_text(client, ser
     assert labels(gausscore(*query, "--keep-known", "--json")) == items
     table = gausscore(*query).out
     assert items[1] in table and r"\x1b[2Jz\n" in table and "\x1b" not in table
+
+
+@pytest.mark.parametrize(
+    ("content", "options"),
+    [
+        ("a\tnext\nd\tsame\n", []),
+        ("a next ?\nd same ?\n", []),
+        ("note,relation,head\nx,next,a\ny,same,d\n", []),
+        ("next,a\nnext,z\nsame,d\n", ["--columns", "rh", "--skip-unknown"]),
+    ],
+)
+@pytest.mark.parametrize(("name", "read"), [("out.csv", pd.read_csv), ("out.parquet", pd.read_parquet)])
+def test_a_file_of_queries_gives_a_row_for_each_answer(
+    line, write, tmp_path, monkeypatch, content, options, name, read
+):
+    monkeypatch.setattr("gausscore_server.cli.commands.predict._BATCH_QUERIES", 1)
+    files = "--queries", write("queries.txt", content), "--output", tmp_path / name
+    assert gausscore("predict", *line, *files, "-k", 2, *options, "--json").json["queries"] == 2
+    answers = read(tmp_path / name)
+    assert list(answers) == ["head", "relation", "rank", "id", "label", "score"]
+    assert answers.iloc[:, :5].values.tolist() == [
+        ["a", "next", 1, 2, "c"],
+        ["a", "next", 2, 0, "a"],
+        ["d", "same", 1, 3, "d"],
+        ["d", "same", 2, 2, "c"],
+    ]
+
+
+def test_queries_for_heads_relations_and_items_are_told_by_their_keys(line, client, server, write, tmp_path):
+    def best(model, content):
+        files = "--queries", write("queries.txt", content), "--output", tmp_path / "out.csv", "--overwrite"
+        assert gausscore("predict", *model, *files, "-k", 1).status == 0
+        return pd.read_csv(tmp_path / "out.csv")["label"].tolist()
+
+    assert best(line, "next d\n") == best(line, "? next d\n") == ["c"]
+    assert best(line, "c c\n") == ["same"]
+    items = Gaussian([[0.0], [1], [3]], [1, 1, 1])
+    client.put_model("formulas", entities=items, similarity="wasserstein", entity_labels=["x", "=y", "z"])
+    assert best(("formulas", "--server", server.target), "item\nx\n=y\n") == ["'=y", "x"]
+
+
+@pytest.mark.parametrize(
+    ("content", "options", "message"),
+    [
+        ("a next\nb next\nb nxt\n", [], "line 3: the relation is 'nxt'"),
+        ("a next b\n", [], "line 1: ('a', 'next', 'b') is no query"),
+        ("a next ?\n" * 200 + "a next b\n", [], "line 201: this row gives the tail"),
+        ("0 1\n", ["--ids"], "may be read as --columns hr or --columns rt or --columns ht"),
+    ],
+    ids=range(4),
+)
+def test_a_bad_file_of_queries_leaves_no_output(line, write, tmp_path, content, options, message):
+    files = "--queries", write("queries.txt", content), "--output", tmp_path / "out.csv"
+    assert message in gausscore("predict", *line, *files, *options).error
+    assert [path.name for path in tmp_path.iterdir()] == ["queries.txt"]
 
 
 @pytest.mark.parametrize(

@@ -66,6 +66,11 @@ def _read_token(path: Path) -> str:
         raise InvalidArgument(f"cannot read {path}: {getattr(error, 'strerror', 'it is not UTF-8 text')}") from None
 
 
+def model_file(model: str, remote: Remote) -> Path | None:
+    """The file that MODEL names, if it names one."""
+    return None if remote.server or not Path(model).is_file() else Path(model)
+
+
 @contextlib.contextmanager
 def reach(model: str, remote: Remote, device: str) -> Iterator[tuple[dict[str, Any], str]]:
     """The arguments of a client that can call MODEL, and the name to call it by."""

@@ -78,10 +78,10 @@ def model_lookup(model: Model, info: ModelInfo, labelled: bool | None = None) ->
     return Lookup((info.entities, info.relations), search if labelled else None, suggest)
 
 
-def check_labels_kept(lookup: "Lookup", info: ModelInfo, version: str) -> None:
-    """Refuse an answer from a `version` in which the ids that were looked up mean other entities.
+def check_labels_kept(lookup: "Lookup", info: ModelInfo, versions: set[str]) -> None:
+    """Refuse answers from later `versions` in which the ids that were looked up mean other entities.
 
     Pinning the version would be simpler, but then nothing could be evaluated on a model that is updated all the time.
     """
-    if version != info.version and not lookup.is_unchanged():
+    if versions - {info.version} and not lookup.is_unchanged():
         raise FailedPrecondition("the model was replaced while the files were read; run the command again")

@@ -73,6 +73,11 @@ def test_two_spellings_of_an_accent_are_one_label(read):
     assert "composed and decomposed spellings of 1 label" in read.notes
 
 
+def test_labels_that_differ_only_in_case_stay_apart_with_a_note(read):
+    assert read("Oslo in Norway\nBergen in NORWAY\n")[0].entities == 4
+    assert "kept 1 label apart from a nearly equal one, such as 'NORWAY' and 'Norway'" in read.notes
+
+
 def test_numbers_in_text_are_labels_unless_an_option_or_the_format_makes_them_ids(read, tmp_path, reader_for):
     assert read("4 1 02\n")[0].entity_labels == ["4", "02"]
     numbers = pd.DataFrame([[4, 1, 2]], columns=list("hrt")).to_parquet()

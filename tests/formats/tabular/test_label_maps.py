@@ -29,6 +29,7 @@ def read(write, reader_for):
         ("commented.txt", '# Exported on Monday\n007\nParis, Texas\n"Al" Y\n'),
         ("sheet.csv", 'label,\n007,\n,\n"Paris, Texas",\n"""Al"" Y",\n'),
         ("entities.dict", '2\t"Al" Y\n0\t007\n1\tParis, Texas\n'),
+        ("quoted.tsv", '"0"\t"007"\n"1"\t"Paris, Texas"\n"2"\t"""Al"" Y"\n'),
         ("entity2id.txt", '3\nParis, Texas\t1\n007\t0\n"Al" Y\t2\n'),
         ("entity_to_id.tsv", 'id\tlabel\n0\t007\n1\tParis, Texas\n2\t"""Al"" Y"\n'),
         ("map.csv", 'name;id\n007;0\nParis, Texas;1\n"""Al"" Y";2\n'),

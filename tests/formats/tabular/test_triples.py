@@ -159,6 +159,7 @@ class TestWhatIsGuessedIsNoted:
             ('"Heroes"\tnear\tNA', "kept quotes as part of labels"),
             ("7\tnear \tNA", "dropped the spaces around cells, as in 'near '"),
             ("h\tr\tt\tweight\n7\tnear\tNA\t2", "ignored the column 'weight'"),
+            ("7\tnear\tNA\t0.5", "ignored the column 4"),
             ('<7> <near> <NA> .\n<7> <near> "a . b"@en .', "left out 1 statement with a literal value"),
             (parquet([[1, 1, 2]], list("hrt")), "took its numbers for ids"),
         ],
@@ -276,7 +277,7 @@ def test_a_first_row_of_the_models_labels_is_no_header(read):
 
 def test_ids_may_be_written_as_pandas_and_numpy_write_floats(read):
     np.savetxt(text := io.StringIO(), [[10, 2, 6]])
-    assert read(f"0 01 5.0\n{text.getvalue()}", entities=11, relations=3) == [[0, 1, 5], [10, 2, 6]]
+    assert read(f"0E+00 01 5.0\n{text.getvalue()}", entities=11, relations=3) == [[0, 1, 5], [10, 2, 6]]
 
 
 IDS = {"entities": 3, "relations": 1}
@@ -288,7 +289,8 @@ IDS = {"entities": 3, "relations": 1}
         ("7\tnear\tNA\n\n7\tnear\n", {}, "line 3: .* has 2 tab-separated cells, not 3"),
         ("7\tnear\n7\tnear\tNA\n", {}, "line 1: .* has 2 tab-separated cells, not 3"),
         ("x,y\nz,w\n", {}, "line 1: .* has 2 comma-separated cells, not 3"),
-        ("7,near,NA,0.5\n", {}, "line 1: .* has 4 comma-separated cells, not 3; see --columns"),
+        ("7,near,NA,007\n", {}, "line 1: .* has 4 comma-separated cells, not 3; see --columns"),
+        ("7,near,NA,1\n7,near,7,0\n", {}, "line 2: the 0 may mark this triple as false"),
         ("7,near,NA\n7,,NA\n", {}, "line 2: cell 2 is empty"),
         ("x,near,y\n7,near,NA\n", {}, "line 1: the head is 'x', which is no entity"),
         ("x,y,z\nu,v,w\n7,near,NA\n", {}, "line 2: the head is 'u', which is no entity"),

@@ -9,7 +9,7 @@ import typer
 
 from gausscore.errors import InvalidArgument, quote
 from gausscore_server.cli.candidate_files import CandidateFiles
-from gausscore_server.cli.connection import Device, ModelArgument, Remote, open_model
+from gausscore_server.cli.connection import Device, ModelArgument, Remote, model_file, open_model
 from gausscore_server.cli.destination import Output, Overwrite
 from gausscore_server.cli.files import check_paths
 from gausscore_server.cli.output import AsJson, note, print_json, progress
@@ -62,8 +62,7 @@ def evaluate(
 ) -> None:
     """Rank test triples, and report MRR, Hits@k and mean rank."""
     cutoffs, known = _parse_ks(ks), known or []
-    own_file = None if remote.server or not Path(model).is_file() else Path(model)
-    inputs = [own_file, test, *known, *candidates.paths(), remote.token_file]
+    inputs = [model_file(model, remote), test, *known, *candidates.paths(), remote.token_file]
     check_paths(inputs)
     output = Output(ranks, inputs, overwrite) if ranks else None
     from gausscore_server.formats.tabular import read_triples
@@ -101,7 +100,7 @@ def evaluate(
                 on_progress=advance,
                 **arguments,
             )
-        check_labels_kept(lookup, info, report.version)
+        check_labels_kept(lookup, info, {report.version})
     report = dataclasses.replace(
         report, triples=triples.as_written(), skipped=triples.skipped, skipped_known=skipped_known
     )

@@ -1,18 +1,23 @@
-"""`gausscore predict`: the best answers to one query."""
+"""`gausscore predict`: the best answers to one query, or to a file of them."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import numpy as np
 import typer
 
-from gausscore import Model, ModelInfo
+from gausscore import Model, ModelInfo, TopK
 from gausscore.errors import InvalidArgument, quote
-from gausscore_server.cli.connection import Device, ModelArgument, Remote, open_model
+from gausscore_server.cli.connection import Device, ModelArgument, Remote, model_file, open_model
+from gausscore_server.cli.destination import Output, Overwrite
 from gausscore_server.cli.files import check_paths
-from gausscore_server.cli.output import AsJson, note, print_json, print_table
+from gausscore_server.cli.output import AsJson, counted, note, print_json, print_table, progress, say
 from gausscore_server.cli.reading import FileOptions, check_labels_kept, model_lookup, reading
 from gausscore_server.models.unknown import unknown_label
 
+_BATCH_QUERIES, _BATCH_ANSWERS = 1 << 12, 1 << 18
 _ANSWERS = {
     ("head", "relation"): "tail",
     ("relation", "tail"): "head",
@@ -33,44 +38,108 @@ def predict(
     keep_known: Annotated[
         bool, typer.Option("--keep-known", help="Include the model's known answers, or the item itself.")
     ] = False,
-    ids: Annotated[
-        bool | None, typer.Option("--ids/--no-ids", help="Whether numbers are ids, even if the model has labels.")
-    ] = None,
-    encoding: Annotated[str, typer.Option(help="That of the candidates, if not UTF-8.", show_default=False)] = "utf-8",
+    queries: Annotated[Path | None, typer.Option(help="Answer each row of this file, into --output.")] = None,
+    output: Annotated[Path | None, typer.Option(help="A .csv or .parquet file for the answers to --queries.")] = None,
+    overwrite: Overwrite = False,
+    skip_unknown: Annotated[
+        bool, typer.Option("--skip-unknown", help="Skip and count --queries with a label that the model lacks.")
+    ] = False,
     as_json: AsJson = False,
     device: Device = "auto",
+    files: FileOptions,
     remote: Remote,
 ) -> None:
-    """Show the best tails, heads, relations or items for one query."""
+    """Show the best tails, heads, relations or items for one query, or save them for many."""
     named = {"head": head, "relation": relation, "tail": tail, "item": item}
     given = {name: text for name, text in named.items() if text is not None}
-    if not (asked := _ANSWERS.get(tuple(given))):
+    if (queries or output) and (given or not (queries and output)):
+        raise InvalidArgument("--queries and --output go together, in place of --head, --relation, --tail and --item")
+    if not queries and tuple(given) not in _ANSWERS:
         raise InvalidArgument("give two of --head, --relation and --tail; or, for a model without relations, --item")
-    check_paths([candidates])
+    inputs = [candidates, queries, model_file(model, remote), remote.token_file]
+    check_paths(inputs)
+    destination = Output(output, inputs, overwrite) if output else None
     with open_model(model, remote, device) as handle:
-        info = handle.info()
-        if info.relations and asked == "item":
-            raise InvalidArgument(f"{model} has relations; give two of --head, --relation and --tail")
-        if not info.relations and asked != "item":
-            raise InvalidArgument(f"{model} has no relations; give --item")
-        query = {name: _as_key(handle, info, name, text, ids) for name, text in given.items()}
-        lookup = among = None
-        if candidates:
+        search = _Search(handle, handle.info(), files, k, candidates, keep_known)
+        if queries and destination:
+            count = search.save(queries, destination, skip_unknown)
+            if as_json:
+                print_json({"queries": count, "output": str(output), "versions": sorted(search.versions)})
+            else:
+                say(f"Wrote the answers to {counted(count, 'query', 'queries')} to {output}")
+        else:
+            if search.info.relations and item is not None:
+                raise InvalidArgument(f"{model} has relations; give two of --head, --relation and --tail")
+            if not search.info.relations and item is None:
+                raise InvalidArgument(f"{model} has no relations; give --item")
+            query = {name: _as_key(handle, search.info, name, text, files.ids) for name, text in given.items()}
+            (best,) = search.answer({name: [key] for name, key in query.items()})
+            _print_answers(query, best, as_json)
+    if search.info.known_triples and not keep_known and not as_json:
+        note("answers that the model already knows are left out; --keep-known includes them")
+
+
+@dataclass
+class _Search:
+    """What the options ask of every query, and the versions that have answered so far."""
+
+    model: Model
+    info: ModelInfo
+    files: FileOptions
+    k: int
+    candidates: Path | None
+    keep_known: bool
+    versions: set[str] = field(default_factory=set)
+
+    def answer(self, queries: dict[str, Any]) -> Iterator[TopK]:
+        """The best answers to a column of keys for each given role, a batch of queries at a time."""
+        asked, lookup, among = _ANSWERS[tuple(queries)], None, None
+        if self.candidates:
             from gausscore_server.formats.tabular import read_candidates
 
-            lookup = model_lookup(handle, info, _is_labelled(info, asked))
-            with reading(FileOptions(encoding=encoding, ids=ids), lookup) as reader:
-                among = read_candidates(reader, candidates, table=int(asked == "relation"))
-        best = handle.top_k(
-            **{f"{name}s": [key] for name, key in query.items()},  # type: ignore[arg-type]
-            k=min(k, max(info.entities, info.relations)),
-            candidates=among,
-            exclude=[query["item"]] if asked == "item" and not keep_known else None,
-            exclude_known=not keep_known,
-        )
+            lookup = model_lookup(self.model, self.info, _is_labelled(self.info, asked))
+            with reading(self.files, lookup) as reader:
+                among = read_candidates(reader, self.candidates, table=int(asked == "relation"))
+        k = min(self.k, max(self.info.entities, self.info.relations))
+        batch = min(max(_BATCH_ANSWERS // k, 1), _BATCH_QUERIES)
+        for start in range(0, len(next(iter(queries.values()))), batch):
+            some = {f"{name}s": keys[start : start + batch] for name, keys in queries.items()}
+            own = np.array(some["items"], object)[:, None] if asked == "item" and not self.keep_known else None
+            best = self.model.top_k(**some, k=k, candidates=among, exclude=own, exclude_known=not self.keep_known)
+            self.versions.add(best.version)
+            yield best
         if lookup:
-            check_labels_kept(lookup, info, best.version)
+            check_labels_kept(lookup, self.info, self.versions)
 
+    def save(self, path: Path, output: Output, skip_unknown: bool) -> int:
+        """Write the answers to a file of queries, and return how many queries there were."""
+        from gausscore_server.cli.answer_files import answer_table, answer_writer
+        from gausscore_server.formats.tabular import read_list, read_queries
+
+        with reading(self.files, model_lookup(self.model, self.info)) as reader:
+            if self.info.relations:
+                roles, keys = read_queries(reader, path, skip_unknown)
+            else:
+                roles, keys = ["item"], read_list(reader, path, skip_unknown=skip_unknown)
+        if not len(keys.ids):
+            raise InvalidArgument(f"every query in {path} has a label that the model lacks")
+        queries, done = dict(zip(roles, keys.as_written().T, strict=True)), 0
+        with (
+            output.writing() as temporary,
+            answer_writer(temporary, as_parquet=output.path.suffix.lower() == ".parquet") as write,
+            progress("Answering") as advance,
+        ):
+            for best in self.answer(queries):
+                rows = slice(done, done := done + len(best.ids))
+                write(answer_table({name: column[rows] for name, column in queries.items()}, best))
+                advance(done, len(keys.ids))
+        if len(self.versions) > 1:
+            note(f"the model changed meanwhile, so the answers come from {len(self.versions):,} of its versions")
+        return done
+
+
+def _print_answers(query: dict[str, int | str], best: TopK, as_json: bool) -> None:
+    asked = _ANSWERS[tuple(query)]
     labels = best.labels[0].tolist() if best.labels else [None] * len(best.ids[0])
     answers = list(enumerate(zip(best.ids[0].tolist(), labels, best.scores[0], strict=True), 1))
     if as_json:
@@ -83,8 +152,6 @@ def predict(
         [">Rank", asked.title(), ">Score"],
         ([n, key if label is None else label, f"{score:.4f}"] for n, (key, label, score) in answers),
     )
-    if info.known_triples and not keep_known:
-        note("answers that the model already knows are left out; --keep-known includes them")
 
 
 def _is_labelled(info: ModelInfo, name: str) -> bool:

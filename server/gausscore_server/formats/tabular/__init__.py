@@ -1,4 +1,4 @@
-"""The reader of users' tabular files: triples, labels, candidates and negatives. docs/files.md gives its rules.
+"""The reader of users' tabular files: triples, labels, candidates, negatives, queries. docs/files.md gives its rules.
 
 A file is opened as a `Sheet`, whatever its format. Its first rows tell where the data starts and what each column
 is. Then the wanted columns are read as `Cells`, which hold each distinct text once, and those become ids.
@@ -6,8 +6,9 @@ is. Then the wanted columns are read as `Cells`, which hold each distinct text o
 
 from gausscore_server.formats.tabular.graph import Graph, read_graph
 from gausscore_server.formats.tabular.label_maps import read_labels
-from gausscore_server.formats.tabular.lists import read_candidates, read_negatives, read_relation_candidates
+from gausscore_server.formats.tabular.lists import read_candidates, read_list, read_negatives, read_relation_candidates
 from gausscore_server.formats.tabular.lookup import Lookup
+from gausscore_server.formats.tabular.queries import read_queries
 from gausscore_server.formats.tabular.reader import Keys, Layout, Reader
 from gausscore_server.formats.tabular.triples import read_triples
 
@@ -20,7 +21,9 @@ __all__ = [
     "read_candidates",
     "read_graph",
     "read_labels",
+    "read_list",
     "read_negatives",
+    "read_queries",
     "read_relation_candidates",
     "read_triples",
 ]

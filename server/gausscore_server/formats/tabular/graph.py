@@ -52,7 +52,9 @@ def read_graph(reader: Reader, paths: Sequence[Path]) -> Graph:
     codes = _drop_headers(reader, files, codes, len(labels))
     triples = [np.empty(each.shape, np.int64) for each in codes]
     entities, relations = (_number(labels, codes, triples, columns) for columns in (slice(0, 3, 2), slice(1, 2)))
-    return Graph(triples, len(entities), len(relations), entities, relations)
+    for each in (entities, relations):
+        _note_lookalikes(reader, each)
+    return Graph(triples, len(entities), len(relations), entities.to_pylist(), relations.to_pylist())
 
 
 def _merge(reader: Reader, files: list[Cells]) -> tuple[pa.Array, list[Integers]]:
@@ -94,12 +96,21 @@ def _drop_headers(reader: Reader, files: list[Cells], codes: list[Integers], cou
     return kept
 
 
-def _number(labels: pa.Array, codes: list[Integers], triples: list[NDArray[np.int64]], columns: slice) -> list[str]:
+def _number(labels: pa.Array, codes: list[Integers], triples: list[NDArray[np.int64]], columns: slice) -> pa.Array:
     """Give ids to the labels in some columns, write them into `triples`, and return those labels."""
     used = pa.chunked_array([each[:, columns].ravel() for each in codes], pa.int32()).unique().to_numpy()
     ids = np.empty(len(labels), np.int64)
     ids[used] = np.arange(len(used))
     for each, out in zip(codes, triples, strict=True):
         out[:, columns] = ids[each[:, columns]]
-    texts: list[str] = labels.take(used).to_pylist()
-    return texts
+    return labels.take(used)
+
+
+def _note_lookalikes(reader: Reader, labels: pa.Array) -> None:
+    """Point out labels that may be one label typed in two ways. Only the user can tell, so they stay apart."""
+    plain = pc.utf8_rtrim(pc.utf8_lower(pc.utf8_normalize(labels, "NFKD")), ". ")
+    codes = pc.replace_substring(plain, "\N{RIGHT SINGLE QUOTATION MARK}", "'").dictionary_encode().indices.to_numpy()
+    if len(repeats := np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1) == 0)):
+        first, second = labels[(codes == codes[repeats[0]]).argmax()].as_py(), labels[repeats[0]].as_py()
+        example = f"{quote(second)} and {quote(first)}"
+        reader.notes.append(f"kept {counted(len(repeats), 'label')} apart from a nearly equal one, such as {example}")

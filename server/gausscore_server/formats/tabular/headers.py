@@ -103,7 +103,7 @@ def choose_columns(reader: Reader, sheet: Sheet, header: Row | None, rows: list[
     """The columns by --columns, or else by the header's names. `rows` are the first rows of data."""
     given = Columns.parse(reader.layout.columns) if reader.layout.columns else None
     if header is None:
-        return given or Columns()
+        return given or _usual_columns(rows, lookup)
     where = f"{sheet.path}, line {header.number}" if header.number else str(sheet.path)
     named = _match_names(header.cells, rows, lookup)
     width = max(len(header.cells), usual_width((row.cells for row in rows), 3))
@@ -139,7 +139,16 @@ def choose_columns(reader: Reader, sheet: Sheet, header: Row | None, rows: list[
             )
     if not header.number and width == 3:
         reader.note(sheet.path, f"took the columns {show(header.cells)} for head, relation and tail")
-    return Columns(width=4, truth=3) if (width, truth) == (4, 3) else Columns()
+    return Columns(width=4, truth=3) if (width, truth) == (4, 3) else _usual_columns(rows, lookup)
+
+
+def _usual_columns(rows: list[Row], lookup: Lookup | None) -> Columns:
+    """Head, relation and tail; and further columns too, if the model's labels are in none but the first three."""
+    width = usual_width((row.cells for row in rows), 3)
+    if not (lookup and lookup.search and 3 < width <= 16 and 2 * Columns().count_triples(rows, lookup) > len(rows)):
+        return Columns()
+    has_more = any(holds_keys(rows, place, lookup, table) for place in range(3, width) for table in (ENTITY, RELATION))
+    return Columns() if has_more else Columns(width=width)
 
 
 def _match_names(names: list[str], rows: list[Row], lookup: Lookup | None) -> list[list[int]]:

@@ -104,7 +104,9 @@ def _split_columns(
     for delimiter in (name for name in DELIMITERS if name != "space" or (has_count and "2id" in path.name)):
         if not any(DELIMITERS[delimiter] in line for line in sample):
             continue
-        dialect = Dialect(delimiter, quotes=is_csv or delimiter != "tab" or bool(header))
+        # Bare tab-separated maps, as OpenKE and DGL-KE write them, have no quoting, unless even their ids are quoted.
+        has_quoted_ids = bool(re.search(r'(^|\t)"\d+"(\t|$)', sample[0]))
+        dialect = Dialect(delimiter, quotes=is_csv or delimiter != "tab" or bool(header) or has_quoted_ids)
         rows = dialect.read(sample)
         if None in rows and not is_csv:
             rows = (dialect := Dialect(delimiter, quotes=False)).read(sample)

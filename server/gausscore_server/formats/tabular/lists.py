@@ -26,11 +26,16 @@ Sets = dict[str, dict[int, Ids]]
 
 
 def read_candidates(reader: Reader, path: Path, table: int = ENTITY) -> Ids:
-    """(n,) ids from a file with one key a line, perhaps beside other columns."""
+    """(n,) ids from a file with one key a line."""
+    return read_list(reader, path, table).ids[:, 0]
+
+
+def read_list(reader: Reader, path: Path, table: int = ENTITY, skip_unknown: bool | None = None) -> Keys:
+    """(n, 1) ids from a file with one key a line, perhaps beside other columns."""
     sheet = reader.open(path, 1)
     if isinstance(sheet, ArraySheet) and sheet.ids.itemsize == 1 and sheet.ids.size and sheet.ids.max() <= 1:
         raise InvalidArgument(f"{path} holds a mask of 0s and 1s; save the ids, numpy.flatnonzero(mask)")
-    start = _pass_title(reader, sheet, lambda row: any(map(_HEADING.fullmatch, row.cells[:16])))
+    start = pass_title(reader, sheet, lambda row: any(map(_HEADING.fullmatch, row.cells[:16])))
     rows = [row for row in sheet.top if row.number > start]
     width = len(sheet.names) if sheet.names else usual_width(row.cells for row in rows) or 1
     place, advice = 0, f"the file must have one {NOUNS[table]} a line"
@@ -41,14 +46,14 @@ def read_candidates(reader: Reader, path: Path, table: int = ENTITY) -> Ids:
             first = f"{path}, {'row' if sheet.names else 'line'} {rows[0].number}" if rows else path
             raise InvalidArgument(f"{first}: {len(places) or 'none'} of its {width} columns hold keys; {advice}")
         place = places[0]
-        reader.note(path, f"took column {place + 1} for the candidates, and ignored the others")
-    return _resolve(reader, sheet.cells(start, width, [place], advice), [table]).ids[:, 0]
+        reader.note(path, f"took column {place + 1} for the keys, and ignored the others")
+    return _resolve(reader, sheet.cells(start, width, [place], advice), [table], skip_unknown)
 
 
 def read_negatives(reader: Reader, path: Path, test: Keys) -> Ids:
     """(n, K) ids, with a row for each test triple that was not skipped."""
     sheet = reader.open(path, 2)
-    start = _pass_title(reader, sheet, lambda row: True)
+    start = pass_title(reader, sheet, lambda row: True)
     width = usual_width(row.cells for row in sheet.top if row.number > start) or 1
     cells = require_rows(sheet.cells(start, width, range(width), "every triple needs the same number of negatives"))
     if len(cells) != len(test.cells):
@@ -66,7 +71,7 @@ def read_relation_candidates(reader: Reader, path: Path) -> Sets:
     has_count = bool(sheet.top) and sheet.top[0].text.strip().isdecimal()
     if isinstance(sheet, DelimitedSheet) and path.name.startswith("type_constrain") and has_count:
         return _read_type_constraints(reader, sheet)
-    start = _pass_title(reader, sheet, lambda row: not any(cell.lower() in SIDES for cell in row.cells))
+    start = pass_title(reader, sheet, lambda row: not any(cell.lower() in SIDES for cell in row.cells))
     names = sheet.names or next((row.cells for row in sheet.top if row.number == start), [])
     names = [name.strip().lower() for name in names]
     columns, width = [0, 1, 2], 3
@@ -115,21 +120,22 @@ def _group(sides: Ids, relations: Ids, entities: Ids) -> Sets:
     return sets
 
 
-def _resolve(reader: Reader, cells: Cells, tables: list[int]) -> Keys:
-    cells = require_rows(cells)
-    return reader.resolve(reader.trim(cells) if cells.unit == "line" else cells, tables, ["key"] * len(tables), None)
+def _resolve(reader: Reader, cells: Cells, tables: list[int], skip_unknown: bool | None = None) -> Keys:
+    return reader.resolve(reader.trim(require_rows(cells)), tables, ["key"] * len(tables), skip_unknown)
 
 
-def _pass_title(reader: Reader, sheet: Sheet, is_header: Callable[[Row], bool]) -> int:
+def pass_title(reader: Reader, sheet: Sheet, is_header: Callable[[Row], bool]) -> int:
     """The last line of the title and header, or 0. They hold no key, and there is one in the line below them."""
-    lookup, last = reader.lookup or reader.by_id, None
+    lookup, last, headers = reader.lookup or reader.by_id, None, 0
     for row in sheet.top if sheet.top and sheet.top[0].text else ():
         if COMMENT.match(row.text) and not lookup.knows(row.cells[0] if row.cells else ""):
             last = row
         elif any(map(lookup.knows, row.cells[:16])):
             break
-        elif row.number <= reader.layout.skip_lines or is_header(row):
+        elif row.number <= reader.layout.skip_lines:
             last = row
+        elif is_header(row) and (len(row.cells) == 1 or not headers):  # further rows are data, with unknown labels
+            last, headers = row, headers + (len(row.cells) > 1)
     else:
         return 0
     if last:

@@ -13,7 +13,7 @@ from gausscore_server.formats.tabular import binary
 from gausscore_server.formats.tabular.delimited import DelimitedSheet, quoted_lines, top_lines
 from gausscore_server.formats.tabular.dialects import DELIMITERS, Dialect, choose_dialect
 from gausscore_server.formats.tabular.lookup import NOUNS, Lookup
-from gausscore_server.formats.tabular.sheet import TOP_ROWS, Cells, Row, Sheet, as_mask, first_true
+from gausscore_server.formats.tabular.sheet import TOP_ROWS, Cells, Row, Sheet, as_mask, counted, first_true
 from gausscore_server.formats.tabular.source import Block, open_source, read_blocks
 from gausscore_server.models.unknown import unknown_label
 
@@ -102,8 +102,8 @@ class Reader:
         return cell if trimmed == cell or (self.lookup and self.lookup.knows(cell)) else trimmed
 
     def trim(self, cells: Cells) -> Cells:
-        """Cells without the spaces around them, unless more of the model's labels are found with those."""
-        if cells.texts is None:
+        """Cells of text without the spaces around them, unless more of the model's labels are found with those."""
+        if cells.texts is None or cells.unit != "line":
             return cells
         trimmed = pc.ascii_trim(cells.texts, " \t")
         if not len(padded := np.flatnonzero(as_mask(pc.not_equal(trimmed, cells.texts)))):
@@ -130,6 +130,9 @@ class Reader:
             return Keys(cells, ids, nothing, is_labelled=True)
         if skip_unknown:
             is_skipped = (ids < 0).any(axis=1)
+            count = counted(int(is_skipped.sum()), "triple" if len(tables) == 3 else "row")
+            first = f"{cells.unit} {cells.lines[is_skipped.argmax()]}"
+            self.note(cells.path, f"skipped {count} with an unknown label, the first on {first}")
             return Keys(cells, ids[~is_skipped], np.flatnonzero(is_skipped), is_labelled=True)
         row, column = first_true(ids < 0)
         label, table = cells.text(row, column), tables[column]

@@ -17,8 +17,8 @@ from gausscore_server.formats.tabular import distinct
 Integers = NDArray[np.integer[Any]]
 TOP_ROWS = 128
 """How many of a file's first rows are looked at before the rest is read."""
-ID_PATTERN = r"^([0-9]{1,18}|[0-9]{1,15}\.0|[0-9]\.[0-9]{18}e\+0[0-9])$"
-"""An id as text: digits, or a whole number as pandas and `numpy.savetxt` write floats."""
+ID_PATTERN = r"^([0-9]{1,18}|[0-9]{1,15}\.0|[0-9](\.[0-9]{1,18})?[eE]\+?0?[0-9])$"
+"""An id as text: digits, or a whole number as pandas, R and `numpy.savetxt` write floats."""
 
 
 @dataclass(frozen=True)

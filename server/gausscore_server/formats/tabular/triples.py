@@ -17,17 +17,14 @@ from gausscore_server.formats.tabular.reader import Keys, Reader, as_numeric
 from gausscore_server.formats.tabular.sheet import Cells, Row, Sheet, as_mask, counted, show
 
 _ADVICE = "see --columns for other columns, --skip-lines for a title, and --delimiter"
+_SIGNS = frozenset({"1", "+1", "-1", "1.0", "-1.0"})
 _OPENKE_NAME = re.compile(r"2id(_\w+)?\.txt", re.IGNORECASE)
 _OPENKE_COLUMNS = Columns((0, 2, 1))
 
 
 def read_triples(reader: Reader, path: Path, skip_unknown: bool = False) -> Keys:
     """The true triples of a file, as (n, 3) ids of the reader's model: head, relation, tail."""
-    keys = reader.resolve(read_triple_cells(reader, path), TABLES, ROLES, skip_unknown)
-    if len(keys.skipped):
-        count, first = counted(len(keys.skipped), "triple"), keys.cells.lines[keys.skipped[0]]
-        reader.note(path, f"skipped {count} with an unknown label, the first on {keys.cells.unit} {first}")
-    return keys
+    return reader.resolve(read_triple_cells(reader, path), TABLES, ROLES, skip_unknown)
 
 
 def read_triple_cells(reader: Reader, path: Path) -> Cells:
@@ -55,8 +52,9 @@ def _read_columns(reader: Reader, sheet: Sheet, start: int, columns: Columns, he
     rows = [row for row in sheet.top if row.number > start]
     others = [place for place in range(columns.width) if place not in (*columns.places, columns.truth)]
     is_explicit = bool(reader.layout.columns) and columns == Columns.parse(reader.layout.columns or "")
-    # A column of 1 and −1 may mark triples true and false whatever its name, so it is read too.
-    signs = [place for place in others if {cell for row in rows for cell in row.cells[place : place + 1]} <= _SIGNS]
+    # A column of 1 and −1 may mark triples true and false whatever its name. With no name, so may one of 1 and 0.
+    suspect = _SIGNS if header or is_explicit else TRUE_MARKS | FALSE_MARKS
+    signs = [i for i in others if {cell.lower() for row in rows for cell in row.cells[i : i + 1]} <= suspect]
     marks = signs if columns.truth is None else [columns.truth]
     cells = sheet.cells(start, columns.width, [*columns.places, *marks], _ADVICE, required=3)
     is_true = None
@@ -65,15 +63,13 @@ def _read_columns(reader: Reader, sheet: Sheet, start: int, columns: Columns, he
             is_true = _read_truth(reader, cells, column, is_explicit)
             others += [place] if is_true is None else []
         else:
-            _check_signs(reader, cells, column, Columns(columns.places, columns.width, place), is_explicit)
-    if others and header and not is_explicit:
-        names = [(header.cells[place : place + 1] or [""])[0] or f"number {place + 1}" for place in sorted(others)]
-        reader.note(sheet.path, f"ignored {'the column' if len(names) == 1 else 'the columns'} {show(names)[1:-1]}")
+            _check_signs(reader, cells, column, Columns(columns.places, columns.width, place), suspect, is_explicit)
+    if others and not is_explicit:
+        names = dict(enumerate(header.cells if header else ()))
+        shown = ", ".join(quote(names[place]) if names.get(place) else str(place + 1) for place in sorted(others)[:8])
+        reader.note(sheet.path, f"ignored {'the column' if len(others) == 1 else 'the columns'} {shown}")
     triples = cells.take(slice(None) if is_true is None else is_true, slice(3)) if marks else cells
-    return reader.trim(triples) if cells.unit == "line" else triples
-
-
-_SIGNS = {"1", "+1", "-1", "1.0", "-1.0"}
+    return reader.trim(triples)
 
 
 def _marks(cells: Cells, column: int) -> pa.Array:
@@ -96,17 +92,21 @@ def _read_truth(reader: Reader, cells: Cells, column: int, is_explicit: bool) ->
     return is_true
 
 
-def _check_signs(reader: Reader, cells: Cells, column: int, marked: Columns, is_explicit: bool) -> None:
-    """Object to ignoring a column of 1 and −1, unless --columns asks for that."""
+def _check_signs(
+    reader: Reader, cells: Cells, column: int, marked: Columns, suspect: frozenset[str], is_explicit: bool
+) -> None:
+    """Refuse to ignore a column of `suspect` marks, some of them false, unless --columns asks for that."""
     marks = _marks(cells, column)
-    is_negative = as_mask(pc.starts_with(marks, "-"))
-    if not is_negative.any() or not as_mask(pc.is_in(marks, pa.array(sorted(_SIGNS)))).all():
+    is_negative = as_mask(pc.is_in(marks, pa.array(sorted(FALSE_MARKS))))
+    if not is_negative.any() or not as_mask(pc.is_in(marks, pa.array(sorted(suspect)))).all():
         return
     remedy = f"--columns={marked} leaves such rows out"
     if not is_explicit:
-        ignored = Columns(marked.places, marked.width)
-        problem = f"the -1 may mark this triple as false, or mean something else; {remedy}"
-        raise cells.error(int(is_negative.argmax()), f"{problem}, and --columns={ignored} keeps them")
+        ignored, row = Columns(marked.places, marked.width), int(is_negative.argmax())
+        problem = (
+            f"the {cells.text(row, column).strip()} may mark this triple as false, or mean something else; {remedy}"
+        )
+        raise cells.error(row, f"{problem}, and --columns={ignored} keeps them")
     reader.note(cells.path, f"took all rows for true, though an ignored column marks some with -1; {remedy}")
 
 

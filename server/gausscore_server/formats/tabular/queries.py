@@ -1,0 +1,85 @@
+"""Files of queries: on each row, the two parts of a triple that ask for the third."""
+
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from gausscore._column_names import ROLES, match_roles
+from gausscore.errors import InvalidArgument, quote
+from gausscore_server.formats.tabular.headers import TABLES, holds_keys
+from gausscore_server.formats.tabular.lists import pass_title
+from gausscore_server.formats.tabular.reader import Keys, Reader, require_rows
+from gausscore_server.formats.tabular.sheet import Row, as_mask, show, usual_width
+
+_UNKNOWN = ["?", ""]
+_PAIRS = {"hr": (0, 1), "rt": (1, 2), "ht": (0, 2)}
+_ADVICE = "a query is two of head, relation and tail; name them in a header, or with --columns as in hr"
+
+
+def read_queries(reader: Reader, path: Path, skip_unknown: bool = False) -> tuple[list[str], Keys]:
+    """The two roles that the queries give, in the order of a triple, and their (n, 2) ids."""
+    sheet = reader.open(path, 2)
+    start = pass_title(reader, sheet, lambda row: True)
+    rows = [row for row in sheet.top if row.number > start]
+    header = sheet.names or next((row.cells for row in sheet.top if row.number == start), [])
+    width = max(usual_width(row.cells for row in rows), len(header))
+    asked: list[int] = []
+    if option := reader.layout.columns:
+        names = [name.strip() for name in option.split(",")] if "," in option else list(option)
+        if not (places := _named_places(names)):
+            raise InvalidArgument(f"--columns is {quote(option)}; {_ADVICE}")
+        width = len(names)
+    else:
+        if not (places := _named_places(header)):
+            order = [each[0] for each in match_roles(header) if len(each) == 1]
+            places, asked = _places_by_content(reader, path, rows, width, order if len(order) == 3 else [0, 1, 2])
+        elif len(header) > 2:
+            ignored = [name for place, name in enumerate(header) if place not in places.values()]
+            reader.note(path, f"ignored the columns {show(ignored)}")
+    cells = require_rows(sheet.cells(start, width, [*places.values(), *asked], _ADVICE, required=2))
+    if asked and (is_given := ~as_mask(pc.is_in(pc.ascii_trim_whitespace(cells.column(2)), pa.array(_UNKNOWN)))).any():
+        role = next(name for role, name in enumerate(ROLES) if role not in places)
+        raise cells.error(int(is_given.argmax()), f"this row gives the {role}, which the first rows ask for")
+    roles, tables = [ROLES[role] for role in places], [TABLES[role] for role in places]
+    return roles, reader.resolve(reader.trim(cells.take(columns=slice(2))), tables, roles, skip_unknown)
+
+
+def _named_places(names: list[str]) -> dict[int, int]:
+    """The column of each of two roles, if the names give exactly two."""
+    named = {role: places for role, places in enumerate(match_roles(names)) if places}
+    is_clear = len(named) == 2 and all(len(places) == 1 for places in named.values())
+    return {role: places[0] for role, places in named.items()} if is_clear else {}
+
+
+def _places_by_content(
+    reader: Reader, path: Path, rows: list[Row], width: int, order: list[int]
+) -> tuple[dict[int, int], list[int]]:
+    """In three columns, a ? marks what is asked for. In two, the tables that their keys belong to tell.
+
+    `order` has the columns of a whole triple. Returns the column of each given role, and that of the ? if any.
+    """
+    if not rows:
+        raise InvalidArgument(f"{path} is empty")
+    asked = []
+    if width > max(order):
+        asked = [
+            place for place in order if all(cell in _UNKNOWN for row in rows for cell in row.cells[place : place + 1])
+        ]
+        fitting = (
+            {"": {role: place for role, place in enumerate(order) if place not in asked}} if len(asked) == 1 else {}
+        )
+    else:
+        lookup = reader.lookup or reader.by_id
+        fitting = {
+            name: {role: place for place, role in enumerate(roles)}
+            for name, roles in _PAIRS.items()
+            if width == 2 and all(holds_keys(rows, place, lookup, TABLES[role]) for place, role in enumerate(roles))
+        }
+    if len(fitting) != 1:
+        readings = " or ".join(f"--columns {name}" for name in fitting)
+        problem = f"may be read as {readings}; say which" if fitting else f"is no query of the model; {_ADVICE}"
+        raise InvalidArgument(f"{path}, line {rows[0].number}: {show(rows[0].cells)} {problem}")
+    (places,) = fitting.values()
+    reader.note(path, f"took each row for a {' and a '.join(ROLES[role] for role in places)}")
+    return places, asked
