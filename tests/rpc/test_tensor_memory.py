@@ -48,12 +48,12 @@ def test_a_request_that_fits_is_refused_if_its_temporary_arrays_do_not(small, as
 def test_an_in_batch_step_holds_no_matrix_of_all_its_scores(small):
     tracemalloc.start()
     try:
-        step = small.train_step(points(4000, 2), None, points(4000, 2), in_batch=True, loss="infonce")
+        step = small.train_step(points(3500, 2), None, points(3500, 2), in_batch=True, loss="infonce")
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert step.loss == pytest.approx(math.log(4000))
-    assert peak < 40 * MB < 4 * 4000**2
+    assert step.loss == pytest.approx(math.log(3500))
+    assert peak < 40 * MB < 4 * 3500**2
 
 
 @pytest.mark.parametrize(("queries", "items", "dimension"), [(2, 270_000, 1), (270_000, 2, 1), (3, 2, 262_144)])

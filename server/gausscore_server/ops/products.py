@@ -109,9 +109,9 @@ def differentiate(kind: int, operands: Sequence[Gaussians], weights: Array, pace
 
 def _weighted_sums(weights: Array, pace: Pace, first: Array, second: Array) -> tuple[Array, Array, Array]:
     """For each row of weights: their sum, and the sums of the rows of two tables under them."""
-    table = np.hstack([first, second])
+    table = np.hstack([first, second, np.ones_like(first[:, :1])])
     sums = multiply(weights, table, pace=pace) if weights.dtype == np.float32 else weights @ table
-    return weights.sum(1, keepdims=True), sums[:, : first.shape[1]], sums[:, first.shape[1] :]
+    return sums[:, -1:], sums[:, : first.shape[1]], sums[:, first.shape[1] : -1]
 
 
 def _kl_by_query(query: Gaussians, item: Gaussians, sums: _Sums) -> Gaussians:

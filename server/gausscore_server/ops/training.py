@@ -26,7 +26,7 @@ from gausscore_server.ops.steps import Steps, parts, pause
 MAX_NEGATIVES = 1 << 21  # of one row, whose loss is taken in one piece while other calls wait
 _MASKED_AT_ONCE = 1 << 20
 _BLOCK_CELLS, _MOST_BLOCK_CELLS = 1 << 20, 1 << 24
-_BLOCK_ROWS = 512  # enough to repay reading all shared negatives, and adding to their gradients, for each block
+_BLOCK_ROWS = 1024  # enough to repay reading all shared negatives, and adding to their gradients, for each block
 
 
 class Step(NamedTuple):
@@ -84,6 +84,11 @@ class Batch:
     def block_rows(self) -> int:
         most = max(_BLOCK_CELLS // self.width, min(_BLOCK_ROWS, _MOST_BLOCK_CELLS // self.width))
         return min(most, self.true.shape[0])
+
+    @property
+    def block_bytes(self) -> int:
+        """The memory of a block's scores and their gradient, and of the parts that the scores are joined from."""
+        return (4 if self.corrupted else 2) * self.block_rows * self.width * self.true.dtype.itemsize
 
     def step(
         self, objective: Objective, ks: list[int], ties: str, pace: Pace, score: Scorer, sums: GradientSums

@@ -26,7 +26,6 @@ from gausscore_server.ops.training import Batch, Step
 T = TypeVar("T")
 _SLICE_TERMS = 1 << 17  # in the slowest form of the mathematics
 _LONG_ROW = 4  # a row that takes more slices than this goes to a worker thread
-_BLOCK_ARRAYS = 4  # of a block's size in a training step: its scores in parts and joined, their gradient, and a copy
 _plain = {"cpu": plain.NUMPY}
 
 
@@ -70,7 +69,7 @@ async def train_step(
         raise InvalidArgument(f"the scores of the negatives would take {size:,} bytes, over {limit}; split the batch")
     rows = (slice(0, batch.block_rows),)
     scoring = max(comparing.working_bytes(each.take(rows)) for each in batch.comparisons)
-    ticket.reserve_working(scoring + _BLOCK_ARRAYS * batch.block_rows * batch.width * itemsize)
+    ticket.reserve_working(scoring + batch.block_bytes)
     scorer = await _scorer(ticket, backend, batch.true)
     if backend.is_host and not batch.corrupted:  # then each row's scores all come from one comparison
         scorer = partial(products.scores, scorer, ticket.scheduler.pace)

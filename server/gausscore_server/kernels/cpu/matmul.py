@@ -17,6 +17,7 @@ from gausscore_server.kernels.scan import FULL_PACE, Pace
 _GROUP = 6 if HAS_AVX512 else 3  # rows whose sums fit the registers
 _HEIGHT, _DEPTH = 132, 132  # a thread takes this many rows by LANES columns, and this many terms at a time
 _SUMS, _PANEL = _HEIGHT * LANES, _DEPTH * LANES
+_RUN = 4  # neighbouring panels that a thread claims together, so that threads seldom write to one cache line
 _THREAD_TERMS = 1 << 23  # the least work that repays waking a thread
 
 
@@ -46,8 +47,9 @@ def _multiply(left: Floats, right: Floats, out: Floats, counter: Ints) -> None:
     """The rows of `right` are contiguous, and at least LANES long."""
     sums, panel = stack(np.float32, _SUMS), stack(np.float32, _PANEL)
     panels = (right.shape[1] + LANES - 1) // LANES
+    task = -1
     while True:
-        task = claim(counter, 1)
+        task = task + 1 if (task + 1) % _RUN else claim(counter, _RUN)
         top = task // panels * _HEIGHT
         if top >= len(left):
             return
