@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gausscore_server.kernels.interface import Floats
+from gausscore_server.kernels.scan import FULL_PACE, Pace
 
 Ids: TypeAlias = NDArray[np.int32]
 
@@ -84,7 +85,7 @@ class Optimiser(NamedTuple):
 class Parameters(Protocol):
     """A table of "entities" and one of "relations" in float32, with Adam's moments, which start at zero.
 
-    The generators yield every few milliseconds. Only one method runs at a time.
+    The generators yield every few milliseconds, and more often at a shared `pace`. Only one method runs at a time.
     """
 
     def write(self, table: str, first: int, mean: Floats, variance: Floats) -> None:
@@ -93,13 +94,15 @@ class Parameters(Protocol):
     def read(self, table: str, rows: range) -> tuple[Floats, Floats]:
         """Copies of the means and variances of a run of rows."""
 
-    def differentiate(self, batch: Batch, objective: Objective) -> Generator[None, None, Totals]:
+    def differentiate(
+        self, batch: Batch, objective: Objective, pace: Pace = FULL_PACE
+    ) -> Generator[None, None, Totals]:
         """Take the gradient of the sum of the queries' losses, and keep it for `update`.
 
         It changes no parameter and no moment, so it may be abandoned at any yield.
         """
 
-    def update(self, optimiser: Optimiser) -> Generator[None, None, bool]:
+    def update(self, optimiser: Optimiser, pace: Pace = FULL_PACE) -> Generator[None, None, bool]:
         """Step each row that the last batch named, once, and return whether all their means stay within ±LARGEST_MEAN.
 
         The caller runs it to its end before it calls anything else.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gausscore.errors import FailedPrecondition
 from gausscore.metrics import Metrics
 from gausscore_server.kernels.interface import Backend
+from gausscore_server.kernels.scan import FULL_PACE, Pace
 from gausscore_server.kernels.trainable import HITS, Batch, Ids, Parameters, Totals, batch_bytes, parameter_bytes
 from gausscore_server.models.model import Model
 from gausscore_server.ops.gaussians import Array, Gaussians
@@ -94,15 +95,17 @@ class Trainer:
         yield from initialise(parameters, ids, size, settings, start)
         return Trainer(parameters, ids, size, settings, start)
 
-    def step(self, triples: Array, tails: Array | None = None, heads: Array | None = None) -> Steps[Progress]:
+    def step(
+        self, triples: Array, tails: Array | None = None, heads: Array | None = None, pace: Pace = FULL_PACE
+    ) -> Steps[Progress]:
         """One step on the caller's (n, 3) ids, with the negative tails and heads that `Sampler.given` describes."""
         yield from self.settle()
         batch = self._sampler.given(triples, tails, heads, self.steps)
-        totals = yield from self._begin(batch, len(triples))
+        totals = yield from self._begin(batch, len(triples), pace)
         yield from self.settle()
         return self._report(totals, len(batch.anchors))
 
-    def epoch(self) -> Steps[Progress]:
+    def epoch(self, pace: Pace = FULL_PACE) -> Steps[Progress]:
         """Steps through all the triples in a new order, or through the rest of an epoch that was abandoned."""
         yield from self.settle()
         count, first, epoch, sums = self.size.triples, self.place, self.epochs, Totals(*[0.0] * len(Totals._fields))
@@ -111,7 +114,7 @@ class Trainer:
         while self.epochs == epoch:
             places = slice(self.place, min(self.place + batch, count))
             triples = self._sampler.triples(epoch, places)
-            totals = yield from self._begin(self._sampler.draw(triples, self.steps), len(triples))
+            totals = yield from self._begin(self._sampler.draw(triples, self.steps), len(triples), pace)
             finished, self.place = divmod(places.stop, count)
             self.epochs += finished
             sums = Totals(*map(sum, zip(sums, totals, strict=True)))
@@ -129,19 +132,20 @@ class Trainer:
         """Copies of a run of rows of "entities" or "relations". With inverses, relation r has rows 2r and 2r + 1."""
         return Gaussians(*self._parameters.read(table, rows))
 
-    def _begin(self, batch: Batch, triples: int) -> Steps[Totals]:
+    def _begin(self, batch: Batch, triples: int, pace: Pace) -> Steps[Totals]:
         """Take a batch's gradients, and count the step. Its update is left for `settle`."""
-        totals = yield from self._parameters.differentiate(batch, self._objective)
+        totals = yield from self._parameters.differentiate(batch, self._objective, pace)
         self._rate = optimiser.learning_rate(self.settings, self._seen / self.size.triples)
         self.steps, self._seen = self.steps + 1, self._seen + triples
         if math.isfinite(sum(totals)):
-            self._update = self._apply()
+            self._update = self._apply(pace)
         else:
             self._diverge("its loss is not finite")
         return totals
 
-    def _apply(self) -> Steps[None]:
-        if not (yield from self._parameters.update(optimiser.optimiser(self.settings, self._variances, self._rate))):
+    def _apply(self, pace: Pace) -> Steps[None]:
+        options = optimiser.optimiser(self.settings, self._variances, self._rate)
+        if not (yield from self._parameters.update(options, pace)):
             self._diverge("its means have grown without bound")
 
     def _diverge(self, sign: str) -> None:

@@ -1,7 +1,7 @@
 """The CPU's `Parameters`: NumPy arrays, and the order in which the training kernels' tasks run."""
 
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from gausscore_server.kernels.cpu.training.gradients import CLEAR, CLOSE, OBSERV
 from gausscore_server.kernels.cpu.training.layout import CHUNK, STATISTICS, Block, Work
 from gausscore_server.kernels.cpu.vector import LANES
 from gausscore_server.kernels.interface import Floats, Ints, Queries
+from gausscore_server.kernels.scan import FULL_PACE, Pace
 from gausscore_server.kernels.trainable import NO_ID, Batch, Ids, Objective, Optimiser, Totals
 
 _BLOCK_NUMBERS = 1 << 16  # means in a block of negatives, which stays in the second-level cache
@@ -108,7 +109,9 @@ class CpuParameters:
         values = self._tables[table][rows.start : rows.stop]
         return values[:, : self._dimension].copy(), values[:, self._dimension :].copy()
 
-    def differentiate(self, batch: Batch, objective: Objective) -> Generator[None, None, Totals]:
+    def differentiate(
+        self, batch: Batch, objective: Objective, pace: Pace = FULL_PACE
+    ) -> Generator[None, None, Totals]:
         count, width = batch.listed.shape
         shape = count, width, batch.shared.shape[1], batch.sharing
         if self._plan is None or self._plan.shape != shape:
@@ -122,34 +125,33 @@ class CpuParameters:
         run = partial(gradients.run, self._state.values, queries, plan.work, objective)
         most = max(1, _SLICE_TERMS // plan.task_terms) * cores.count()
         for tasks in plan.rounds():
-            for first in range(0, len(tasks), most):
-                some = tasks[first : first + most]
+            for part in pace.parts(len(tasks), most):
+                some = tasks[part]
                 threads = min(len(some), len(some) * plan.task_terms // _THREAD_TERMS)
-                cores.share(partial(self._on_thread, partial(run, some, np.zeros(1, np.int64))), threads)
+                cores.share(partial(self._on_thread, partial(run, some, np.zeros(1, np.int64))), threads, pace)
                 yield
         totals = np.zeros(len(Totals._fields))
         weights.add_up(plan.work.statistics, totals)
         return Totals(*totals.tolist())
 
-    def _on_thread(self, run: Any, thread: int) -> None:
+    def _on_thread(self, run: Callable[[Block], None], thread: int) -> None:
         run(self._blocks[thread])
 
-    def update(self, optimiser: Optimiser) -> Generator[None, None, bool]:
+    def update(self, optimiser: Optimiser, pace: Pace = FULL_PACE) -> Generator[None, None, bool]:
         assert self._plan is not None
         plan, state, found = self._plan, self._state, 0
         uses = len(plan.work.rows)
-        for first in range(0, uses, _SLICE_LINKS):
-            if first:
+        for part in pace.parts(uses, _SLICE_LINKS):
+            if part.start:
                 yield
-            stop = min(first + _SLICE_LINKS, uses)
-            found = updates.link(plan.work.rows, first, stop, state.last, plan.previous, plan.distinct, found)
+            found = updates.link(plan.work.rows, part.start, part.stop, state.last, plan.previous, plan.distinct, found)
         step = partial(updates.step, state, self._kind, plan.operands[0], plan.work, plan.previous, optimiser)
         row_numbers, counters = uses * self._padded // found, np.zeros(2, np.int64)
         most = max(1, _SLICE_NUMBERS // row_numbers) * cores.count()
-        for first in range(0, found, most):
-            if first:
+        for part in pace.parts(found, most):
+            if part.start:
                 yield
-            rows, counters[0] = plan.distinct[first : min(first + most, found)], 0
+            rows, counters[0] = plan.distinct[part], 0
             work = partial(step, rows, counters)
-            cores.share(lambda _: work(), len(rows) * row_numbers // _THREAD_NUMBERS)  # noqa: B023
+            cores.share(lambda _: work(), len(rows) * row_numbers // _THREAD_NUMBERS, pace)  # noqa: B023
         return not counters[1]
