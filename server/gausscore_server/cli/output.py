@@ -8,16 +8,14 @@ from typing import Annotated, Any
 
 import typer
 
+from gausscore_server.formats.plurals import counted as counted
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 
 
 def printable(text: str) -> str:
     """Text on one line, with control characters spelled out so that a terminal cannot execute them."""
     return text if text.isprintable() else "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
-
-
-def counted(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else plural or f'{noun}s'}"
 
 
 def say(text: str = "") -> None:

@@ -12,7 +12,8 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 
 from gausscore.errors import InvalidArgument
-from gausscore_server.formats.tabular.sheet import TOP_ROWS, Cells, Row, as_mask, counted
+from gausscore_server.formats.plurals import counted
+from gausscore_server.formats.tabular.sheet import TOP_ROWS, Cells, Row, as_mask
 from gausscore_server.formats.tabular.source import Source, check_size, naming_damage
 
 PARQUET_START, NPY_START = rb"PAR1\x15", rb"\x93NUMPY"

@@ -8,9 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gausscore.errors import InvalidArgument, quote
+from gausscore_server.formats.plurals import counted
 from gausscore_server.formats.tabular.dialects import DELIMITERS, Dialect
 from gausscore_server.formats.tabular.distinct import in_threads
-from gausscore_server.formats.tabular.sheet import TOP_ROWS, Cells, Integers, Row, as_mask, counted, first_true
+from gausscore_server.formats.tabular.sheet import TOP_ROWS, Cells, Integers, Row, as_mask, first_true
 from gausscore_server.formats.tabular.source import Block
 
 _SAMPLE_BYTES = 1 << 20

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from gausscore._column_names import ROLES
 from gausscore.errors import InvalidArgument, quote
+from gausscore_server.formats.plurals import counted
 from gausscore_server.formats.tabular.headers import TABLES
 from gausscore_server.formats.tabular.reader import Reader
-from gausscore_server.formats.tabular.sheet import Cells, Integers, counted, show
+from gausscore_server.formats.tabular.sheet import Cells, Integers, show
 from gausscore_server.formats.tabular.triples import read_triple_cells
 
 _ENOUGH_ROWS = 20  # in a smaller graph, a triple that shares no label with the others is nothing unusual

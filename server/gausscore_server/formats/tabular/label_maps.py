@@ -8,12 +8,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gausscore.errors import InvalidArgument, quote
+from gausscore_server.formats.plurals import counted
 from gausscore_server.formats.tabular.binary import ArraySheet
 from gausscore_server.formats.tabular.delimited import DelimitedSheet, top_lines
 from gausscore_server.formats.tabular.dialects import DELIMITERS, Dialect
 from gausscore_server.formats.tabular.headers import COMMENT
 from gausscore_server.formats.tabular.reader import Reader
-from gausscore_server.formats.tabular.sheet import Cells, Integers, as_mask, counted, parse_ids, usual_width
+from gausscore_server.formats.tabular.sheet import Cells, Integers, as_mask, parse_ids, usual_width
 from gausscore_server.formats.tabular.source import Block
 
 _LABEL = r"(entity|entities|relation|item|node|label|name)s?"

@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from gausscore.errors import InvalidArgument, quote
+from gausscore_server.formats.plurals import counted
 from gausscore_server.formats.tabular.lookup import Lookup
-from gausscore_server.formats.tabular.sheet import TOP_ROWS, Cells, as_mask, counted
+from gausscore_server.formats.tabular.sheet import TOP_ROWS, Cells, as_mask
 from gausscore_server.formats.tabular.source import Block
 
 _IRI = r"<[^>]+>"

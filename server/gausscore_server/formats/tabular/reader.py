@@ -9,11 +9,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from gausscore.errors import InvalidArgument, quote
+from gausscore_server.formats.plurals import counted
 from gausscore_server.formats.tabular import binary
 from gausscore_server.formats.tabular.delimited import DelimitedSheet, quoted_lines, top_lines
 from gausscore_server.formats.tabular.dialects import DELIMITERS, Dialect, choose_dialect
 from gausscore_server.formats.tabular.lookup import NOUNS, Lookup
-from gausscore_server.formats.tabular.sheet import TOP_ROWS, Cells, Row, Sheet, as_mask, counted, first_true
+from gausscore_server.formats.tabular.sheet import TOP_ROWS, Cells, Row, Sheet, as_mask, first_true
 from gausscore_server.formats.tabular.source import Block, open_source, read_blocks
 from gausscore_server.models.unknown import unknown_label
 

@@ -123,7 +123,3 @@ def usual_width(rows: Iterable[Sequence[str]], least: int = 1) -> int:
 
 def show(cells: Sequence[str]) -> str:
     return f"({', '.join(map(quote, cells[:8]))}{', …' if len(cells) > 8 else ''})"
-
-
-def counted(count: int, noun: str, plural: str | None = None) -> str:
-    return f"{count:,} {noun if count == 1 else plural or f'{noun}s'}"

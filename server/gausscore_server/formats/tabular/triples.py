@@ -9,12 +9,13 @@ import pyarrow.compute as pc
 
 from gausscore._column_names import FALSE_MARKS, ROLES, TRUE_MARKS
 from gausscore.errors import InvalidArgument, quote
+from gausscore_server.formats.plurals import counted
 from gausscore_server.formats.tabular.binary import ArraySheet
 from gausscore_server.formats.tabular.delimited import top_lines
 from gausscore_server.formats.tabular.headers import TABLES, Columns, choose_columns, find_header
 from gausscore_server.formats.tabular.ntriples import read_ntriples, starts_as_ntriples
 from gausscore_server.formats.tabular.reader import Keys, Reader, as_numeric
-from gausscore_server.formats.tabular.sheet import Cells, Row, Sheet, as_mask, counted, show
+from gausscore_server.formats.tabular.sheet import Cells, Row, Sheet, as_mask, show
 
 _ADVICE = "see --columns for other columns, --skip-lines for a title, and --delimiter"
 _SIGNS = frozenset({"1", "+1", "-1", "1.0", "-1.0"})
