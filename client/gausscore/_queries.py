@@ -21,8 +21,8 @@ from gausscore.v1.messages import enum_code, whole_number
 from gausscore.v1.methods import METHODS
 from gausscore.v1.model_service_pb2 import ModelRef
 
-_SHORT_SCANS = 64  # a call that scans for more queries than this is a long one,
-_SHORT_RESULTS = 1 << 16  # and so is one with more results than this
+_SHORT_SCANS = 64  # a call that scans for more queries than this counts as long
+_SHORT_RESULTS = 1 << 16  # a call with more results than this counts as long
 
 
 class ModelQueries:
@@ -159,8 +159,8 @@ class ModelQueries:
         exclude: list[list[Any]] = [[] for _ in pairs]
         for first, target in zip(firsts, targets.tolist(), strict=True):
             exclude[first].append(target)
-        # Triples with one query take the result of the first, so that its answers are sent once and not once for each.
-        # With candidates of their own, they cannot.
+        # Triples with the same query share the first one's result, so their true answers are sent only once.
+        # That is not possible when each triple has its own candidates.
         candidates = unrolled(candidates)
         if candidates is not None and as_lists(candidates, "candidates")[1] is not None:
             exclude, firsts = [exclude[first] for first in firsts], list(range(len(pairs)))
@@ -208,7 +208,7 @@ class ModelQueries:
         Filtering removes the other answers among the model's triples, `known` (one (k, 3) array, or a list
         of them) and `triples`. Each of the three candidate arguments is a list of keys, or a mapping from
         relation to such a list. Negatives are (n, K) keys, each triple's own candidates. `bootstrap` is a
-        number of resamples. `on_progress(done, total)` hears of the queries ranked so far.
+        number of resamples. `on_progress(done, total)` is called with the queries ranked so far.
         """
         request = evaluation_pb2.EvaluateRequest(
             model=self._ref,

@@ -1,4 +1,4 @@
-"""Responses about resident models, made into the results that callers get."""
+"""Converting the responses about resident models into the results that callers get."""
 
 import dataclasses
 from typing import Any

@@ -59,6 +59,6 @@ def put_lists(packer: Packer, message: query_service_pb2.KeyLists, value: Any, f
 
 
 def broadcast_size(shapes: list[tuple[int, ...]]) -> int:
-    """The size that shapes broadcast to. The server is the one to complain if they do not."""
+    """The size that shapes broadcast to. If they do not broadcast, the server reports it."""
     axes = max(map(len, shapes), default=0)
     return math.prod(max(shape[-i] for shape in shapes if len(shape) >= i) for i in range(1, axes + 1))

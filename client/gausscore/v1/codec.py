@@ -1,4 +1,4 @@
-"""NumPy arrays to and from `Tensor` messages, with a payload in chunks for what outgrows a message."""
+"""NumPy arrays to and from `Tensor` messages, with a chunked payload for those too large for one message."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -109,7 +109,7 @@ def _serialise_strings(texts: list[str]) -> bytes:
 
 
 def _blocks(array: Array) -> Iterator[Array]:
-    """An array in pieces small enough that making each contiguous costs no memory to speak of."""
+    """An array in pieces, so that making each one contiguous copies at most one chunk."""
     if array.flags.c_contiguous or array.nbytes <= CHUNK_BYTES:
         yield array
     elif rows := CHUNK_BYTES * len(array) // array.nbytes:

@@ -1,4 +1,4 @@
-"""How a command reaches its model: on a server, or in a file that a private server loads."""
+"""How a command connects to its model, which is on a server or in a file that an embedded server loads."""
 
 import contextlib
 import os
@@ -30,7 +30,7 @@ _option = panel("Server")
 
 @dataclass(frozen=True)
 class Remote:
-    """The options that name a server and let a command in. No option takes a token, which `ps` would show."""
+    """The options for connecting to a server. No option takes the token itself, because `ps` would show it."""
 
     server: Annotated[
         str | None, _option(f"The server to call; for `models`, {DEFAULT_SERVER} by default.", metavar="HOST:PORT")

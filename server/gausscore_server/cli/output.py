@@ -1,4 +1,4 @@
-"""What commands print: results on standard output, notes and progress on standard error, users' text as text."""
+"""Printing: results go to standard output, notes and progress to standard error, and users' text is escaped."""
 
 import contextlib
 import json
@@ -46,7 +46,7 @@ def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 @contextlib.contextmanager
 def progress(activity: str) -> Iterator[Callable[[int, int], None]]:
-    """A bar that goes when the work ends, shown on a terminal only. It pulses until it is told (done, total)."""
+    """Show a temporary progress bar, on a terminal only. It pulses until the caller reports (done, total)."""
     if not sys.stderr.isatty():
         yield lambda done, total: None
         return

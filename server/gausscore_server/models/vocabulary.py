@@ -1,4 +1,4 @@
-"""From a caller's keys, which are ids or labels, to checked ids."""
+"""Turning a caller's keys, which are ids or labels, into checked ids."""
 
 from dataclasses import dataclass
 
@@ -10,8 +10,8 @@ from gausscore_server.models.labels import Labels
 from gausscore_server.models.unknown import unknown_label
 from gausscore_server.ops.gaussians import Array, locate
 
-# How many labels are searched for one like an unknown label. A query may be on the event loop, and online callers
-# often name entities that are new; triples are always resolved on a worker thread.
+# How many labels are searched to suggest a spelling for an unknown one. A query's search is shorter, because it may
+# run on the event loop and online callers often name new entities. Triples are always resolved on a worker thread.
 _QUERY_REACH, _TRIPLE_REACH = 1 << 16, 1 << 20
 
 

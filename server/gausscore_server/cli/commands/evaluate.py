@@ -110,7 +110,7 @@ def evaluate(
         if output:
             with output.writing() as path:
                 report.save_ranks(path)
-    finally:  # a full disk must not cost the result of a long run
+    finally:  # print the metrics of a long run even if the ranks cannot be saved
         if as_json:
             print_json(report.as_dict())
         else:

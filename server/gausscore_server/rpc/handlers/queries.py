@@ -24,9 +24,9 @@ async def score(exchange: Exchange, request: pb.ScoreRequest) -> pb.ScoreRespons
     model = exchange.model(request.model)
 
     def read() -> tuple[QueryBatch, Ints]:
-        question = _read_question(model, request.queries, exchange.buffer)
-        field = f"{question.side}s"
-        return question, question.answers.resolve(read_keys(request.answers, exchange.buffer, field), field)
+        batch = _read_batch(model, request.queries, exchange.buffer)
+        field = f"{batch.side}s"
+        return batch, batch.answers.resolve(read_keys(request.answers, exchange.buffer, field), field)
 
     scores = await scoring.score(exchange.ticket, *await exchange.decode(request, read))
     response = pb.ScoreResponse(version=model.version)
@@ -38,8 +38,8 @@ async def score_candidates(exchange: Exchange, request: pb.ScoreCandidatesReques
     model = exchange.model(request.model)
 
     def read() -> tuple[QueryBatch, Lists | Ints]:
-        question = _read_vector(model, request.queries, exchange.buffer)
-        return question, _read_lists(question, request.candidates, exchange.buffer, "candidates")
+        batch = _read_vector(model, request.queries, exchange.buffer)
+        return batch, _read_lists(batch, request.candidates, exchange.buffer, "candidates")
 
     scores, lengths = await scoring.score_candidates(exchange.ticket, *await exchange.decode(request, read))
 
@@ -56,12 +56,12 @@ async def find_top_k(exchange: Exchange, request: pb.TopKRequest) -> pb.TopKResp
     model = exchange.model(request.model)
 
     def read() -> Search:
-        question = _read_vector(model, request.queries, exchange.buffer)
+        batch = _read_vector(model, request.queries, exchange.buffer)
         candidates, exclude = (
-            _read_lists(question, getattr(request, name), exchange.buffer, name) if request.HasField(name) else None
+            _read_lists(batch, getattr(request, name), exchange.buffer, name) if request.HasField(name) else None
             for name in ("candidates", "exclude")
         )
-        return Search(question, whole_number(request.k, "k"), candidates, exclude, not request.include_known)
+        return Search(batch, whole_number(request.k, "k"), candidates, exclude, not request.include_known)
 
     search = await exchange.decode(request, read)
     labels = None if request.omit_labels else search.batch.answers.labels
@@ -81,7 +81,7 @@ async def find_top_k(exchange: Exchange, request: pb.TopKRequest) -> pb.TopKResp
     return await exchange.offload(write, ids.size + lengths.size + text_bytes)
 
 
-def _read_question(model: Model, message: pb.Queries, buffer: Buffer) -> QueryBatch:
+def _read_batch(model: Model, message: pb.Queries, buffer: Buffer) -> QueryBatch:
     named: dict[str, Array | Gaussians] = {}
     for descriptor, value in message.ListFields():
         name = descriptor.name
@@ -93,29 +93,29 @@ def _read_question(model: Model, message: pb.Queries, buffer: Buffer) -> QueryBa
 
 
 def _read_vector(model: Model, message: pb.Queries, buffer: Buffer) -> QueryBatch:
-    question = _read_question(model, message, buffer)
-    if len(question.shape) > 1:
-        raise InvalidArgument(f"the queries have shape {question.shape}; this call takes one query or a vector of them")
-    return QueryBatch.join([question])
+    batch = _read_batch(model, message, buffer)
+    if len(batch.shape) > 1:
+        raise InvalidArgument(f"the queries have shape {batch.shape}; this call takes one query or a vector of them")
+    return QueryBatch.join([batch])
 
 
-def _read_lists(question: QueryBatch, message: pb.KeyLists, buffer: Buffer, field: str) -> Lists | Ints:
+def _read_lists(batch: QueryBatch, message: pb.KeyLists, buffer: Buffer, field: str) -> Lists | Ints:
     keys = read_selection(message.keys, buffer, field).reshape(-1)
     if not message.HasField("lengths"):
-        return question.answers.resolve(keys, field)
+        return batch.answers.resolve(keys, field)
     lengths = unpack(message.lengths, buffer, f"{field}.lengths").reshape(-1)
-    if len(lengths) != len(question):
-        problem = f"{field} has {len(lengths)} lists for {len(question)} queries; it needs one for each"
+    if len(lengths) != len(batch):
+        problem = f"{field} has {len(lengths)} lists for {len(batch)} queries; it needs one for each"
         raise InvalidArgument(problem, field)
     if lengths.dtype.kind not in "iu" or lengths.min(initial=0) < 0 or lengths.sum(dtype=np.float64) != len(keys):
         problem = f"{field}.lengths must be whole numbers from 0 that add up to its {len(keys)} keys"
         raise InvalidArgument(problem, field)
     offsets = lists.from_lengths(lengths.astype(np.int64, copy=False), keys).offsets
     try:
-        return Lists(offsets, question.answers.resolve(keys, field))
+        return Lists(offsets, batch.answers.resolve(keys, field))
     except InvalidArgument as error:
         if not error.index:
             raise
         query = int(offsets.searchsorted(error.index[0], "right")) - 1
         place = query, error.index[0] - int(offsets[query])
-        raise question.answers.unknown(keys[error.index], field, place) from None
+        raise batch.answers.unknown(keys[error.index], field, place) from None
