@@ -110,6 +110,10 @@ CASES = [
         triples=np.arange(n)[:, None] * [0, 1, 0], candidates=[1, 2], by_relation=True))),
     ("Evaluate", "one triple's negatives", 100_000_000, on("large", "evaluate", lambda n: dict(
         triples=[[0, 0, 1]], tail_negatives=same(HUB, 1, n, dtype=np.int32)))),
+    ("LookUp", "unknown labels with accents", 12_000_000, on("large", "look_up", lambda n: dict(
+        labels=same("é7", n, dtype=object)))),
+    ("LookUp", "one long label, with suggestions", 100_000_000, on("large", "look_up", lambda n: dict(
+        labels=["é" * n], suggest=True))),
     ("PutModel", "float16 tables", 8_000_000, alone("put_model", lambda n: dict(**ITEMS, entities=half(n, 16)))),
     ("PutModel", "labels", 10_000_000, alone("put_model", lambda n: dict(
         **ITEMS, entities=unit(n, 1), entity_labels=labels(n)))),

@@ -3,6 +3,7 @@
 import itertools
 import unicodedata
 from collections.abc import Iterable
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,8 @@ from gausscore_server.models.texts import Texts
 
 Bytes = NDArray[np.uint8]
 _AT_ONCE = 1 << 13  # work on Python strings holds the GIL, so it is done in pieces
-_LONGEST_NORMALISED = 1000  # normalising a run of accents takes time that grows with its square
+_FORMS: tuple[Literal["NFC", "NFD"], ...] = ("NFC", "NFD")
+_LONGEST_NORMALISED = 2000  # in bytes; normalising a run of accents takes time that grows with its square
 _LONGEST_COMPARED = 200
 _SHORTLIST, _LEAST_LIKENESS = 20, 0.6
 
@@ -62,9 +64,11 @@ class Labels:
         flat, ids = texts.reshape(-1), np.empty(texts.size, np.int64)
         for start in range(0, len(ids), _AT_ONCE):
             part, found = flat[start : start + _AT_ONCE], ids[start : start + _AT_ONCE]
-            if self._find_exactly(part if isinstance(part, Texts) else Texts.of(part.tolist()), found):
-                accented = np.flatnonzero(found < -1)
-                found[accented] = self._find_respelled(np.asarray(part[accented]).tolist())
+            encoded = part if isinstance(part, Texts) else Texts.of(part.tolist())
+            if self._find_exactly(encoded, found):
+                accented = np.flatnonzero((found < -1) & (encoded.lengths() <= _LONGEST_NORMALISED))
+                np.maximum(found, -1, out=found)
+                found[accented] = self._find_respelled(list(encoded[accented]))
         return ids.reshape(texts.shape)
 
     def _find_exactly(self, texts: Texts, ids: Ints) -> int:
@@ -74,9 +78,8 @@ class Labels:
     def _find_respelled(self, texts: list[str]) -> Ints:
         """The id of each text's composed or decomposed spelling; −1 if the table has neither, or has both."""
         composed, decomposed = found = np.empty((2, len(texts)), np.int64)
-        for form, ids in zip(("NFC", "NFD"), found, strict=True):
-            respelled = [unicodedata.normalize(form, t) if len(t) <= _LONGEST_NORMALISED else t for t in texts]  # type: ignore[arg-type]
-            self._find_exactly(Texts.of(respelled), ids)
+        for form, ids in zip(_FORMS, found, strict=True):
+            self._find_exactly(Texts.of([unicodedata.normalize(form, text) for text in texts]), ids)
         return np.where((found.min(0) >= 0) & (composed != decomposed), -1, found.max(0).clip(-1))
 
     def texts(self, ids: Ints) -> NDArray[np.object_]:

@@ -4,7 +4,7 @@ As Python strings, millions of labels would take 80 bytes each, and making and f
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 SPAN = np.dtype([("start", np.int64), ("stop", np.int64)])
+_SHOWN_BYTES = 1 << 12
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,20 @@ class Texts:
         return len(self.spans)
 
     def __getitem__(self, index: Any) -> Any:
-        """One label as a string, or several as `Texts`."""
+        """Several labels as `Texts`, or one as a string for a message, and therefore cut short if it is very long."""
         spans = self.spans[index]
-        return Texts(self.data, spans) if isinstance(spans, np.ndarray) else self._decode(*spans.item())
+        if isinstance(spans, np.ndarray):
+            return Texts(self.data, spans)
+        start, stop = spans.item()
+        return self._decode(start, min(stop, start + _SHOWN_BYTES))
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(np.asarray(self))
+
+    def lengths(self) -> NDArray[np.int64]:
+        """The length of each label in bytes."""
+        lengths: NDArray[np.int64] = self.spans["stop"] - self.spans["start"]
+        return lengths
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[np.object_]:
         texts = itertools.starmap(self._decode, self.spans.ravel().tolist())

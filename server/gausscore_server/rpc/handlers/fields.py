@@ -34,7 +34,3 @@ def read_selection(tensor: tensor_pb2.Tensor, buffer: Buffer, field: str) -> Arr
         problem = f"{field} holds only 0 and 1 as uint8, like a mask; send the ids that it selects, as int64"
         raise InvalidArgument(problem, field)
     return keys
-
-
-def read_optional(message: Any, name: str, buffer: Buffer) -> Array | None:
-    return unpack(getattr(message, name), buffer, name) if message.HasField(name) else None
