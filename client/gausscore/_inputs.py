@@ -184,12 +184,6 @@ def as_known_by_kind(known: Any) -> list[Array]:
     return [group[0] if len(group) == 1 else np.concatenate(group) for group in groups if group]
 
 
-def as_known(known: Any) -> Array:
-    """Known triples as one array, which is not a copy if they came as one."""
-    parts = as_known_by_kind(known)
-    return parts[0] if len(parts) == 1 else np.concatenate([np.empty((0, 3), np.int64), *parts])
-
-
 def unrolled(value: Any) -> Any:
     """A generator, a set, or a column whose cells are lists, as a list; anything else as it is."""
     if library_of(value):

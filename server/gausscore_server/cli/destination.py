@@ -40,6 +40,8 @@ class Output:
     @contextlib.contextmanager
     def writing(self) -> Iterator[Path]:
         """A hidden path beside the output. What the block writes there becomes the output, unless the block fails."""
+        from gausscore_server.models.tensor_file import sync_folder  # most commands start without the models' code
+
         temporary = self.path.with_name(f".{self.path.name[:50]}.{uuid.uuid4().hex[:12]}")
         try:
             try:
@@ -48,9 +50,10 @@ class Output:
                 raise
             except OSError as error:
                 raise FailedPrecondition(f"cannot write {self.path}: {error.strerror or error}") from None
-            _sync(temporary)
+            with temporary.open("rb") as file:
+                os.fsync(file.fileno())
             self._publish(temporary)
-            _sync(self.path.parent)
+            sync_folder(self.path.parent)
         finally:
             temporary.unlink(missing_ok=True)
 
@@ -121,12 +124,3 @@ def _model_version(path: Path) -> str | None:
     except (safetensors.SafetensorError, OSError):
         return None
     return metadata.get("version", "unknown") if "gausscore_format" in metadata else None
-
-
-def _sync(path: Path) -> None:
-    """Put a file's contents, or a folder's names, on the disk."""
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

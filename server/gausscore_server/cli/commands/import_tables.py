@@ -91,7 +91,7 @@ def import_tables(
             counts = Builder(settings, columns_of(tensors)).counts
         if not counts[1] and (relations or known):
             raise InvalidArgument("there is no relation_mean, so the model takes no --relations or --known")
-        labels = _read_labels([entities, relations], counts, files) if entities or relations else [None, None]
+        labels = _read_labels([entities, relations], counts, files)
         triples, skipped = _read_known(known, labels, counts, files, skip_unknown) if known else (NO_TRIPLES, 0)
         with output.writing() as path, progress(f"Writing {out}"), tables.explaining():
             catalogue = save_model(path, settings, tensors, labels[0], labels[1], triples)
@@ -111,7 +111,9 @@ def _source_files(paths: list[Path], names: TensorNames) -> list[Path]:
 
 
 def _read_labels(paths: list[Path | None], counts: tuple[int, int], files: FileOptions) -> list[list[str] | None]:
-    """The labels of the entities and of the relations. Both get some, because a triple is all labels or all ids."""
+    """The labels of the entities and of the relations: both or neither, because a triple is all labels or all ids."""
+    if not any(paths):
+        return [None, None]
     from gausscore_server.formats.tabular import read_labels
 
     labels: list[list[str] | None] = []
