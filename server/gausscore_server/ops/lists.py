@@ -30,7 +30,8 @@ def concatenate(parts: Sequence[Lists]) -> Lists:
 def first(lists: Lists, k: int | Ints) -> Lists:
     """Each list cut to at most k, or to its own k."""
     kept = np.minimum(lists.lengths(), k)
-    return from_lengths(kept, lists.ids[np.arange(len(lists.ids)) < (lists.offsets[:-1] + kept)[lists.owners()]])
+    offsets = from_lengths(kept, lists.ids).offsets
+    return Lists(offsets, lists.ids[np.arange(offsets[-1]) + (lists.offsets - offsets)[:-1].repeat(kept)])
 
 
 def distinct(values: Ints) -> Ints:
@@ -51,7 +52,7 @@ def contains(members: Ints, values: Ints) -> NDArray[np.bool_]:
 
 def pairs(lists: Lists) -> Ints:
     """Each (query, id) as one integer, which sorts by query and then by id."""
-    return lists.owners() << 32 | lists.ids
+    return lists.ids if len(lists.offsets) == 2 else lists.owners() << 32 | lists.ids  # `owners` holds the GIL
 
 
 def from_pairs(sorted_pairs: Ints, count: int) -> Lists:

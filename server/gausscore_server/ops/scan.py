@@ -87,7 +87,9 @@ def best(scan: Scan, rows: Rows, k: int) -> Steps[Lists]:
 
 def best_of_lists(scores: Floats, candidates: Lists, k: int) -> Lists:
     """`best`, from the scores of each query's own distinct candidates."""
-    packed, owners = keys.of(scores, candidates.ids), candidates.owners()
-    order = (~packed).argsort()
+    packed = keys.of(scores, candidates.ids)
+    if len(candidates.offsets) == 2:  # a single list may be huge, and needs no owners
+        return lists.repeated(np.sort(packed)[::-1][:k], 1)
+    owners, order = candidates.owners(), (~packed).argsort()
     order = order[owners.astype(np.min_scalar_type(len(candidates.offsets)))[order].argsort(kind="stable")]  # by radix
     return lists.first(Lists(candidates.offsets, packed[order]), k)

@@ -87,14 +87,9 @@ class Shard:
     def gather(self, number: int, ids: Ints) -> tuple[Floats, Floats]:
         return self.tables[number].gather(ids)
 
-    def score_pairs(self, number: int, scan: list[Any], owners: Ints, ids: Ints) -> Floats:
-        return self._open(number, *scan).score_pairs(owners, ids)
-
-    def score_all(self, number: int, scan: list[Any], rows: Rows) -> Floats:
-        return self._open(number, *scan).score_all(rows)
-
-    def count(self, number: int, scan: list[Any], rows: Rows, thresholds: Floats) -> Ints:
-        return self._open(number, *scan).count(rows, thresholds)
+    def scan(self, number: int, scan: list[Any], method: str, *arguments: Any) -> Any:
+        """Call a method of a scan whose result has no ids: `score_pairs`, `score_all` or `count`."""
+        return getattr(self._open(number, *scan), method)(*arguments)
 
     def best(self, number: int, scan: list[Any], rows: Rows, k: int, floors: Ints) -> Ints:
         """The floors, and the packed keys returned, have the whole table's ids."""

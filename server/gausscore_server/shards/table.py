@@ -106,32 +106,32 @@ class ShardedScan(Scan):
         self._number = table.group.number(self, self._opened)
 
     def score_pairs(self, owners: Ints, ids: Ints) -> Floats:
-        def arguments(share: Partition, own: Rows) -> tuple[list[Any], Ints, Rows]:
+        def arguments(share: Partition, own: Rows) -> tuple[list[Any], str, Ints, Rows]:
             theirs = owners[share.places(ids)]
             if share.rank not in self._opened and len(own) < self.size:  # then a query for each pair is less to send
-                return [None, self.pace.is_shared, self.queries.take(theirs)], np.arange(len(own)), own
-            return self._on(share), theirs, own
+                return [None, self.pace.is_shared, self.queries.take(theirs)], "score_pairs", np.arange(len(own)), own
+            return self._on(share), "score_pairs", theirs, own
 
         scores = np.empty(len(ids), np.float32)
-        for share, found in self.table.ask(SCANS, Shard.score_pairs, ids, arguments).items():
+        for share, found in self.table.ask(SCANS, Shard.scan, ids, arguments).items():
             scores[share.places(ids)] = found
         return scores
 
     def score_all(self, rows: Rows) -> Floats:
         scores = np.empty((self.size, len(rows)), np.float32)
-        for share, found in self._send(Shard.score_all, rows).items():
+        for share, found in self._send("score_all", rows).items():
             scores[:, share.places(rows)] = found
         return scores
 
     def count(self, rows: Rows, thresholds: Floats) -> Ints:
-        return sum(self._send(Shard.count, rows, thresholds).values(), np.zeros((self.size, 2), np.int64))
+        return sum(self._send("count", rows, thresholds).values(), np.zeros((self.size, 2), np.int64))
 
     def best(self, rows: Rows, k: int, floors: Ints) -> Ints:
-        found = self._send(Shard.best, rows, k, floors)
+        found = self.table.ask(SCANS, Shard.best, rows, lambda share, own: (self._on(share), own, k, floors))
         return np.concatenate([*found.values()] or [np.full((self.size, 1), keys.NONE)], axis=1)
 
-    def _send(self, method: Callable[..., T], rows: Rows, *arguments: Any) -> dict[Partition, T]:
-        return self.table.ask(SCANS, method, rows, lambda share, own: (self._on(share), own, *arguments))
+    def _send(self, method: str, rows: Rows, *arguments: Any) -> dict[Partition, Any]:
+        return self.table.ask(SCANS, Shard.scan, rows, lambda share, own: (self._on(share), method, own, *arguments))
 
     def _on(self, share: Partition) -> list[Any]:
         """How a command names this scan to a rank."""

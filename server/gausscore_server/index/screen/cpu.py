@@ -1,18 +1,17 @@
 """The screen on the CPU: codes in tiles, and the kernel of `kernels.cpu.screen` run on all cores."""
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gausscore_server.index.screen.codes import Probes
-from gausscore_server.kernels.cpu import cores, reductions, screen
+from gausscore_server.kernels.cpu import cores, screen
 from gausscore_server.kernels.cpu.backend import CpuScan, CpuTable
 from gausscore_server.kernels.cpu.products import LINE_CODES
-from gausscore_server.kernels.cpu.reductions import Reduction
+from gausscore_server.kernels.cpu.reductions import SCORES, Reduction
 from gausscore_server.kernels.cpu.vector import LANES
-from gausscore_server.kernels.interface import Floats, Ints
+from gausscore_server.kernels.interface import Floats, Ints, Rows
 from gausscore_server.kernels.screen import ROW_TERMS
 
 # In bytes of codes times queries: the least work that is worth another thread, and what a thread claims at a time.
@@ -40,25 +39,22 @@ class CpuCodeTable:
         return CpuScreenScan(self, direct, probes)
 
 
-class CpuScreenScan:
+class CpuScreenScan(CpuScan):
     def __init__(self, table: CpuCodeTable, direct: CpuScan, probes: Probes) -> None:
+        super().__init__(direct.table, direct.queries, direct.pace, direct.excluded)
         weights = _padded(probes.weights, len(probes.weights), 2 * table.codes.shape[1]).view(np.int32)
         self._operands = (direct.queries, weights, probes.terms, *direct.table.parts, table.codes, table.terms)
-        self._direct, self._tile_bytes = direct, table.codes.strides[0] * (len(weights) + 3)
+        self._tile_bytes = table.codes.strides[0] * (len(weights) + 3)
 
-    def count(self, rows: range, thresholds: Floats) -> Ints:
-        return reductions.count(partial(self._walk, rows), thresholds)
-
-    def best(self, rows: range, k: int, floors: Ints) -> Ints:
-        return reductions.best(partial(self._walk, rows), min(k, len(rows)), floors, self._direct.excluded)
-
-    def _walk(self, rows: range, reduction: Reduction, start: Ints) -> Ints:
+    def _walk(self, rows: Rows, reduction: Reduction, start: Ints) -> Ints:
+        if reduction.kind == SCORES or not isinstance(rows, range):
+            return super()._walk(rows, reduction, start)
         threads = max(1, min(cores.count(), len(rows) // LANES * self._tile_bytes // _THREAD_BYTES))
         tallies, states = start[None].repeat(threads, 0), np.empty((threads, screen.STATES, len(start)), np.int64)
         lists = np.empty((threads, len(start), screen.LISTED), np.int64)
         counter, run = np.zeros(1, np.int64), max(1, _RUN_BYTES // self._tile_bytes)
         work = (*self._operands, rows.start, rows.stop, reduction, counter, run)
-        cores.share(lambda i: screen.screen(*work, tallies[i], states[i], lists[i]), threads, self._direct.pace)
+        cores.share(lambda i: screen.screen(*work, tallies[i], states[i], lists[i]), threads, self.pace)
         return tallies
 
 

@@ -14,7 +14,7 @@ from gausscore_server.kernels.cuda.backend import CudaScan, CudaTable
 from gausscore_server.kernels.cuda.device import upload
 from gausscore_server.kernels.cuda.jit import ALIGNMENT
 from gausscore_server.kernels.cuda.launches import Batch
-from gausscore_server.kernels.interface import Floats, Ints
+from gausscore_server.kernels.interface import Floats, Ints, Rows
 from gausscore_server.kernels.screen import ROW_TERMS
 
 # A query is scanned directly if it leaves more than _FEW rows plus one in _SHARE in doubt, since a scattered pair
@@ -35,7 +35,7 @@ class CudaCodeTable:
     gain = 4
 
     def __init__(self, table: CudaTable, features: int) -> None:
-        self.table, self.device = table, table.device
+        self.device, self.cells = table.device, table.cells
         count = table.shape[0] + self.device.fit(screen.MANY, 1, table.shape[0] + _WORD).rows  # the last tile overruns
         with self.device.loading():
             self.codes = table.cells.new_zeros((count, features + -features % _ALIGNMENT), dtype=torch.int8)
@@ -48,76 +48,54 @@ class CudaCodeTable:
             self.codes[rows, : codes.shape[1]] = sent_codes.view(codes.shape)
             self.terms[rows] = sent_terms.view(-1, ROW_TERMS)
 
-    def open(self, direct: CudaScan, probes: Probes) -> "CudaScreenScan":
-        return CudaScreenScan(self, direct, probes)
+    def open(self, direct: CudaScan, probes: Probes) -> CudaScan:
+        scan = CudaScan(direct.table, direct.queries, direct.pace, direct.excluded)
+        with self.device.scanning():
+            scan.batches = [(which, ScreenBatch(self, batch, probes, which)) for which, batch in direct.batches]
+        return scan
 
 
-class CudaScreenScan:
-    def __init__(self, table: CudaCodeTable, direct: CudaScan, probes: Probes) -> None:
-        self._device = table.device
-        with self._device.scanning():
-            self.batches = [
-                (which, ScreenBatch(table, batch, Probes(probes.weights[which], probes.terms[which])))
-                for which, batch in direct.batches
-            ]
+class ScreenBatch(Batch):
+    """A batch that counts and selects runs of rows through the screen. It shares the direct batch's uploads."""
 
-    def count(self, rows: range, thresholds: Floats) -> Ints:
-        counts = np.empty((len(thresholds), 2), np.int64)
-        with self._device.scanning():
-            for which, batch in self.batches:
-                counts[which] = batch.count(rows, thresholds[which])
-        return counts
-
-    def best(self, rows: range, k: int, floors: Ints) -> Ints:
-        found = np.full((len(floors), min(k, len(rows))), keys.NONE)
-        with self._device.scanning():
-            for which, batch in self.batches:
-                some = np.sort(batch.best(rows, k, floors[which]))[:, -found.shape[1] :]
-                found[which, : some.shape[1]] = some
-        return found
-
-
-class ScreenBatch:
-    """A `Batch` of the direct scan, with its probes on the device."""
-
-    def __init__(self, table: CudaCodeTable, direct: Batch, probes: Probes) -> None:
-        self._table, self._device, self._direct, self._count = table.table, table.device, direct, len(probes.terms)
-        halves, pitch = _halves(probes.weights), table.codes.shape[1] // _ALIGNMENT
-        weights, terms = direct.send(halves, probes.terms)
+    def __init__(self, table: CudaCodeTable, direct: Batch, probes: Probes, which: slice | Ints) -> None:
+        super().__init__(table.device, table.cells, direct.queries, direct.excluded)
+        halves, pitch = _halves(probes.weights[which]), table.codes.shape[1] // _ALIGNMENT
+        weights, terms = direct.send(halves, probes.terms[which])
+        self._direct, self.leading, self.excluded_ids = direct, direct.leading, direct.excluded_ids
         self._coarse = (table.codes, table.terms, pitch, weights, terms, self._count, halves.shape[2] // _DEPTH)
 
-    def count(self, rows: range, thresholds: Floats) -> Ints:
+    def counts(self, rows: Rows, thresholds: Floats) -> Ints:
+        if not isinstance(rows, range):
+            return super().counts(rows, thresholds)
         counts, failed = self.try_count(rows, thresholds)
         if len(failed):
             counts[failed] = self._only(failed).counts(rows, thresholds[failed])
         return counts
 
-    def best(self, rows: range, k: int, floors: Ints) -> Ints:
-        found = []
-        if floors.min() == keys.NONE:
-            seed = rows[: _SEED * math.isqrt(k * len(rows))]
-            found.append(self._direct.best(seed, min(k, len(seed)), floors))
-            if not (rows := rows[len(seed) :]):
-                return found[0]
-            floors = np.maximum(floors, found[0].min(1)) if len(seed) >= k else floors
+    def best(self, rows: Rows, k: int, floors: Ints) -> Ints:
+        seed = _SEED * math.isqrt(k * len(rows)) if floors.min() == keys.NONE else 0
+        if seed >= len(rows) or not isinstance(rows, range):
+            return super().best(rows, k, floors)
+        first = super().best(rows[:seed], k, floors) if seed else np.full((len(floors), k), keys.NONE)
+        rows, floors = rows[seed:], np.maximum(floors, first.min(1))
         answers, failed = self.try_best(rows, k, floors)
-        found.append(answers)
+        direct = np.full((len(floors), min(k, len(rows)) if len(failed) else 0), keys.NONE)
         if len(failed):
-            found.append(np.full((len(floors), min(k, len(rows))), keys.NONE))
-            found[-1][failed] = self._only(failed).best(rows, min(k, len(rows)), floors[failed])
-        return np.concatenate(found, axis=1)
+            direct[failed] = self._only(failed).best(rows, direct.shape[1], floors[failed])
+        return np.sort(np.hstack([first, answers, direct]))[:, -k:]
 
     def try_count(self, rows: range, thresholds: Floats) -> Attempt:
-        sent, tally = self._send(thresholds, thresholds)
+        sent, tally = self._send_thresholds(thresholds, thresholds)
         self._launch(rows, sent, tally, scans.COUNTS.value, tally, tally, tally)
         tallies = tally.cpu().numpy().reshape(self._count, -1)
         return Attempt(tallies[:, :2].copy(), np.flatnonzero(tallies[:, screen.DOUBTFUL.value] > _most(rows)))
 
     def try_best(self, rows: range, k: int, floors: Ints) -> Attempt:
         """An empty floor unpacks to NaN, which leaves every row in doubt."""
-        sent, tally, limits = self._send(keys.unpack(floors)[0], np.inf, self._direct.limits(floors))
+        sent, tally, limits = self._send_thresholds(keys.unpack(floors)[0], np.inf, self.limits(floors))
         found = tally.new_full((self._count, _most(rows)), keys.NONE)
-        self._launch(rows, sent, tally, scans.BEST.value, limits, self._direct.excluded_ids, found)
+        self._launch(rows, sent, tally, scans.BEST.value, limits, self.excluded_ids, found)
         tallies = tally.cpu().numpy().reshape(self._count, -1)
         found = found[:, : tallies[:, screen.FOUND.value].max()]  # usually few, so waiting for the count saves time
         best = (found.topk(k, sorted=False).values if found.shape[1] > k else found).cpu().numpy()
@@ -127,10 +105,9 @@ class ScreenBatch:
         """The direct batch of some of the queries."""
         if len(which) == self._count:
             return self._direct
-        queries, excluded = self._direct.queries.take(which), self._direct.excluded.select(which)
-        return Batch(self._device, self._table.cells, queries, excluded)
+        return Batch(self._device, self._cells, self.queries.take(which), self.excluded.select(which))
 
-    def _send(self, lows: Floats, highs: Floats | float, *arrays: Ints) -> list[torch.Tensor]:
+    def _send_thresholds(self, lows: Floats, highs: Floats | float, *arrays: Ints) -> list[torch.Tensor]:
         """Upload the queries' low and high thresholds, an empty tally, and `arrays`."""
         thresholds = np.empty((2, self._count), np.float32)
         thresholds[0], thresholds[1] = lows, highs
@@ -144,8 +121,8 @@ class ScreenBatch:
         arguments: tuple[Any, ...] = (*self._coarse, thresholds, rows.start, len(rows), *marked)
         device.launch(screen.mark, screen.ANY_FORM, tile, tile.programs(count, len(rows)), *arguments)
         tile = device.fit(scans.PAIRS, count, words)
-        arguments = (*self._direct.leading, count, thresholds, rows.start, *marked, _most(rows), *reduction)
-        device.launch(screen.rescore, self._direct.queries.form, tile, tile.programs(count, words), *arguments)
+        arguments = (*self.leading, count, thresholds, rows.start, *marked, _most(rows), *reduction)
+        device.launch(screen.rescore, self.queries.form, tile, tile.programs(count, words), *arguments)
 
 
 def _most(rows: range) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gausscore_server.index.screen.codes import Codebook, Probes
-from gausscore_server.kernels.interface import DeviceTable, Floats, Ints, Queries
+from gausscore_server.kernels.interface import DeviceTable, Floats, Queries
 from gausscore_server.kernels.scan import Scan
 from gausscore_server.kernels.screen import ROW_TERMS
 from gausscore_server.ops.steps import Steps
@@ -19,14 +19,6 @@ _TILE_ROWS = 32
 _SAMPLE_ROWS, _SAMPLE_VALUES = 4096, 1 << 20  # the most that a codebook is fitted to
 _MOVED_AT_ONCE = 1 << 18  # values; on a GPU, each move waits for the scans ahead of it
 _ENCODED_AT_ONCE = 1 << 15  # values; their features stay in the cache
-
-
-class ScreenScan(Protocol):
-    """The methods of `Scan` that a screen speeds up, for a run of at least one row."""
-
-    def count(self, rows: range, thresholds: Floats) -> Ints: ...
-
-    def best(self, rows: range, k: int, floors: Ints) -> Ints: ...
 
 
 class CodeTable(Protocol):
@@ -38,8 +30,8 @@ class CodeTable(Protocol):
     def write(self, first: int, codes: NDArray[np.int8], terms: Floats, /) -> None:
         """Set the rows from `first` on: a multiple of _TILE_ROWS of them, or all that remain."""
 
-    def open(self, direct: Any, probes: Probes) -> ScreenScan:
-        """Screen the queries of a direct scan of the same table, of which there must be at least one."""
+    def open(self, direct: Any, probes: Probes) -> Scan:
+        """A scan like `direct`, which has at least one query, whose `count` and `best` screen any run of rows."""
 
 
 class Screen(NamedTuple):
@@ -47,7 +39,7 @@ class Screen(NamedTuple):
     codes: CodeTable
     nbytes: int
 
-    def open(self, direct: Scan) -> ScreenScan:
+    def open(self, direct: Scan) -> Scan:
         return self.codes.open(direct, self.codebook.probe(direct.queries))
 
 

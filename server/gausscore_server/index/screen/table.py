@@ -3,10 +3,10 @@
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable
-from typing import Any, Protocol
+from typing import Protocol
 
 from gausscore_server.index.screen.chooser import PathChooser
-from gausscore_server.index.screen.screen import Screen, ScreenScan, build_screen
+from gausscore_server.index.screen.screen import Screen, build_screen
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.interface import DeviceTable, Floats, Ints, Lists, Queries, Rows, Table
 from gausscore_server.kernels.scan import FULL_PACE, Pace, Scan
@@ -48,10 +48,10 @@ class ScreenedTable:
         self.slice_terms = self.direct.slice_terms * screen.codes.gain
 
     def open(self, queries: Queries, pace: Pace = FULL_PACE, excluded: Lists | None = None) -> Scan:
-        return _ChoosingScan(self, self.direct.open(queries, pace, excluded))
+        return ScreenScan(self, self.direct.open(queries, pace, excluded))
 
 
-class _ChoosingScan(Scan):
+class ScreenScan(Scan):
     """Sends each slice through the screen or directly, whichever has been faster for slices of its kind and size."""
 
     table: ScreenedTable
@@ -59,7 +59,7 @@ class _ChoosingScan(Scan):
     def __init__(self, table: ScreenedTable, direct: Scan) -> None:
         super().__init__(table, direct.queries, direct.pace, direct.excluded)
         self._direct, self._opening_seconds = direct, 0.0
-        self._screened: ScreenScan | None = None
+        self._screened: Scan | None = None
 
     def score_pairs(self, owners: Ints, ids: Ints) -> Floats:
         return self._direct.score_pairs(owners, ids)
@@ -74,7 +74,7 @@ class _ChoosingScan(Scan):
         kind = ("best", k.bit_length(), floors.min(initial=0) == keys.NONE)
         return self._choose(kind, rows, lambda path: path.best(rows, k, floors))
 
-    def _choose(self, kind: Hashable, rows: Rows, run: Callable[[Any], Ints]) -> Ints:
+    def _choose(self, kind: Hashable, rows: Rows, run: Callable[[Scan], Ints]) -> Ints:
         screen, pairs = self.table.screen, self.size * len(rows)
         if not (screen and pairs and isinstance(rows, range) and self.queries.form == screen.codebook.expansion.form):
             return run(self._direct)
@@ -86,6 +86,6 @@ class _ChoosingScan(Scan):
             self._opening_seconds = time.perf_counter() - start
         # Opening the screen serves all the slices of a scan, so each is charged its share of that time.
         start = time.perf_counter() - (0 if is_direct else self._opening_seconds * len(rows) / self.table.shape[0])
-        answers = run(self._direct if is_direct else self._screened)
+        answers = run(self._screened if self._screened and not is_direct else self._direct)
         chooser.record(is_direct, (time.perf_counter() - start) / pairs)
         return answers
