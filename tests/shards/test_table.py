@@ -26,8 +26,8 @@ def test_a_rank_opens_a_scan_once_for_all_its_slices_and_frees_it_when_it_is_dro
         scans.append(weakref.ref(opened := open_scan(*arguments)))
         return opened
 
-    monkeypatch.setattr(CpuTable, "open", noted)
     scan = table.open(case.queries)
+    monkeypatch.setattr(CpuTable, "open", noted)
     case.assert_close(np.hstack([scan.score_all(range(first, first + 10)) for first in range(0, 40, 10)]))
     assert len(scans) == 1
     del scan

@@ -43,6 +43,9 @@ FULL_PACE = Pace()
 class Scan(ABC):
     """Each method does its work at once. A (query, row) pair has the same score, bit for bit, in all of them."""
 
+    selected_pairs = 1 << 62
+    """The most pairs in a slice of `best`, for a device on which the order of the scores can make that slow."""
+
     def __init__(self, table: Table, queries: Queries, pace: Pace = FULL_PACE, excluded: Lists | None = None) -> None:
         self.table, self.queries, self.pace, self.size = table, queries, pace, len(queries.offset)
         self.excluded = excluded or Lists.empty(self.size)
@@ -52,9 +55,11 @@ class Scan(ABC):
         """Its cost: how many rows these queries get through in a slice."""
         return self.table.slice_terms // ((self.size + READ_TERMS) * row_width(self.table))
 
-    def slices(self, rows: Rows) -> Iterator[Rows]:
-        """The rows, a slice of work at a time. `count` and `best` allow any order, so an index may choose its own."""
-        return (rows[part] for part in self.pace.parts(len(rows), self.slice_rows))
+    def slices(self, rows: Rows, k: int = 0) -> Iterator[Rows]:
+        """The rows for `count`, or for `best` with this k, a slice at a time. An index may choose its own order."""
+        depth = max(1, k.bit_length() // 4)  # a pair costs more in a deeper heap
+        most = min(self.slice_rows, self.selected_pairs // (max(1, self.size) * depth))
+        return (rows[part] for part in self.pace.parts(len(rows), most if k else self.slice_rows))
 
     @abstractmethod
     def score_pairs(self, owners: Ints, ids: Ints) -> Floats:

@@ -73,7 +73,7 @@ def count_lists(scan: Scan, candidates: Lists, thresholds: Floats) -> Steps[Ints
 def best(scan: Scan, rows: Rows, k: int) -> Steps[Lists]:
     """The packed keys of each query's k best among the distinct `rows` that are not excluded, best first."""
     top, floors = np.empty((scan.size, 0), np.int64), np.full(scan.size, keys.NONE)
-    for number, some in enumerate(scan.slices(rows)):
+    for number, some in enumerate(scan.slices(rows, k)):
         if number:
             yield
         top = np.concatenate([top, scan.best(some, k, floors)], axis=1)

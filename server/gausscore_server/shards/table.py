@@ -32,13 +32,13 @@ class ShardedTable:
         """Allocate it on every rank, starting with the rows of the table numbered `source` if there is one."""
         self.group, self.shape, ranks = group, shape, range(group.shard.place.size)
         self.number = group.number(self, ranks)
-        self._partitions = [Partition(rank, len(ranks)) for rank in ranks[: -(-shape[0] // PAGE_ROWS)]]
+        self.partitions = [Partition(rank, len(ranks)) for rank in ranks[: -(-shape[0] // PAGE_ROWS)]]
         needs = group.ask(LOADS, Shard.allocate, dict.fromkeys(ranks, (self.number, *shape, source)))
         self.screen_needs, self.screen_bytes = sum(needs.values()), 0
 
     @property
     def slice_terms(self) -> int:
-        return self.group.shard.tables[self.number].slice_terms * len(self._partitions) * STRETCH
+        return self.group.shard.tables[self.number].slice_terms * len(self.partitions) * STRETCH
 
     @property
     def slice_queries(self) -> int:
@@ -54,7 +54,7 @@ class ShardedTable:
     def read(self, path: Path, settings: Settings, column: Column, stats: PageStats) -> None:
         """Have each rank read and check its own pages of a model file's column, and record their statistics."""
         source = (str(path.absolute()), astuple(settings), (column.table, column.part), self.shape)
-        step = max(1, _READ_VALUES // (PAGE_ROWS * self.shape[1])) * PAGE_ROWS * self._partitions[0].size
+        step = max(1, _READ_VALUES // (PAGE_ROWS * self.shape[1])) * PAGE_ROWS * self.partitions[0].size
         for first in range(0, self.shape[0], step):
             rows = range(first, min(first + step, self.shape[0]))
             for share, (digests, extents) in self.ask(LOADS, Shard.read, rows, lambda _, own: (own, *source)).items():
@@ -90,9 +90,9 @@ class ShardedTable:
         arguments: Callable[[Partition, Rows], tuple[Any, ...]],
     ) -> dict[Partition, T]:
         """Call a method on the ranks that hold any of `rows`. `arguments` gets a rank and its own ids of them."""
-        held = ((share, share.local(rows)) for share in self._partitions)
+        held = ((share, share.local(rows)) for share in self.partitions)
         calls = {share.rank: (self.number, *arguments(share, own)) for share, own in held if len(own)}
-        return {self._partitions[rank]: result for rank, result in self.group.ask(channel, method, calls).items()}
+        return {self.partitions[rank]: result for rank, result in self.group.ask(channel, method, calls).items()}
 
 
 class ShardedScan(Scan):
@@ -103,6 +103,8 @@ class ShardedScan(Scan):
     def __init__(self, table: ShardedTable, queries: Queries, pace: Pace, excluded: Lists | None) -> None:
         super().__init__(table, queries, pace, excluded)
         self._opened: set[int] = set()
+        own = table.group.shard.tables[table.number].open(queries)  # nothing is uploaded until a scan is used
+        self.selected_pairs = own.selected_pairs * len(table.partitions)
         self._number = table.group.number(self, self._opened)
 
     def score_pairs(self, owners: Ints, ids: Ints) -> Floats:

@@ -58,7 +58,7 @@ class ScreenScan(Scan):
 
     def __init__(self, table: ScreenedTable, direct: Scan) -> None:
         super().__init__(table, direct.queries, direct.pace, direct.excluded)
-        self._direct, self._opening_seconds = direct, 0.0
+        self._direct, self._opening_seconds, self.selected_pairs = direct, 0.0, direct.selected_pairs
         self._screened: Scan | None = None
 
     def score_pairs(self, owners: Ints, ids: Ints) -> Floats:

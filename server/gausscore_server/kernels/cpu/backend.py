@@ -14,6 +14,7 @@ from gausscore_server.kernels.scan import FULL_PACE, SLICE_SECONDS, Pace, Scan
 from gausscore_server.kernels.trainable import Parameters
 
 _SLICE_TERMS = 32_000_000 if HAS_AVX512 else 20_000_000  # for each core
+_SELECTED_PAIRS = 750_000  # for each core: under 50 ms even if the scores rise, so that every pair enters a heap
 _THREAD_TERMS = 2_000_000  # the least work that repays waking a thread
 _RUN_TERMS = 500_000  # what a thread claims at a time
 _STAGING = 3  # reading and transposing a row costs as much as this many queries
@@ -49,6 +50,10 @@ class CpuTable:
 
 class CpuScan(Scan):
     table: CpuTable
+
+    def __init__(self, table: CpuTable, queries: Queries, pace: Pace, excluded: Lists | None) -> None:
+        super().__init__(table, queries, pace, excluded)
+        self.selected_pairs = _SELECTED_PAIRS * cores.count()
 
     def score_pairs(self, owners: Ints, ids: Ints) -> Floats:
         scores, counter = np.empty(len(ids), np.float32), np.zeros(1, np.int64)
