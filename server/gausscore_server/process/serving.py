@@ -39,7 +39,7 @@ def run(config: Config, metrics_port: int, otlp_endpoint: str, rank_timeout_seco
     disable_created_metrics()  # type: ignore[no-untyped-call]  # for the whole process, so not in `Telemetry`
     place, drain_seconds = RankInfo.find(), config.grace_seconds + _PAST_GRACE_SECONDS
     if place:
-        torchrun.share_cores(place)
+        cores.divide(place.local_size)
     with start_failures.explained():
         if place and place.rank:
             torchrun.follow(place, rank_timeout_seconds, config.device, drain_seconds)

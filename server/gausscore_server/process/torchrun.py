@@ -12,7 +12,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from typing import NoReturn
 
-import joblib
 from prometheus_client import CollectorRegistry
 
 from gausscore.errors import InvalidArgument
@@ -28,11 +27,6 @@ from gausscore_server.shards.shard import Shard
 log = logging.getLogger(__name__)
 _SIGNAL_SECONDS = 0.25
 _LINGER_SECONDS = 2.0  # for health to turn unready, and for the calls in progress to be told why they failed
-
-
-def share_cores(place: RankInfo) -> None:
-    """Give this shard its part of the machine's cores. Call this before anything counts them."""
-    os.environ.setdefault("LOKY_MAX_CPU_COUNT", str(max(1, joblib.cpu_count() // place.local_size)))
 
 
 def check_shutdown_timeout(drain_seconds: float) -> None:
