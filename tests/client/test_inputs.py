@@ -139,3 +139,10 @@ def test_both_clients_take_a_session_of_plain_lists(server, kind):
         await result(client.close())
 
     asyncio.run(use(kind(server.target)))
+
+
+def test_an_upload_and_an_update_take_known_ids_and_labels_together(client):
+    parts, labels = [[[0, 0, 1]], [["c", "r", "a"]]], {"entity_labels": list("abc"), "relation_labels": ["r"]}
+    uploaded = in_order([3, 2, 1], known=parts, **labels).put(client)
+    assert sorted(uploaded.read().known.tolist()) == [[0, 0, 1], [2, 0, 0]]
+    assert in_order([3, 2, 1], **labels).put(client).update(known=parts).version == uploaded.version
