@@ -43,7 +43,8 @@ class Update:
             if self.add and (labels := getattr(model.catalogue, name).labels):
                 size += label_bytes(len(labels.data) + self.key_bytes, len(labels) + keys.size)
         if added := sum(each.rows for each in self.known):
-            size += model.catalogue.known.nbytes + 2 * TRIPLE_BYTES * added
+            known = model.catalogue.known
+            size += known.nbytes + TRIPLE_BYTES * added * (2 if known else 1)  # a merge copies the new ones too
         return size
 
 
@@ -98,7 +99,7 @@ def _grow(vocabulary: Vocabulary, keys: Array, field: str) -> Vocabulary:
         new = np.flatnonzero(ids < 0)
         if not len(new):
             return vocabulary
-        texts = (text for part in parts(len(new), _KEYS_AT_ONCE) for text in keys[new[part]])
+        texts = (text for part in parts(len(new), _KEYS_AT_ONCE) for text in np.asarray(keys[new[part]]))
         try:
             labels = Labels.of(texts, field, after=vocabulary.labels)
         except InvalidArgument as error:  # its index counts the table's labels, and the caller needs that of the key

@@ -132,3 +132,12 @@ def test_an_upload_whose_tensors_share_bytes_is_refused_before_its_payload(serve
     with grpc.insecure_channel(server.target) as channel:
         status, message = call(channel, "PutModel", [request.SerializeToString()])[:2]
     assert (status, message) == ("INVALID_ARGUMENT", "the payload ranges of two tensors overlap")
+
+
+def test_an_update_adds_more_labels_than_fit_in_a_list(client):
+    labels = [f"new {i}" for i in range(20_000)]
+    model = Graph.random(labelled=True).put(client)
+    with pytest.raises(InvalidArgument, match=r"entities.keys\[20000\] is new 7; it is given twice"):
+        model.update(entities=([*labels, "new 7"], Gaussian(np.ones((20_001, 5)), 1.0)), add=True)
+    model = model.update(entities=(labels, Gaussian(np.ones((20_000, 5)), 1.0)), add=True)
+    assert model.read().entity_labels[12:] == labels

@@ -64,7 +64,7 @@ async def update_model(exchange: Exchange, request: pb.UpdateModelRequest) -> pb
 
     def read() -> Update:
         rows = {
-            name: (codec.unpack(each.keys, buffer, f"{name}.keys"), read_gaussians(each.gaussians, buffer, name))
+            name: (read_keys(each.keys, buffer, f"{name}.keys"), read_gaussians(each.gaussians, buffer, name))
             for name, each in given.items()
         }
         triples = [TripleKeys(field, read_keys(tensor, buffer, field)) for field, tensor in known.items()]
