@@ -1,4 +1,4 @@
-"""The metrics that are read off the engine's parts at each scrape."""
+"""The metrics whose values are read from the engine at each scrape."""
 
 from gausscore_server.engine.scheduling.admission import Admission
 from gausscore_server.engine.store.registry import Registry, Resident

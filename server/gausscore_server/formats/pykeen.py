@@ -32,7 +32,7 @@ def import_pykeen(path: Path, training: Path | None, out: Path, note: Callable[[
         with blaming(path):
             settings, tensors = _read_model(Checkpoint(file), path)
         rows = [tensors[f"{noun}_mean"].shape[0] for noun in _NOUNS]
-        counts = rows[0], rows[1] // settings.rows_a_relation
+        counts = rows[0], rows[1] // settings.rows_per_relation
         labels: list[list[str] | None] = [None, None]
         if training and any(training.glob("*_to_id.tsv.gz")):  # a triples factory made from ids alone saves neither
             paths = [training / f"{noun}_to_id.tsv.gz" for noun in _NOUNS]

@@ -53,7 +53,7 @@ class Column:
 
 
 def blocks(count: int, dimension: int) -> Iterator[range]:
-    """Runs of whole pages, a few megabytes each, that cover a table."""
+    """Split a table into blocks of whole pages, a few megabytes each."""
     rows = max(1, _BLOCK_VALUES // (PAGE_ROWS * dimension)) * PAGE_ROWS
     return (range(start, min(start + rows, count)) for start in range(0, count, rows))
 
@@ -91,7 +91,7 @@ def check_shapes(settings: Settings, columns: list[Column]) -> dict[str, tuple[i
             raise InvalidArgument(
                 f"relations have {dimension} dimensions and entities {wanted}; they must agree", "relations"
             )
-        if rows % settings.rows_a_relation:
+        if rows % settings.rows_per_relation:
             raise InvalidArgument(f"relations has {rows} rows; with inverse relations each takes two", "relations")
         if not settings.formula.triple:
             kinds = " or ".join(name for name, each in SIMILARITIES.items() if each.triple)
@@ -104,7 +104,7 @@ def check_shapes(settings: Settings, columns: list[Column]) -> dict[str, tuple[i
 
 
 class Builder:
-    """Checks and surveys a model's rows, and writes them to `tables` if it has been given any.
+    """Checks and hashes a model's rows, and writes them to `tables` if it has been given any.
 
     `catalogue_bytes` is the memory that its labels and known triples will take.
     """
@@ -114,10 +114,10 @@ class Builder:
         self.shapes = check_shapes(settings, columns)
         self.host_bytes = catalogue_bytes + sum(working_bytes(*shape) for shape in self.shapes.values())
         self.tables: dict[str, Table] = {}
-        self.counts = self.shapes["entities"][0], self.shapes.get("relations", (0,))[0] // settings.rows_a_relation
+        self.counts = self.shapes["entities"][0], self.shapes.get("relations", (0,))[0] // settings.rows_per_relation
 
     @cached_property
-    def surveys(self) -> dict[str, PageStats]:
+    def page_stats(self) -> dict[str, PageStats]:
         return {table: PageStats.blank(*shape) for table, shape in self.shapes.items()}
 
     @property
@@ -125,7 +125,7 @@ class Builder:
         return sum(8 * math.prod(shape) for shape in self.shapes.values())
 
     def blocks(self, column: Column) -> Iterator[range]:
-        """The runs of rows in which `add` takes a column."""
+        """The blocks of rows in which a column must be passed to `add`."""
         return blocks(*self.shapes[column.table])
 
     def add(self, column: Column, rows: range, values: Array) -> Array:
@@ -133,7 +133,7 @@ class Builder:
         if column.name not in ("mean", "variance"):
             values = to_variance(values, column.name, column.stored_dtype, column.field, rows.start)
         served = check_rows(self.settings, self.shapes, column, values, rows.start)
-        self.surveys[column.table].record(column.part, rows.start, served)
+        self.page_stats[column.table].record(column.part, rows.start, served)
         if self.tables:
             self.tables[column.table].write(column.part, rows, served)
         return values.astype(column.stored_dtype, copy=False)
@@ -146,7 +146,7 @@ class Builder:
         relations = _vocabulary("relation", self.counts[1], relation_labels)
         if not isinstance(known, Known):
             known = yield from add_triples(NO_KNOWN, known, entities, relations)
-        return (yield from Catalogue.build(self.settings, entities, relations, known, self.surveys))
+        return (yield from Catalogue.build(self.settings, entities, relations, known, self.page_stats))
 
 
 def check_rows(

@@ -34,9 +34,9 @@ TENSORS = {
 
 @runtime_checkable
 class ReadsFiles(Protocol):
-    """A table whose rows lie in other processes, and so had better not pass through this one."""
+    """A table that reads its rows from a model file by itself, so that they need not pass through this process."""
 
-    def read(self, path: Path, settings: Settings, column: Column, survey: PageStats) -> None:
+    def read(self, path: Path, settings: Settings, column: Column, stats: PageStats) -> None:
         """Do for a whole column of a model file what `Builder.add` does for a block."""
 
 
@@ -45,7 +45,7 @@ class ModelWriter(TensorWriter):
         self.append(TENSORS[column.table, column.part], rows)
 
     def finish(self, catalogue: Catalogue) -> Steps[None]:
-        """Write all but the tables, and seal the file."""
+        """Write the labels, the known triples and the settings, and sync the file."""
         for vocabulary in (catalogue.entities, catalogue.relations):
             if vocabulary.labels:
                 self.append(f"{vocabulary.noun}_label_offsets", vocabulary.labels.offsets)
@@ -125,7 +125,7 @@ def load_model(path: Path, allocate: Callable[[Builder], object]) -> Steps[Model
             allocate(builder)
             for column in builder.columns:
                 if isinstance(table := builder.tables.get(column.table), ReadsFiles):
-                    table.read(path, builder.settings, column, builder.surveys[column.table])
+                    table.read(path, builder.settings, column, builder.page_stats[column.table])
                 else:
                     for _ in _feed(builder, column, tensors):
                         yield

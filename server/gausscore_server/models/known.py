@@ -22,7 +22,7 @@ _BLOCK_TRIPLES = 1 << 16
 _MANY = 1.5  # answers per query, from which a side of a relation counts as N (Bordes et al., 2013)
 
 
-def query_keys(first: Ints, second: Ints) -> Ints:
+def query_codes(first: Ints, second: Ints) -> Ints:
     """Each query's code: its two ids in one integer."""
     return first << 32 | second
 
@@ -30,7 +30,7 @@ def query_keys(first: Ints, second: Ints) -> Ints:
 def split(triples: Ints, side: str) -> tuple[Ints, Ints]:
     """The query codes and the answers of triples."""
     first, second, answer = COLUMNS[side]
-    return query_keys(triples[:, first], triples[:, second]), triples[:, answer]
+    return query_codes(triples[:, first], triples[:, second]), triples[:, answer]
 
 
 class Answers(NamedTuple):
@@ -82,7 +82,7 @@ def _index(first: Ints, second: Ints, answers: Ints) -> Answers:
     """Pack each triple into one integer and sort those, which is several times faster than an argsort."""
     first_bits, second_bits, answer_bits = (int(ids.max(initial=0)).bit_length() for ids in (first, second, answers))
     if first_bits + second_bits + answer_bits > 63:  # then each query's place among the distinct ones stands in for it
-        codes = lists.distinct(all_codes := query_keys(first.astype(np.int64, copy=False), second))
+        codes = lists.distinct(all_codes := query_codes(first.astype(np.int64, copy=False), second))
         places = codes.searchsorted(all_codes)
         del all_codes
         return Answers(codes, _group(places, answers, answer_bits)[1])

@@ -36,31 +36,31 @@ class Settings(Scoring):
             raise InvalidArgument(f"scale is {self.scale}; its size must be from 1e-20 to 1e20", "scale")
 
     @property
-    def rows_a_relation(self) -> int:
+    def rows_per_relation(self) -> int:
         return 2 if self.inverse_relations else 1
 
 
 @dataclass(frozen=True)
 class Catalogue:
-    """All of a model but its rows. `surveys` has "entities" and, if the model has any, "relations"."""
+    """Everything in a model except its rows. `page_stats` has "entities" and, if the model has any, "relations"."""
 
     settings: Settings
     entities: Vocabulary
     relations: Vocabulary
     known: Known
-    surveys: dict[str, PageStats]
+    page_stats: dict[str, PageStats]
     version: str
     """A hash of all that can affect an answer."""
 
     @staticmethod
     def build(
-        settings: Settings, entities: Vocabulary, relations: Vocabulary, known: Known, surveys: dict[str, PageStats]
+        settings: Settings, entities: Vocabulary, relations: Vocabulary, known: Known, page_stats: dict[str, PageStats]
     ) -> Steps["Catalogue"]:
         """Check and hash the parts of a new version."""
-        _check_scores_are_finite(settings, surveys)
+        _check_scores_are_finite(settings, page_stats)
         scoring = [settings.similarity, bool(settings.exact), float(settings.scale), bool(settings.inverse_relations)]
         counts = np.array([entities.count, relations.count])
-        arrays: list[Array] = [surveys[name].digests for name in sorted(surveys)]
+        arrays: list[Array] = [page_stats[name].digests for name in sorted(page_stats)]
         for labels in (entities.labels, relations.labels):
             arrays += [labels.offsets, labels.data] if labels else [np.empty(0), np.empty(0)]
         sizes = [counts.size, 3 * len(known), *(array.size for array in arrays)]
@@ -69,13 +69,13 @@ class Catalogue:
             for part in parts(len(values), _HASHED_AT_ONCE):
                 yield
                 state.update(values[part].data)
-        return Catalogue(settings, entities, relations, known, surveys, state.hexdigest()[:24])
+        return Catalogue(settings, entities, relations, known, page_stats, state.hexdigest()[:24])
 
 
-def _check_scores_are_finite(settings: Settings, surveys: dict[str, PageStats]) -> None:
+def _check_scores_are_finite(settings: Settings, page_stats: dict[str, PageStats]) -> None:
     """Refuse a model in which some query could divide by zero, or leave float32's range."""
-    entities = surveys["entities"].extent.astype(np.float64)
-    others = surveys.get("relations", surveys["entities"]).extent.astype(np.float64)
+    entities = page_stats["entities"].extent.astype(np.float64)
+    others = page_stats.get("relations", page_stats["entities"]).extent.astype(np.float64)
     lowest = {"entities": entities[VARIANCE, 0], "relations": others[VARIANCE, 0]}
     positive = settings.formula.positive
     combine = np.minimum if positive == "both" else np.add
@@ -100,7 +100,7 @@ def _check_scores_are_finite(settings: Settings, surveys: dict[str, PageStats]) 
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A catalogue, with a table for each of its surveys."""
+    """A catalogue and its tables, which have the same names as its `page_stats`."""
 
     catalogue: Catalogue
     tables: dict[str, Table]
@@ -115,7 +115,7 @@ class Model:
 
     @property
     def nbytes(self) -> int:
-        """It grows when a table gets its screen."""
+        """The model's memory, which grows when a table gets its screen."""
         tables = sum(8 * math.prod(table.shape) + table.screen_bytes for table in self.tables.values())
         extras = (self.catalogue.entities.labels, self.catalogue.relations.labels, self.catalogue.known)
         return tables + sum(each.nbytes for each in extras if each)

@@ -1,7 +1,7 @@
-"""What is known of a table besides its rows: a digest and an extent for each page.
+"""The statistics of a table: a hash, and the range of the values in each dimension, for each page of rows.
 
-Pages are surveyed one by one, so a table is checked and hashed as it streams in, and an update
-surveys only the pages that it touches. The result depends on the float32 values alone.
+Pages are recorded one by one. So a table is checked and hashed as it streams in, and an update reads only the pages
+that it changes. The result depends on the float32 values alone.
 """
 
 from dataclasses import dataclass
@@ -32,13 +32,13 @@ class PageStats:
         return 16 * (1 + dimension) * -(-count // PAGE_ROWS)
 
     def grown(self, count: int) -> "PageStats":
-        """A copy with room for `count` rows."""
-        survey = PageStats.blank(count, self.extents.shape[-1])
-        survey.digests[: len(self.digests)], survey.extents[: len(self.digests)] = self.digests, self.extents
-        return survey
+        """A copy with space for `count` rows."""
+        stats = PageStats.blank(count, self.extents.shape[-1])
+        stats.digests[: len(self.digests)], stats.extents[: len(self.digests)] = self.digests, self.extents
+        return stats
 
     def record(self, part: int, first_row: int, values: Floats) -> None:
-        """Survey the MEAN or VARIANCE of whole pages, the table's last perhaps a short one."""
+        """Record the MEAN or VARIANCE of whole pages. Only the table's last page may be short."""
         for start in range(0, len(values), PAGE_ROWS):
             page, rows = (first_row + start) // PAGE_ROWS, values[start : start + PAGE_ROWS]
             self.digests[page, part] = xxhash.xxh3_64_intdigest(rows.data)
@@ -47,5 +47,5 @@ class PageStats:
 
     @cached_property
     def extent(self) -> Extent:
-        """The whole table's, once every page is recorded."""
+        """The extent of the whole table, once every page is recorded."""
         return np.stack([self.extents[:, :, 0].min(0), self.extents[:, :, 1].max(0)], axis=1)

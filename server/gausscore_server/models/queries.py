@@ -9,7 +9,7 @@ import numpy as np
 
 from gausscore.errors import InvalidArgument
 from gausscore_server.kernels.interface import Ints, Lists, Queries, Rows, Table
-from gausscore_server.models.known import query_keys
+from gausscore_server.models.known import query_codes
 from gausscore_server.models.model import Model
 from gausscore_server.models.vocabulary import Vocabulary
 from gausscore_server.ops.gaussians import Array, Gaussians, broadcast, locate
@@ -85,7 +85,7 @@ class QueryBatch:
     @property
     def stride(self) -> int:
         """An answer's row in `table` is its id times this."""
-        return self.model.catalogue.settings.rows_a_relation if self.side == "relation" else 1
+        return self.model.catalogue.settings.rows_per_relation if self.side == "relation" else 1
 
     def rows(self, ids: Ints | None = None) -> Rows:
         """The rows of these answers, or of all."""
@@ -110,7 +110,7 @@ class QueryBatch:
         first, second = self.given[0], self.given[-1]
         if self.side == "item" or isinstance(first, Gaussians) or isinstance(second, Gaussians):
             return None
-        return query_keys(first, second)
+        return query_codes(first, second)
 
     def known(self) -> Lists:
         """The model's known answers to a vector of queries."""
@@ -137,7 +137,7 @@ class QueryBatch:
 
     def _prepare(self) -> Prepared:
         catalogue, first = self.model.catalogue, self._entities(0)
-        settings, extent = catalogue.settings, catalogue.surveys[self._table_name].extent
+        settings, extent = catalogue.settings, catalogue.page_stats[self._table_name].extent
         if self.side == "item":
             return settings.prepare_pair(first, extent)
         if self.side == "relation":

@@ -27,7 +27,7 @@ _TYPES: dict[str, np.dtype[Any]] = {
     "U8": np.dtype("u1"),
 }
 _CODES = {dtype: code for code, dtype in _TYPES.items()}
-_HEADER_BYTES = 4088  # with its length, a page; ample for a model's nine tensors
+_HEADER_BYTES = 4088  # 4 KiB with its length, which is ample for a model's nine tensors
 _MAX_HEADER_BYTES = 10**8  # the format's own limit
 _PARTIAL = ".partial"
 
@@ -101,7 +101,7 @@ class TensorWriter:
         self.path = path
         self.hidden_path = path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}")
         self._file = self.hidden_path.open("xb")
-        fcntl.flock(self._file, fcntl.LOCK_EX)  # tells `remove_abandoned` that the writer lives
+        fcntl.flock(self._file, fcntl.LOCK_EX)  # tells `remove_abandoned` that the writer is still running
         self._entries: dict[str, dict[str, Any]] = {}
         self._file.seek(8 + _HEADER_BYTES)
         self._size = 0
@@ -139,7 +139,7 @@ class TensorWriter:
 
 
 def sync_folder(folder: Path) -> None:
-    """Make a renaming or a removal last."""
+    """Sync a folder, so that a renaming or a removal in it survives a power cut."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

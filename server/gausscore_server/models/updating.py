@@ -79,7 +79,7 @@ def _plan_patch(model: Model, table: str, keys: Array, values: Gaussians, add: b
     repeated = np.ones(len(ids), bool)
     repeated[np.unique(ids, return_index=True)[1]] = False
     refuse(keys, repeated, field, _TWICE)
-    rows, each = (relation_rows(settings, ids), settings.rows_a_relation) if table == "relations" else (ids, 1)
+    rows, each = (relation_rows(settings, ids), settings.rows_per_relation) if table == "relations" else (ids, 1)
     if np.atleast_2d(values.mean).shape != (len(rows), model.dimension):
         raise InvalidArgument(
             f"{table}.mean has shape {values.mean.shape}; its keys need {(len(rows), model.dimension)}", table
@@ -114,14 +114,14 @@ def _grow(vocabulary: Vocabulary, keys: Array, field: str) -> Vocabulary:
 
 def apply_patches(model: Model, patches: dict[str, Patch], known: Sequence[TripleKeys]) -> Steps[Model]:
     """The new version. It shares with the old one what has not changed."""
-    catalogue, tables, surveys = model.catalogue, dict(model.tables), dict(model.catalogue.surveys)
+    catalogue, tables, page_stats = model.catalogue, dict(model.tables), dict(model.catalogue.page_stats)
     entities = patches["entities"].vocabulary if "entities" in patches else catalogue.entities
     relations = patches["relations"].vocabulary if "relations" in patches else catalogue.relations
     triples = yield from add_triples(catalogue.known, known, entities, relations)
     for name, patch in patches.items():
         yield
         table = tables[name] = tables[name].copy(patch.count)
-        stats = surveys[name] = surveys[name].grown(patch.count)
+        stats = page_stats[name] = page_stats[name].grown(patch.count)
         for block in blocks(len(patch.rows), model.dimension):
             yield
             some = slice(block.start, block.stop)
@@ -131,7 +131,7 @@ def apply_patches(model: Model, patches: dict[str, Patch], known: Sequence[Tripl
             yield
             for part, values in enumerate(table.gather(np.arange(first, min(first + PAGE_ROWS, patch.count)))):
                 stats.record(part, first, values)
-    return Model((yield from Catalogue.build(catalogue.settings, entities, relations, triples, surveys)), tables)
+    return Model((yield from Catalogue.build(catalogue.settings, entities, relations, triples, page_stats)), tables)
 
 
 def rewrite_file(writer: ModelWriter, old: Model, model: Model, patches: dict[str, Patch]) -> Steps[None]:

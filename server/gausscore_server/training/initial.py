@@ -43,7 +43,7 @@ def initialise(
         variance = np.float32(ENTITY_VARIANCE) * np.exp(spread * random.standard_normal(mean.shape, np.float32))
         parameters.write("entities", first + rows.start, mean, variance)
         yield
-    for rows in parts(size.relations * settings.scoring.rows_a_relation - old["relations"], most):
+    for rows in parts(size.relations * settings.scoring.rows_per_relation - old["relations"], most):
         mean = np.zeros((rows.stop - rows.start, d), np.float32)
         parameters.write("relations", old["relations"] + rows.start, mean, mean + np.float32(RELATION_VARIANCE))
         yield

@@ -19,7 +19,7 @@ NEGLIGIBLE = 0.01
 
 def variance_range(start: Model | None) -> tuple[float, float]:
     """The range that variances are kept in. It is widened to hold those of a starting model."""
-    extents = [survey.extent[VARIANCE] for survey in start.catalogue.surveys.values()] if start else []
+    extents = [survey.extent[VARIANCE] for survey in start.catalogue.page_stats.values()] if start else []
     lowest = min([VARIANCES[0], *(float(extent.min()) for extent in extents)])
     return lowest, max([VARIANCES[1], *(float(extent.max()) for extent in extents)])
 

@@ -38,7 +38,7 @@ class Footprint(NamedTuple):
 
 def footprint(size: GraphSize, settings: TrainingSettings) -> Footprint:
     """What `Trainer.create` and the epochs after it will take. It raises if an epoch's step would be past a limit."""
-    rows = size.entities + size.relations * settings.scoring.rows_a_relation
+    rows = size.entities + size.relations * settings.scoring.rows_per_relation
     device = parameter_bytes(rows, settings.dimension) + step_bytes(size, settings, min(settings.batch, size.triples))
     return Footprint(device, 12 * size.triples + 4 * size.entities, 8 * size.entities * settings.dimension)
 
@@ -90,7 +90,7 @@ class Trainer:
         Run it on a worker: its first slice may compile kernels. Contiguous int32 triples are kept without a copy.
         """
         ids = check_triples(triples, size)
-        relations = size.relations * settings.scoring.rows_a_relation
+        relations = size.relations * settings.scoring.rows_per_relation
         parameters = backend.parameters(size.entities, relations, settings.dimension)
         yield from initialise(parameters, ids, size, settings, start)
         return Trainer(parameters, ids, size, settings, start)

@@ -85,7 +85,7 @@ class Folder:
         return is_removed
 
     def _try_to_recover(self, file: str) -> bool:
-        """It cannot be done while the file's writer is alive, or in a read-only folder."""
+        """Finish an interrupted change. Returns False if its writer is still running, or if the folder is read-only."""
         lock = FileLock(self.path / file)
         try:
             with contextlib.suppress(OSError):

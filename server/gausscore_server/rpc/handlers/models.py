@@ -82,7 +82,7 @@ async def get_embeddings(exchange: Exchange, request: pb.GetEmbeddingsRequest) -
         request, lambda: vocabulary.resolve(read_keys(getattr(request, name), exchange.buffer, name), name)
     )
     settings, response = model.catalogue.settings, pb.GetEmbeddingsResponse(version=model.version)
-    count = ids.size * (settings.rows_a_relation if name == "relations" else 1)
+    count = ids.size * (settings.rows_per_relation if name == "relations" else 1)
     exchange.ticket.reserve_result(size := 8 * count * model.dimension)
     exchange.ticket.reserve_working(8 * count)
 
