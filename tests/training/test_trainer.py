@@ -6,7 +6,8 @@ from gausscore.errors import FailedPrecondition, InvalidArgument
 from gausscore_server.kernels.cpu import cores
 from gausscore_server.kernels.scan import Pace
 from gausscore_server.models import model
-from gausscore_server.models.building import NO_TRIPLES, Builder, Column
+from gausscore_server.models.building import Builder, Column
+from gausscore_server.models.known import NO_TRIPLES
 from gausscore_server.ops.steps import complete
 from gausscore_server.training.sampler import Sampler
 from gausscore_server.training.settings import GraphSize, TrainingSettings
@@ -27,7 +28,7 @@ def make(triples=TRIPLES, size=SIZE, start=None, **chosen):
 
 def tables(trainer):
     complete(trainer.settle())
-    counts = trainer.size.entities, trainer.size.relations * trainer.settings.scoring.rows_a_relation
+    counts = trainer.size.entities, trainer.size.relations * trainer.settings.scoring.rows_per_relation
     return [Gaussian(*trainer.read(name, range(n))) for name, n in zip(("entities", "relations"), counts, strict=True)]
 
 
@@ -64,7 +65,7 @@ def test_epochs_learn_a_graph(chosen):
     assert last.loss < first.loss and last.learning_rate < first.learning_rate
     entities, relations = tables(trainer)
     h, r, t = TRIPLES.T
-    rows = r * trainer.settings.scoring.rows_a_relation
+    rows = r * trainer.settings.scoring.rows_per_relation
     parts = oracle.rows(entities, h[:, None]), oracle.rows(relations, rows[:, None]), entities
     scores = oracle.triple_scores(trainer.settings.scoring.similarity, *parts)
     assert ((scores > scores[np.arange(len(t)), t, None]).sum(1) < 10).mean() > 0.9  # by chance, 0.05

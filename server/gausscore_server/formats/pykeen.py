@@ -17,9 +17,10 @@ from gausscore_server.formats.checkpoint import MALFORMED, ZIP_ERRORS, Checkpoin
 from gausscore_server.formats.pykeen_representations import Representations, class_name, pykeen_class
 from gausscore_server.formats.tensor_files import FileError, FileTensor, blaming
 from gausscore_server.kernels.interface import Ints
-from gausscore_server.models.building import NO_TRIPLES
-from gausscore_server.models.file import Sliceable, save_model
+from gausscore_server.models.file import save_model
+from gausscore_server.models.known import NO_TRIPLES
 from gausscore_server.models.model import Catalogue, Settings
+from gausscore_server.models.tensor_file import Sliceable
 from gausscore_server.ops.gaussians import Array
 
 _TRIPLES = "numeric_triples.tsv.gz"

@@ -11,7 +11,7 @@ import numpy as np
 from gausscore.errors import InvalidArgument, quote
 from gausscore_server.formats.tensor_files import FileError, FileTensor, read_tensors
 from gausscore_server.models.building import Column
-from gausscore_server.models.file import Sliceable
+from gausscore_server.models.tensor_file import Sliceable
 from gausscore_server.ops.gaussians import Array, to_variance
 
 _TABLES = {"entity": "entities", "relation": "relations"}

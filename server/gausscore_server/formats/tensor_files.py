@@ -17,8 +17,7 @@ from numpy.lib import format as npy
 from gausscore.errors import InvalidArgument
 from gausscore_server.formats.checkpoint import LEGACY_MAGIC, MALFORMED, ZIP_ERRORS, ZIP_MAGIC, Checkpoint
 from gausscore_server.formats.strided import StridedTensor, dense_strides
-from gausscore_server.models.file import Sliceable
-from gausscore_server.models.tensor_file import read_header
+from gausscore_server.models.tensor_file import Sliceable, read_header
 from gausscore_server.ops.gaussians import Array
 
 _KINDS = {

@@ -12,7 +12,6 @@ from gausscore.errors import InvalidArgument
 from gausscore_server.kernels.interface import MEAN, VARIANCE, Floats, Table
 from gausscore_server.kernels.keys import LAST_ID
 from gausscore_server.models.known import NO_KNOWN, Known
-from gausscore_server.models.known import NO_TRIPLES as NO_TRIPLES
 from gausscore_server.models.labels import Labels
 from gausscore_server.models.model import Catalogue, Settings
 from gausscore_server.models.pages import PAGE_ROWS, PageStats

@@ -16,8 +16,7 @@ from gausscore_server.models.known import NO_TRIPLES
 from gausscore_server.models.labels import Labels
 from gausscore_server.models.model import Catalogue, Model, Settings
 from gausscore_server.models.pages import PageStats
-from gausscore_server.models.tensor_file import Sliceable as Sliceable
-from gausscore_server.models.tensor_file import StoredTensor, TensorWriter, read_header
+from gausscore_server.models.tensor_file import Sliceable, StoredTensor, TensorWriter, read_header
 from gausscore_server.models.triple_keys import TRIPLE_BYTES, TripleKeys
 from gausscore_server.ops.gaussians import Array
 from gausscore_server.ops.steps import Steps, complete

@@ -78,8 +78,9 @@ def import_tables(
     sources, out = _source_files(paths[:-1], names), paths[-1]
     output = ModelOutput(out, [*sources, entities, relations, *(known or ())], overwrite)
     from gausscore_server.formats.tables import open_tables
-    from gausscore_server.models.building import NO_TRIPLES, Builder
+    from gausscore_server.models.building import Builder
     from gausscore_server.models.file import columns_of, save_model
+    from gausscore_server.models.known import NO_TRIPLES
     from gausscore_server.models.model import Settings
 
     settings = Settings(similarity.value, exact, scale, inverse_relations)
