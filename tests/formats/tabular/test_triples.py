@@ -129,6 +129,7 @@ class TestAnExplicitOptionBeatsAGuess:
 
     def test_skip_lines_passes_any_text_but_never_a_triple(self, read):
         assert read("From Zürich,near,7\n007,is_a,NA\nZürich,near,7\n", skip_lines=3) == TRIPLES
+        assert len(read('"Heroes"\tnear\t7\n7\tnear\tNA\n', skip_lines=1)) == 2
 
     def test_ids_are_ids_even_if_they_are_labels_too(self, read):
         numbers = {"entities": ["1", "0"], "relations": ["0"]}

@@ -84,7 +84,8 @@ class Reader:
         quoted = quoted_lines(blocks, delimiters)
         quotings = [layout.quotes] if layout.quotes is not None else [True, False] if quoted else [False]
         dialects = [Dialect(delimiter, quotes) for delimiter in delimiters for quotes in quotings]
-        sample = {number: line for number, line in (top | quoted).items() if number > layout.skip_lines} or top
+        passed = 0 if self.lookup else layout.skip_lines  # with a model, these lines may still turn out to be data
+        sample = {number: line for number, line in (top | quoted).items() if number > passed} or top
         sheet = DelimitedSheet(path, blocks, choose_dialect(path, sample, dialects, width, self.lookup), top)
         self._note_dialect(path, sheet.dialect, bool(quoted) and bool(quoted_lines(blocks, [sheet.dialect.delimiter])))
         sheet.top = [Row(row.number, list(map(self._trim_cell, row.cells)), row.text) for row in sheet.top]
