@@ -5,13 +5,14 @@ with rows × negatives.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from gausscore.errors import InvalidArgument
 from gausscore.metrics import Metrics
+from gausscore_server.kernels.cpu.row_counts import mask_repeats
 from gausscore_server.kernels.scan import Pace
 from gausscore_server.ops.comparing import HEAD, Scorer, copy_scores
 from gausscore_server.ops.gaussians import Array
@@ -24,7 +25,7 @@ from gausscore_server.ops.similarities import Scoring
 from gausscore_server.ops.steps import Steps, parts, pause
 
 MAX_NEGATIVES = 1 << 21  # of one row, whose loss is taken in one piece while other calls wait
-_MASKED_AT_ONCE = 1 << 20
+_COMPARED_AT_ONCE = 1 << 20
 _BLOCK_CELLS, _MOST_BLOCK_CELLS = 1 << 20, 1 << 24
 _BLOCK_ROWS = 1024  # enough to repay reading all shared negatives, and adding to their gradients, for each block
 
@@ -52,8 +53,6 @@ class Batch:
     def of(scoring: Scoring, given: Mapping[str, Operand], in_batch: bool, item_ids: Array | None) -> "Batch":
         _check_shapes(given)
         [count] = given["head"].rows
-        if item_ids is not None:
-            _check_item_ids(item_ids, in_batch, count)
         true = {name: given[name].seen_as((count, 1)) for name in ("head", "relation", "tail") if name in given}
 
         def compare(**replaced: Operand) -> Comparison:
@@ -64,12 +63,12 @@ class Batch:
             raise InvalidArgument("a training step needs head_negatives, tail_negatives or both, or in_batch")
         corrupted = {side: compare(**{side: given[f"{side}_negatives"]}) for side in sides}
         crossed = compare(tail=given["tail"].seen_as((1, count))) if in_batch else None
-        batch = Batch(compare(), crossed, item_ids, corrupted)
+        batch = Batch(compare(), crossed, None, corrupted)
         if batch.width == 1:
             raise InvalidArgument("the batch has one row, so in_batch finds no negative; send more rows", "in_batch")
         if batch.width - 1 > MAX_NEGATIVES:
             raise InvalidArgument(f"each row has {batch.width - 1:,} negatives; the limit is {MAX_NEGATIVES:,}")
-        return batch
+        return batch if item_ids is None else replace(batch, item_ids=_checked_item_ids(item_ids, in_batch, count))
 
     @property
     def comparisons(self) -> list[Comparison]:
@@ -98,7 +97,7 @@ class Batch:
             yield from comparison.check_defined()
         for rows in parts(count, self.block_rows):
             yield from pause(rows)
-            matrix = yield from self._score(rows, score)
+            matrix = yield from self._score(rows, pace, score)
             yield
             found = yield from measure(matrix, ks, ties, pace=pace)
             loss = yield from take_loss(matrix, objective, gradient=True, batch_rows=count, pace=pace)
@@ -109,16 +108,14 @@ class Batch:
         assert metrics is not None
         return Step(mean, metrics, (yield from sums.finish()))
 
-    def _score(self, rows: slice, score: Scorer) -> Steps[Matrix]:
+    def _score(self, rows: slice, pace: Pace, score: Scorer) -> Steps[Matrix]:
         scores = yield from score(self.comparisons[0].take((rows,)), None)
         places = np.arange(len(scores))
         columns = places + rows.start if self.in_batch else np.zeros_like(places)
         positives = scores[places, columns][:, None]
         if self.item_ids is not None:
-            for run in parts(len(scores), _MASKED_AT_ONCE // len(self.item_ids)):
-                yield from pause(run)
-                scores[run][self.item_ids[rows][run, None] == self.item_ids] = -np.inf
-            scores[places, columns] = positives[:, 0]
+            yield
+            mask_repeats(*Matrix(scores, columns).read(slice(0, len(scores))), self.item_ids, scores, pace=pace)
         if self.corrupted:
             first, scores = scores, np.empty((len(scores), self.width), scores.dtype)
             targets = self._split(scores)
@@ -130,10 +127,10 @@ class Batch:
                 if role == HEAD:
                     # A scan of heads rounds differently from one of tails, yet a copy of the true head must tie.
                     rescored = yield from score(self.true.take((rows,)), HEAD)
-                    for run in parts(len(target), _MASKED_AT_ONCE // target.shape[1]):
+                    for run in parts(len(target), _COMPARED_AT_ONCE // target.shape[1]):
                         yield from pause(run)
                         np.copyto(target[run], positives[run], where=target[run] == rescored[run])
-        return Matrix(np.ascontiguousarray(scores), columns if self.in_batch else None, rows.start)
+        return Matrix(scores, columns if self.in_batch else None, rows.start)
 
     def _add_gradients(self, rows: slice, gradient: Array, sums: GradientSums) -> Steps[None]:
         weighted = list(zip(self.comparisons, self._split(gradient), strict=True))
@@ -164,9 +161,10 @@ def _check_shapes(given: Mapping[str, Operand]) -> None:
             raise InvalidArgument(f"{problem}, where head has {given['head'].sent_shapes[0]}", name)
 
 
-def _check_item_ids(ids: Array, in_batch: bool, count: int) -> None:
+def _checked_item_ids(ids: Array, in_batch: bool, count: int) -> Array:
     if not in_batch:
         raise InvalidArgument("item_ids masks in-batch negatives only; set in_batch, or leave it out", "item_ids")
     if ids.shape != (count,) or ids.dtype.kind not in "iu":
         problem = f"item_ids is {ids.dtype} of shape {ids.shape}; it must be ({count},) integers, one for each row"
         raise InvalidArgument(problem, "item_ids")
+    return ids.astype(np.int64, copy=False)

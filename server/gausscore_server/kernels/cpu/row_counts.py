@@ -75,6 +75,21 @@ def count_rows(
                 counts[field, row] = value
 
 
+@row_kernel(lambda real: (reads(int64), writes(real, 2)))
+def mask_repeats(counter: Array, run: int, scores: Array, _: Array, columns: Array, ids: Array, out: Array) -> None:
+    """Turn the negatives whose column has the same id as the positive's into padding. `out` is `scores`, writable."""
+    padding = scores.dtype.type(-np.inf)
+    while True:
+        first = claim(counter, run)
+        if first >= len(scores):
+            return
+        for row in range(first, min(first + run, len(scores))):
+            target, own, positive = out[row], ids[columns[row]], scores[row, columns[row]]
+            for j in range(len(target)):
+                target[j] = padding if ids[j] == own else target[j]
+            target[columns[row]] = positive
+
+
 @kernel(*[reads(int64)] * 4, writes(float64), writes(float64, 2))
 def average_over_orders(above: Array, level: Array, sharing: Array, ks: Array, reciprocals: Array, hits: Array) -> None:
     """For rows with ties, replace the reciprocal rank and the hits by their means over all orders of the tied."""
