@@ -2,11 +2,10 @@
 
 import functools
 import types
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterator
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
 
-from gausscore import errors
 from gausscore.v1 import frames, messages, query_service_pb2
 from gausscore.v1.codec import Assembly, Buffer, Packer
 from gausscore.v1.methods import METHODS, Method
@@ -66,9 +65,14 @@ class Inbox:
         self._on_progress = on_progress
         self._response: Any = None
         self._assembly: Assembly | None = None
+        self.latest: tuple[Any, Buffer] | None = None
+        """The response that the latest message completed, if it did."""
 
     def add(self, message: Any) -> tuple[Any, Buffer] | None:
-        """The response that this message completes, if it does."""
+        self.latest = self._complete(message)
+        return self.latest
+
+    def _complete(self, message: Any) -> tuple[Any, Buffer] | None:
         if self._assembly:
             self._assembly.add(message if isinstance(message, memoryview) else message.payload.chunk)
             if self._assembly.missing:
@@ -82,14 +86,6 @@ class Inbox:
         elif self._on_progress:
             self._on_progress(message.progress.done, message.progress.total)
         return None
-
-    @staticmethod
-    def last(added: Iterable[tuple[Any, Buffer] | None]) -> tuple[Any, Buffer]:
-        """The response of a stream that has ended, from what `add` returned for each of its messages."""
-        *_, response = None, *added
-        if response is None:
-            raise errors.Internal("the server ended the call without a whole response")
-        return response
 
 
 def serialise(message: Any) -> bytes:

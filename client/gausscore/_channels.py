@@ -9,12 +9,13 @@ from gausscore._affinity import Affinity
 from gausscore._calls import Call, stub
 from gausscore._connection import Connection
 from gausscore._retries import Failure, Retries
-from gausscore.errors import Cancelled, Unavailable
+from gausscore.errors import Cancelled, DeadlineExceeded, Unavailable
 from gausscore.v1.methods import Method
 from gausscore.v1.targets import SERVER_HEADER
 
 _QUIET_SECONDS = 1.0  # no server restarts faster
 _FAILING_SECONDS = 0.1  # a channel that has failed for this long is replaced
+_BUFFERED_BYTES = 32 << 10  # what any TCP connection takes in without the other end reading
 _NOT_SERVING = b"\x08\x02"  # a serialised HealthCheckResponse
 
 
@@ -27,10 +28,21 @@ class Channel:
         self.failing_since: float | None = None
         self.passed: Channel | None = None
         """The one before it in a search, kept open so that a balancer that evens out connections moves on."""
+        self.unanswered: dict[object, float] = {}
+        """The size of each request in flight."""
+        self.was_abandoned = False
+        """Whether a call has been given up since the last answer, so that its request may still wait to be sent."""
         self._stubs: dict[Method, Any] = {}
 
     def stub(self, method: Method) -> Any:
         return self._stubs.get(method) or self._stubs.setdefault(method, stub(self.grpc, method))
+
+    def may_be_full(self) -> bool:
+        """Whether the connection could be stuck in a write, if the server has stopped reading.
+
+        gRPC does not end a call that waits behind such a write, even at its deadline.
+        """
+        return self.was_abandoned or sum(self.unanswered.copy().values()) > _BUFFERED_BYTES
 
     def needs_check(self, call: Call[Any]) -> bool:
         """Whether to ask after the server's health before sending a call.
@@ -96,13 +108,16 @@ class Channels:
         if response == _NOT_SERVING:
             error = Unavailable(f"the server at {self.connection.target} is not ready: starting, stopping or failed")
             raise Failure(error, begun=False, declined=True)
-        if not isinstance(response, bytes):
+        if isinstance(response, Exception):
             failure = Failure.of(response, self.connection.target)
+            if isinstance(failure.error, DeadlineExceeded):
+                raise failure
             if isinstance(failure.error, Unavailable | Cancelled):  # others may come from a proxy that hides health
                 raise Failure(Unavailable(str(failure.error)), begun=False)
 
     def _succeeded(self, channel: Channel, wanted: str | None, trailers: Any) -> None:
         channel.answered, channel.failing_since, channel.passed = time.monotonic(), None, None
+        channel.was_abandoned = False
         if trailers and channel.sticky and (server := dict(tuple(trailers)).get(SERVER_HEADER)):
             self.affinity.wrote_to(server)
         elif wanted:
@@ -112,6 +127,7 @@ class Channels:
         """The seconds to wait before the next attempt. If there is to be none, it raises the call's error."""
         self.check_open()
         failure = error if isinstance(error, Failure) else Failure.of(error, self.connection.target)
+        channel.was_abandoned |= isinstance(failure.error, DeadlineExceeded | Cancelled)
         other = None
         if wanted and not failure.begun and failure.server != wanted and (failure.server or channel.passed):
             other = failure.server or "unreachable"

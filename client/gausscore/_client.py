@@ -2,6 +2,8 @@
 
 from typing import Any, Generic, TypeVar
 
+from gausscore._async_transport import AsyncTransport
+from gausscore._blocking_transport import BlockingTransport
 from gausscore._calls import Call, operation
 from gausscore._connection import Connection, Tls
 from gausscore._inputs import as_labels
@@ -11,7 +13,6 @@ from gausscore._options import as_real, model_ref
 from gausscore._replies import read_info
 from gausscore._requests import put_gaussian, put_keys
 from gausscore._tensors import TensorCalls
-from gausscore._transports import AsyncTransport, BlockingTransport
 from gausscore.errors import InvalidArgument
 from gausscore.gaussian import Gaussian
 from gausscore.results import ModelList

@@ -9,8 +9,9 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from gausscore._async_transport import AsyncTransport
+from gausscore._blocking_transport import BlockingTransport
 from gausscore._calls import Call
-from gausscore._transports import AsyncTransport, BlockingTransport
 from gausscore.errors import Error, NotFound
 
 _RENEWALS = 4  # within one lease, so that it outlasts a few that fail

@@ -7,7 +7,7 @@ deadline, and they cannot move to a new connection, which is the only way to ano
 import random
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 
@@ -18,6 +18,7 @@ from gausscore._options import as_timeout
 from gausscore.v1 import messages, query_service_pb2
 from gausscore.v1.targets import SERVER_HEADER
 
+T = TypeVar("T")
 _PATIENCE_SECONDS = 3.0  # how long a call waits for a server, unless its client is to wait for ready
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.02, 0.5
 _QUICK_TRIES = 24  # after an unready server, since each new connection may lead to a ready one
@@ -49,6 +50,13 @@ class Failure(Exception):
         if code in _BROKEN:
             return Failure(errors.Unavailable(f"no gausscore server answers at {target}: {error.details()}"))
         return Failure(errors.for_status(code.name)(error.details() or code.name))
+
+
+def whole(response: T | None) -> T:
+    """A call's response. When a connection breaks, gRPC may report a success that lacks one."""
+    if response is None:
+        raise Failure(errors.Unavailable("the call ended without a whole response"))
+    return response
 
 
 class Retries:
@@ -100,6 +108,8 @@ class Retries:
 
     def _check_repeatable(self, failure: Failure) -> None:
         error = failure.error
+        if isinstance(error, errors.Cancelled):
+            self.remaining()  # a transport cancels a call that gRPC has not ended at its deadline
         if isinstance(error, errors.Unavailable):
             if failure.begun and not self._method.retry:  # a repeat could undo or misreport another caller's change
                 raise errors.Unavailable(f"{error}; the change may or may not have been made")

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import contextlib
 import itertools
+import math
 import os
 import queue
 import threading
@@ -12,10 +13,10 @@ from typing import Any, TypeVar
 
 import grpc
 
+from gausscore._blocking_transport import BlockingTransport
 from gausscore._calls import STREAM, Call, Inbox
 from gausscore._channels import Channel
 from gausscore._retries import Failure, Retries
-from gausscore._transports import BlockingTransport
 from gausscore.errors import Cancelled, Error, Unavailable
 from gausscore.v1.codec import CHUNK_BYTES
 
@@ -130,7 +131,8 @@ class BlockingStream(_Stream):
     def _open(self, channel: Channel, arguments: dict[str, Any]) -> _OpenStream:
         stream = _OpenStream(channel, queue.SimpleQueue())
         requests = iter(lambda: stream.bundle(stream.outbox.get()), None)
-        stream.rpc = self._transport.start(channel, STREAM, requests, arguments)
+        stream.rpc = self._transport.start(channel, channel.stub(STREAM), requests, arguments)
+        channel.unanswered[stream] = math.inf
         threading.Thread(target=self._listen, args=(stream,), name="gausscore-stream", daemon=True).start()
         return stream
 
@@ -143,6 +145,8 @@ class BlockingStream(_Stream):
         except grpc.RpcError as error:
             failure = self._ended(error)
         finally:
+            stream.channel.was_abandoned = True
+            del stream.channel.unanswered[stream]
             with self._lock:
                 stream.fail(failure)
 

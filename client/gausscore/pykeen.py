@@ -16,7 +16,7 @@ from pykeen.utils import prepare_filter_triples
 
 from gausscore import _kg2e
 from gausscore._client import Client
-from gausscore._inputs import as_keys
+from gausscore._inputs import as_selection
 from gausscore._snapshots import RemoteSnapshot, copy_known
 from gausscore.errors import FailedPrecondition, InvalidArgument
 from gausscore.gaussian import Gaussian
@@ -141,7 +141,7 @@ def _embedded() -> Any:
 
 
 def _ids(ids: Collection[int] | None, field: str) -> list[int] | None:
-    return None if ids is None else sorted(set(as_keys(ids, field).tolist()))
+    return None if ids is None else sorted(set(as_selection(ids, field).tolist()))
 
 
 def _contents(model: Any) -> dict[str, Any]:

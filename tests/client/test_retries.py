@@ -1,6 +1,7 @@
 """Calls end with a result or an error while their server starts, stops, dies or falls silent."""
 
 import asyncio
+import functools
 import os
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 
 import gausscore
 from gausscore import _connection, _retries
+from gausscore_server.rpc import server as server_module
 from tests.client.balancer import Balancer
 from tests.operating import contents
 
@@ -150,6 +152,23 @@ def test_a_call_to_a_silent_server_ends_at_its_deadline(replicas, connect, kind)
             connect.wait(CALLS[kind](client, timeout=0.1))
 
 
+def test_calls_behind_a_full_connection_end_at_their_deadlines(replicas, connect, monkeypatch):
+    for name in [name for name in _connection._OPTIONS if "timeout" in name]:
+        monkeypatch.setitem(_connection._OPTIONS, name, 1_000_000)  # so that the connection outlasts the test
+    # A server that offers a large window lets the client write more than the sockets hold.
+    monkeypatch.setitem(server_module._OPTIONS, "grpc.http2.lookahead_bytes", 1 << 26)
+    monkeypatch.setitem(server_module._OPTIONS, "grpc.http2.bdp_probe", 0)
+    with Balancer([replicas[0].start().port]) as balancer:
+        client, ids = connect(balancer.target), np.zeros(40_000, int)
+        model = connect.wait(client.put_model("model", **contents()))
+        balancer.flowing.clear()
+        calls = [lambda **options: model.score(ids, ids, ids, **options)] * 8
+        for call in [*calls, model.info, model.read, functools.partial(CALLS["upload"], client)]:
+            with pytest.raises(gausscore.DeadlineExceeded):
+                connect.wait(call(timeout=0.05))
+        connect.wait(client.close())
+
+
 def test_a_call_without_a_deadline_notices_a_silent_server(replicas, connect, monkeypatch, patience):
     for name in [name for name in _connection._OPTIONS if "keepalive" in name or "ping_timeout" in name]:
         monkeypatch.setitem(_connection._OPTIONS, name, 200)
@@ -157,7 +176,7 @@ def test_a_call_without_a_deadline_notices_a_silent_server(replicas, connect, mo
     with Balancer([replicas[0].start().port]) as balancer:
         client = connect(balancer.target, timeout=None)
         patience(60)
-        connect.wait(client.metrics(SCORES))
+        connect.wait(client.metrics(SCORES[:1]))
         patience(0)
         balancer.flowing.clear()
         with pytest.raises(gausscore.Unavailable):
