@@ -135,7 +135,7 @@ def evaluating(client):
     for name, both in forms.items():
         ways = [lambda parts=parts: handle.evaluate(parts[0], known=parts[1:]) for parts in both]
         assert np.array_equal(*(way().both.ranks for way in ways))
-        by_id, by_label = in_turns(ways, 3)
+        by_id, by_label = in_turns(ways, 5)
         ratio = by_label / by_id
         row(name, duration(by_label), duration(by_id), f"{ratio:.3g}x the time", verdict("1.15x", ratio <= 1.15))
 

@@ -92,20 +92,20 @@ class Packer:
         self._pieces += [lambda: [padding], blocks]
 
 
-def _serialise_strings(texts: list[str]) -> bytes:
+def _serialise_strings(texts: list[str]) -> bytes | bytearray:
     """A `Tensor` with only these `strings`, made several times faster than protobuf makes it.
 
-    On the wire, each string of under 128 bytes follows a tag byte and a length byte. So the texts are joined
-    with two zeros before each, which are then overwritten. Protobuf handles longer texts, and those with a zero.
+    On the wire, each string of under 128 bytes follows a tag byte and a length byte. So the texts are joined with a
+    tag and a zero before each, and the zeros are overwritten. Protobuf handles longer texts, and those with a zero.
     """
-    data = np.frombuffer(bytearray("\0\0" + "\0\0".join(texts), "utf-8"), np.uint8)
+    message = bytearray(f"{STRING_TAG:c}\0".join(["", *texts]), "utf-8")
+    data = np.frombuffer(message, np.uint8)
     zeros = np.flatnonzero(data == 0)
-    tags = zeros[::2]
-    lengths = np.diff(tags, append=len(data)) - 2
-    if len(zeros) != 2 * len(texts) or lengths.max() >= 128:
+    lengths = np.diff(zeros, append=len(data) + 1) - 2
+    if len(zeros) != len(texts) or lengths.max() >= 128:
         return pb.Tensor(strings=texts).SerializeToString()
-    data[tags], data[tags + 1] = STRING_TAG, lengths
-    return data.tobytes()
+    data[zeros] = lengths
+    return message
 
 
 def _blocks(array: Array) -> Iterator[Array]:

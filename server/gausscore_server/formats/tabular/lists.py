@@ -13,7 +13,7 @@ from gausscore_server.formats.tabular.delimited import DelimitedSheet
 from gausscore_server.formats.tabular.headers import COMMENT, holds_keys
 from gausscore_server.formats.tabular.lookup import ENTITY, NOUNS, RELATION
 from gausscore_server.formats.tabular.reader import Keys, Reader, require_rows
-from gausscore_server.formats.tabular.sheet import Cells, Row, Sheet, show, usual_width
+from gausscore_server.formats.tabular.sheet import Cells, Row, Sheet, usual_width
 
 SIDES = ("both", "head", "tail")
 _WORD = r"(candidate|entity|entities|relation|item|node|head|tail|label|name|id|index|key)s?"
@@ -77,8 +77,7 @@ def read_relation_candidates(reader: Reader, path: Path) -> Sets:
     columns, width = [0, 1, 2], 3
     if set(names) >= set(_BY_RELATION):
         columns, width = list(map(names.index, _BY_RELATION)), len(names)
-        if ignored := [name for name in names if name not in _BY_RELATION]:
-            reader.note(path, f"ignored the columns {show(ignored)}")
+        reader.note_ignored(path, set(range(width)) - set(columns), names)
     cells = require_rows(sheet.cells(start, width, columns, "a row is a relation, a side and an entity"))
     codes, firsts, which = np.unique(cells.codes[:, 1], return_index=True, return_inverse=True)
     sides = np.empty(len(codes), np.int64)

@@ -34,9 +34,7 @@ def read_queries(reader: Reader, path: Path, skip_unknown: bool = False) -> tupl
         if not (places := _named_places(header)):
             order = [each[0] for each in match_roles(header) if len(each) == 1]
             places, asked = _places_by_content(reader, path, rows, width, order if len(order) == 3 else [0, 1, 2])
-        elif len(header) > 2:
-            ignored = [name for place, name in enumerate(header) if place not in places.values()]
-            reader.note(path, f"ignored the columns {show(ignored)}")
+        reader.note_ignored(path, set(range(width)) - {*places.values(), *asked}, header)
     cells = require_rows(sheet.cells(start, width, [*places.values(), *asked], _ADVICE, required=2))
     if asked and (is_given := ~as_mask(pc.is_in(pc.ascii_trim_whitespace(cells.column(2)), pa.array(_UNKNOWN)))).any():
         role = next(name for role, name in enumerate(ROLES) if role not in places)

@@ -1,6 +1,6 @@
 """The steps that all kinds of file share: opening one as a sheet, and turning its cells into a model's ids."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -61,6 +61,13 @@ class Reader:
 
     def note(self, path: Path, text: str) -> None:
         self.notes.append(f"{path}: {text}")
+
+    def note_ignored(self, path: Path, places: Iterable[int], names: Sequence[str]) -> None:
+        """Name the ignored columns, if there are any, or give their numbers where the header has no name."""
+        shown = [quote(names[i]) if i < len(names) and names[i] else str(i + 1) for i in sorted(places)]
+        if shown:
+            more = ", …" if len(shown) > 8 else ""
+            self.note(path, f"ignored the column{'s' if shown[1:] else ''} {', '.join(shown[:8])}{more}")
 
     def load(self, path: Path) -> Sheet | list[Block]:
         """A binary file as a sheet, or the lines of a text file. The content tells which it is."""

@@ -65,10 +65,8 @@ def _read_columns(reader: Reader, sheet: Sheet, start: int, columns: Columns, he
             others += [place] if is_true is None else []
         else:
             _check_signs(reader, cells, column, Columns(columns.places, columns.width, place), suspect, is_explicit)
-    if others and not is_explicit:
-        names = dict(enumerate(header.cells if header else ()))
-        shown = ", ".join(quote(names[place]) if names.get(place) else str(place + 1) for place in sorted(others)[:8])
-        reader.note(sheet.path, f"ignored {'the column' if len(others) == 1 else 'the columns'} {shown}")
+    if not is_explicit:
+        reader.note_ignored(sheet.path, others, header.cells if header else [])
     triples = cells.take(slice(None) if is_true is None else is_true, slice(3)) if marks else cells
     return reader.trim(triples)
 
