@@ -106,4 +106,4 @@ def _join(place: RankInfo, device: str, timeout_seconds: float) -> RankGroup:
 
 
 def _report_loss(group: RankGroup) -> None:
-    log.error("a rank is lost, so this one exits", extra={"rank": group.shard.place.rank, "reason": group.reason})
+    log.error("a rank is lost, so this one exits", extra={"rank": group.shard.info.rank, "reason": group.reason})

@@ -13,11 +13,11 @@ _BEAT_SECONDS = 0.25
 
 
 class ShardedBackend:
-    """`memory`, `check` and a table's finaliser wait for no rank: the heartbeat does that for them."""
+    """`memory` and `check` never wait for another process, because they report what the last heartbeat found."""
 
     def __init__(self, group: RankGroup) -> None:
         self.local, self.name = group.shard.backend, group.shard.backend.name
-        self._group, self._ranks = group, range(group.shard.place.size)
+        self._group, self._ranks = group, range(group.shard.info.size)
         self.is_host, self.slice_seconds = False, self.local.slice_seconds * STRETCH
         self._beat()
         threading.Thread(target=self._keep_beating, name="gausscore-heartbeat", daemon=True).start()

@@ -1,4 +1,4 @@
-"""The ranks at work together: rank 0 asks and the others follow, until any of them is lost."""
+"""The group of torchrun's processes. Process rank 0 sends commands and the others reply, until any of them is lost."""
 
 import contextlib
 import itertools
@@ -28,7 +28,7 @@ class RankGroup(Collector):
         self.reason = ""
         self._numbers = itertools.count()
         # For each rank, the numbers that it may forget. This is the one kind of queue that a finaliser may use.
-        self._dropped = [queue.SimpleQueue[int]() for _ in range(shard.place.size)]
+        self._dropped = [queue.SimpleQueue[int]() for _ in range(shard.info.size)]
         self._channels, self._locks = channels, {name: threading.Lock() for name in channels}
 
     def number(self, owner: object, ranks: Iterable[int]) -> int:

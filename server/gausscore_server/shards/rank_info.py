@@ -17,8 +17,8 @@ class RankInfo:
         """None for a process on its own, whether or not torchrun started it."""
         if "TORCHELASTIC_RUN_ID" not in os.environ:
             return None
-        place = RankInfo(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
-        return place if place.size > 1 else None
+        info = RankInfo(*(int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")))
+        return info if info.size > 1 else None
 
     @property
     def on_one_machine(self) -> bool:

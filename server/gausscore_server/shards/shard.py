@@ -1,4 +1,4 @@
-"""What every rank does, rank 0 too: it holds its part of each table, and carries out commands on them."""
+"""What every process does, rank 0 included: it holds its part of each table, and carries out commands on them."""
 
 import itertools
 import logging
@@ -23,7 +23,7 @@ from gausscore_server.shards.rank_info import RankInfo
 log = logging.getLogger(__name__)
 
 SCANS, LOADS, HEARTBEAT = "scans", "loads", "heartbeat"
-"""The channels. A rank attends to each on a thread of its own, so none waits for another."""
+"""The channels. A rank serves each on a thread of its own, so that none waits for another."""
 _OK, _OUT_OF_MEMORY = "OK", "OUT_OF_MEMORY"
 _BUILD_STEPS = 8  # of a screen, in one command: other loads wait meanwhile
 
@@ -34,16 +34,16 @@ class Shard:
     Tables and scans go by number, and `Rows` are this rank's own ids. A `scan` argument is what `_open` takes.
     """
 
-    def __init__(self, backend: Backend, place: RankInfo) -> None:
-        self.backend, self.place, self.tables = backend, place, dict[int, Table]()
-        self._partition = Partition(place.rank, place.size)
+    def __init__(self, backend: Backend, info: RankInfo) -> None:
+        self.backend, self.info, self.tables = backend, info, dict[int, Table]()
+        self._partition = Partition(info.rank, info.size)
         self._scans, self._builds, self._pace = dict[int, Scan](), dict[int, Steps[None]](), Pace()
 
     def heartbeat(self) -> tuple[int, int]:
         """The bytes in use, and this rank's part of those that are free."""
         self.backend.check()
         used, free = self.backend.memory()
-        return used, free // (self.place.local_size if self.backend.is_host else 1)
+        return used, free // (self.info.local_size if self.backend.is_host else 1)
 
     def allocate(self, number: int, count: int, dimension: int, source: int | None) -> int:
         """Make its part of a table, which starts with the rows of `source` if given. Returns its `screen_needs`."""
@@ -61,12 +61,12 @@ class Shard:
         """Read, check and write whole pages of the column `key` of a model file. Returns their digests and extents."""
         table, scoring, (name, part) = self.tables[number], Settings(*settings), key
         stats = PageStats.blank(len(rows), table.shape[1])
-        with disk_errors(f"read it on rank {self.place.rank}"), Path(path).open("rb") as file:
+        with disk_errors(f"read it on rank {self.info.rank}"), Path(path).open("rb") as file:
             tensors = read_header(file)[1]
             columns = {(column.table, column.part): column for column in columns_of(tensors)}
             shapes = check_shapes(scoring, list(columns.values()))
             if shapes.get(name) != tuple(shape):
-                raise InvalidArgument(f"rank {self.place.rank} finds another file under that name")
+                raise InvalidArgument(f"rank {self.info.rank} finds another file under that name")
             for start in range(0, len(rows), PAGE_ROWS):
                 page = rows[start : start + PAGE_ROWS]
                 first = self._partition.table_ids(page.start)
@@ -124,8 +124,8 @@ def execute(shard: Shard, command: list[Any]) -> list[Any]:
     except MemoryError:
         return [_OUT_OF_MEMORY, "", None, None]
     except Exception as error:
-        log.exception("a command failed", extra={"rank": shard.place.rank})
-        return [Internal.status, f"rank {shard.place.rank} failed with {type(error).__name__}; see its log", None, None]
+        log.exception("a command failed", extra={"rank": shard.info.rank})
+        return [Internal.status, f"rank {shard.info.rank} failed with {type(error).__name__}; see its log", None, None]
 
 
 def results(outcomes: dict[int, list[Any]]) -> dict[int, Any]:

@@ -30,7 +30,7 @@ class ShardedTable:
 
     def __init__(self, group: RankGroup, shape: tuple[int, int], source: int | None = None) -> None:
         """Allocate it on every rank, starting with the rows of the table numbered `source` if there is one."""
-        self.group, self.shape, ranks = group, shape, range(group.shard.place.size)
+        self.group, self.shape, ranks = group, shape, range(group.shard.info.size)
         self.number = group.number(self, ranks)
         self.partitions = [Partition(rank, len(ranks)) for rank in ranks[: -(-shape[0] // PAGE_ROWS)]]
         needs = group.ask(LOADS, Shard.allocate, dict.fromkeys(ranks, (self.number, *shape, source)))
@@ -49,7 +49,7 @@ class ShardedTable:
             self._write(part, rows[run], values[run])
 
     def _write(self, part: int, rows: Rows, values: Floats) -> None:
-        self.ask(LOADS, Shard.write, rows, lambda share, own: (part, own, values[share.places(rows)]))
+        self.ask(LOADS, Shard.write, rows, lambda shard, own: (part, own, values[shard.places(rows)]))
 
     def read(self, path: Path, settings: Settings, column: Column, stats: PageStats) -> None:
         """Have each rank read and check its own pages of a model file's column, and record their statistics."""
@@ -57,8 +57,8 @@ class ShardedTable:
         step = max(1, _READ_VALUES // (PAGE_ROWS * self.shape[1])) * PAGE_ROWS * self.partitions[0].size
         for first in range(0, self.shape[0], step):
             rows = range(first, min(first + step, self.shape[0]))
-            for share, (digests, extents) in self.ask(LOADS, Shard.read, rows, lambda _, own: (own, *source)).items():
-                pages = first // PAGE_ROWS + share.rank + share.size * np.arange(len(digests))
+            for shard, (digests, extents) in self.ask(LOADS, Shard.read, rows, lambda _, own: (own, *source)).items():
+                pages = first // PAGE_ROWS + shard.rank + shard.size * np.arange(len(digests))
                 stats.digests[pages, column.part], stats.extents[pages, column.part] = digests, extents
 
     def copy(self, count: int) -> "ShardedTable":
@@ -74,8 +74,8 @@ class ShardedTable:
     def gather(self, ids: Ints) -> tuple[Floats, Floats]:
         mean, variance = (np.empty((len(ids), self.shape[1]), np.float32) for _ in range(2))
         for run in parts(len(ids), _MOVED_VALUES // self.shape[1]):
-            for share, rows in self.ask(SCANS, Shard.gather, ids[run], lambda _, own: (own,)).items():
-                places = run.start + share.places(ids[run])
+            for shard, rows in self.ask(SCANS, Shard.gather, ids[run], lambda _, own: (own,)).items():
+                places = run.start + shard.places(ids[run])
                 mean[places], variance[places] = rows
         return mean, variance
 
@@ -90,8 +90,8 @@ class ShardedTable:
         arguments: Callable[[Partition, Rows], tuple[Any, ...]],
     ) -> dict[Partition, T]:
         """Call a method on the ranks that hold any of `rows`. `arguments` gets a rank and its own ids of them."""
-        held = ((share, share.local(rows)) for share in self.partitions)
-        calls = {share.rank: (self.number, *arguments(share, own)) for share, own in held if len(own)}
+        held = ((shard, shard.local(rows)) for shard in self.partitions)
+        calls = {shard.rank: (self.number, *arguments(shard, own)) for shard, own in held if len(own)}
         return {self.partitions[rank]: result for rank, result in self.group.ask(channel, method, calls).items()}
 
 
@@ -108,36 +108,36 @@ class ShardedScan(Scan):
         self._number = table.group.number(self, self._opened)
 
     def score_pairs(self, owners: Ints, ids: Ints) -> Floats:
-        def arguments(share: Partition, own: Rows) -> tuple[list[Any], str, Ints, Rows]:
-            theirs = owners[share.places(ids)]
-            if share.rank not in self._opened and len(own) < self.size:  # then a query for each pair is less to send
+        def arguments(shard: Partition, own: Rows) -> tuple[list[Any], str, Ints, Rows]:
+            theirs = owners[shard.places(ids)]
+            if shard.rank not in self._opened and len(own) < self.size:  # then a query for each pair is less to send
                 return [None, self.pace.is_shared, self.queries.take(theirs)], "score_pairs", np.arange(len(own)), own
-            return self._on(share), "score_pairs", theirs, own
+            return self._on(shard), "score_pairs", theirs, own
 
         scores = np.empty(len(ids), np.float32)
-        for share, found in self.table.ask(SCANS, Shard.scan, ids, arguments).items():
-            scores[share.places(ids)] = found
+        for shard, found in self.table.ask(SCANS, Shard.scan, ids, arguments).items():
+            scores[shard.places(ids)] = found
         return scores
 
     def score_all(self, rows: Rows) -> Floats:
         scores = np.empty((self.size, len(rows)), np.float32)
-        for share, found in self._send("score_all", rows).items():
-            scores[:, share.places(rows)] = found
+        for shard, found in self._send("score_all", rows).items():
+            scores[:, shard.places(rows)] = found
         return scores
 
     def count(self, rows: Rows, thresholds: Floats) -> Ints:
         return sum(self._send("count", rows, thresholds).values(), np.zeros((self.size, 2), np.int64))
 
     def best(self, rows: Rows, k: int, floors: Ints) -> Ints:
-        found = self.table.ask(SCANS, Shard.best, rows, lambda share, own: (self._on(share), own, k, floors))
+        found = self.table.ask(SCANS, Shard.best, rows, lambda shard, own: (self._on(shard), own, k, floors))
         return np.concatenate([*found.values()] or [np.full((self.size, 1), keys.NONE)], axis=1)
 
     def _send(self, method: str, rows: Rows, *arguments: Any) -> dict[Partition, Any]:
-        return self.table.ask(SCANS, Shard.scan, rows, lambda share, own: (self._on(share), method, own, *arguments))
+        return self.table.ask(SCANS, Shard.scan, rows, lambda shard, own: (self._on(shard), method, own, *arguments))
 
-    def _on(self, share: Partition) -> list[Any]:
+    def _on(self, shard: Partition) -> list[Any]:
         """How a command names this scan to a rank."""
-        if share.rank in self._opened:
+        if shard.rank in self._opened:
             return [self._number, self.pace.is_shared]
-        self._opened.add(share.rank)
-        return [self._number, self.pace.is_shared, self.queries, share.local_lists(self.excluded)]
+        self._opened.add(shard.rank)
+        return [self._number, self.pace.is_shared, self.queries, shard.local_lists(self.excluded)]

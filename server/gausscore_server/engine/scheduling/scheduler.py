@@ -21,7 +21,7 @@ from gausscore_server.ops.steps import Steps
 
 _BATCH_CALLS = 256
 _BATCH_SLICES = 1.0
-_BATCH_SHARERS = 32  # however large a table is, this many like calls may share one pass over it
+_BATCH_SHARERS = 32  # however large a table is, this many similar calls may share one pass over it
 _BUSY, _FULL = 3, 12  # after a batch of _BUSY calls or more, the next one waits to gather up to _FULL
 # While the event loop computes, it cannot see other calls arrive. So one lone call in this many goes to the thread.
 _THREAD_EVERY = 16

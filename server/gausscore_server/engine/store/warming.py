@@ -1,4 +1,4 @@
-"""What runs before anything is served: the kernels against the plain formula, and a new model's first query."""
+"""Checks before anything is served: the kernels against the plain formula, and a new model's first query."""
 
 import numpy as np
 

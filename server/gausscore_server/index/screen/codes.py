@@ -51,7 +51,7 @@ class Codebook:
         step = ((high - low) / (2 * LARGEST_CODE)).clip(1e-30)
         miss = np.where(coded, 0, (features / step).std(0)).clip(12**-0.5, LARGEST_CODE)  # at least a rounding's
         weights = expansion.queries(typical).factors * step
-        errors = miss * (weights.std(0) + np.abs(weights).mean(0) / 8)  # with room for queries that are not typical
+        errors = miss * (weights.std(0) + np.abs(weights).mean(0) / 8)  # plus a margin for untypical queries
         balance = (np.sqrt(errors + errors.mean() / 64) / miss).clip(1e-15, 1e15)
         return Codebook(expansion, length, centre, step, weights.mean(0).astype(np.float32), balance.astype(np.float32))
 
