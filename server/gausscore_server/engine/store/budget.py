@@ -68,7 +68,7 @@ class Claim:
     """One job's share of the budget. Each call adds to it, or raises ResourceExhausted with `what` as the subject."""
 
     def __init__(self, budget: MemoryBudget) -> None:
-        self._budget = budget
+        self._budget, self.backend = budget, budget.backend
         self.device_bytes = self.host_bytes = 0
 
     def take(self, size: int, what: str) -> None:
@@ -90,7 +90,7 @@ class Claim:
         """Claim all that a builder will need, and give it its tables."""
         self.take_tables(builder.nbytes)
         self.take_buffers(builder)
-        builder.tables = {name: self._budget.backend.allocate(*shape) for name, shape in builder.shapes.items()}
+        builder.tables = {name: self.backend.allocate(*shape) for name, shape in builder.shapes.items()}
 
     def take_buffers(self, builder: Builder) -> None:
         self.take_host(builder.host_bytes, "the model's labels, indexes and buffers")

@@ -10,7 +10,7 @@ import numpy as np
 from gausscore_server.engine.scheduling.workers import Lane, Workers, until_done
 from gausscore_server.engine.store.budget import Claim
 from gausscore_server.engine.store.warming import warm
-from gausscore_server.kernels.interface import Table
+from gausscore_server.kernels.interface import Backend, Table
 from gausscore_server.models.building import Builder, Column
 from gausscore_server.models.file import ModelWriter, load_model
 from gausscore_server.models.known import Known
@@ -26,10 +26,10 @@ class Draft:
     """A whole model on its way in. One block is taken in on a worker thread while the next arrives."""
 
     def __init__(
-        self, name: str, temporary: bool, builder: Builder, writer: ModelWriter | None, workers: Workers
+        self, name: str, temporary: bool, builder: Builder, writer: ModelWriter | None, workers: Workers, backend: Backend
     ) -> None:
         self.name, self.temporary, self.builder, self.writer = name, temporary, builder, writer
-        self._workers = workers
+        self._workers, self._backend = workers, backend
         self._adding: asyncio.Future[None] | None = None
 
     async def add(self, column: Column, rows: range, values: Array) -> None:

@@ -71,7 +71,7 @@ class Store:
                 await self._workers.run(
                     partial(claim.allocate if allocate else claim.take_buffers, builder), Lane.STORE
                 )
-                draft = Draft(name, temporary, builder, writer, self._workers)
+                draft = Draft(name, temporary, builder, writer, self._workers, claim.backend)
                 try:
                     yield draft
                 finally:
