@@ -33,7 +33,10 @@ class ModelQueries:
     """
 
     _ref: ModelRef
-    _sticky: bool
+
+    @property
+    def _sticky(self) -> bool:
+        raise NotImplementedError
 
     def _call(
         self, method: str, request: Any, read: Any, packer: Packer, timeout: float | None, long: bool

@@ -62,6 +62,17 @@ def test_every_handle_reads_the_clients_own_changes(replicas, balancer, target, 
             wait(older.info())
 
 
+def test_a_change_that_reaches_the_wrong_replica_is_sent_on_to_the_right_one(replicas, balancer, connect):
+    start_with_model(*replicas)
+    client = connect(balancer.target)
+    connect.wait(client.model("model").update(entities=ROW))
+    other = copy.deepcopy(client)  # its first connection leads to the second replica
+    connect.wait(other.put_model("large", **contents(100_000)))
+    connect.wait(other.close())
+    assert replicas[1].calls(method="PutModel", status="UNAVAILABLE") == 1
+    assert [each.calls(method="PutModel", status="OK") for each in replicas] == [2, 1]
+
+
 def test_an_open_stream_reads_the_clients_own_changes(replicas, target):
     start_with_model(*replicas)
     for _ in range(2):  # with several addresses, a stream starts on either
