@@ -18,7 +18,6 @@ from gausscore import Gaussian, Validator, _leases
 from tests import oracle
 from tests.callers import eventually
 from tests.graphs import Graph
-from tests.servers import Server
 
 PARTS = ("mean", "variance")
 
@@ -97,23 +96,21 @@ def test_labels_and_known_triples_travel_once_and_changed_rows_alone(client, sen
     assert_report_is_of(report.result(), with_rows(graph, [3, 7], rows), client, triples)
 
 
-def test_a_restarted_server_gets_back_the_tables_with_their_changed_and_added_rows(client):
+def test_a_restarted_server_gets_back_the_tables_with_their_changed_and_added_rows(client, replicas):
     graph, random = Graph.random(known=30, labelled=True), np.random.default_rng(1)
     triples, new = graph.triples(10), oracle.gaussians(random, 1, 5)
-    with Server() as first, first.client() as own, validator_of(own, graph, triples) as validator:
+    with replicas[0].start().client() as own, validator_of(own, graph, triples) as validator:
         validator.submit(graph.entities, graph.relations)
         validator.submit_rows(entities=(["new"], new), known=[["new", "r0", "é 1"]], add=True).result()
-        first.process.kill()
-        first.process.wait()
+        replicas[0].stop()
         rows = oracle.gaussians(random, 1, 5)
         report = validator.submit_rows(entities=([2], rows))
         graph.entities = Gaussian(*(np.concatenate([getattr(graph.entities, p), getattr(new, p)]) for p in PARTS))
         graph.entity_labels.append("new")
         graph.known = np.concatenate([graph.known, [[12, 0, 1]]])
-        with Server("--port", first.target.rpartition(":")[2]):
-            assert_report_is_of(report.result(), with_rows(graph, [2], rows), client, triples)
-            assert_report_is_of(validator.submit(graph.entities, graph.relations).result(), graph, client, triples)
-            validator.close()
+        replicas[0].start()
+        assert_report_is_of(report.result(), with_rows(graph, [2], rows), client, triples)
+        assert_report_is_of(validator.submit(graph.entities, graph.relations).result(), graph, client, triples)
 
 
 def test_hard_negatives_come_from_the_latest_snapshot_even_if_the_server_lost_it(client):
