@@ -39,7 +39,7 @@ class _Client(TensorCalls, Generic[Handle]):
         timeout: float | None = 30.0,
         wait_for_ready: bool = False,
     ) -> None:
-        """Connect, on first use, to "host:port" or any gRPC target; queries go in turn to all of its addresses.
+        """Connect, on first use, to "host:port" or any gRPC target. Queries go in turn to its ready addresses.
 
         `timeout` is the deadline of short calls, in seconds; long ones have none unless they are given one.
         A call fails after about three seconds without a server, unless it is to `wait_for_ready`.
@@ -87,7 +87,7 @@ class _Client(TensorCalls, Generic[Handle]):
         temporary: bool = False,
         timeout: float | None = None,
     ) -> Call[Handle]:
-        """Add a model, or replace the one of that name. Returns a handle pinned to this version and this server.
+        """Add a model, or replace the one of that name. Returns a handle pinned to the new version.
 
         Without `relations` it is a table of items. Labels come in the order of the rows, or as a mapping to ids.
         `known` is (k, 3) true triples, or a list of such. Labels and known triples that are left out come from

@@ -1,14 +1,13 @@
 """Makes a fork safe while gRPC calls are in flight, as they are when a DataLoader starts its workers.
 
-gRPC restarts its I/O threads in a forked child, and they fail the inherited calls, which wakes whoever waited for
-them. But the record of a waiter lies on its thread's stack, and the child hands the stacks of the threads that it
-lost to its new ones: a few children in a hundred crash, even if they never use gRPC. So no thread may wait inside
-gRPC at the moment of a fork:
+In a forked child, gRPC restarts its I/O threads. They fail the inherited calls, and wake whoever waited for them. But
+gRPC's record of a waiting thread lies on that thread's stack, and the child reuses the stacks of the threads that it
+did not inherit. A few children in a hundred then crash, so no thread may wait inside gRPC at the moment of a fork:
 
 - A unary call waits on its caller's thread, and is short. A fork lets those finish, and holds back new ones.
-- Streams may last for hours, but one thread waits for all of a channel's. A fork parks it in a callback.
-- An embedded server's event loop is parked likewise, or the child might inherit a lock that it held.
-- The poller of `grpc.aio` cannot be parked. It gets a stack too small for the child's threads to take over.
+- Streams may last for hours, but one thread waits for all the streams of a channel. A fork pauses it in a callback.
+- An embedded server's event loop is paused in the same way, or the child might inherit a lock that it held.
+- The poller thread of `grpc.aio` cannot be paused. It gets a stack that is too small for the child's threads to reuse.
 """
 
 import asyncio
@@ -27,16 +26,16 @@ import grpc
 from gausscore.errors import FailedPrecondition
 
 PING = "/grpc.health.v1.Health/Check"
-_PATIENCE = 5.0  # seconds that a fork waits for a thread to leave gRPC
-_SETTLE_SECONDS = 0.005  # for gRPC's own threads to finish what the parked ones began
+_WAIT_SECONDS = 5.0  # seconds that a fork waits for a thread to leave gRPC
+_SETTLE_SECONDS = 0.005  # for gRPC's own threads to finish what the paused ones began
 _POLLER_STACK = 1 << 20
 _VERBOSITY = "GRPC_VERBOSITY"
-_GRPC_PARKS = os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "").lower() in ("1", "true", "yes")
+_GRPC_PAUSES_STREAMS = os.environ.get("GRPC_ENABLE_FORK_SUPPORT", "").lower() in ("1", "true", "yes")
 """Whether the user has asked grpcio itself to pause the threads of streams, and to cancel a child's copies."""
 
 
 class _Gate:
-    """Threads enter gRPC `with` this, and a fork closes it."""
+    """A thread calls gRPC within `with gate`. A fork waits for those inside, and keeps the others out."""
 
     def __init__(self) -> None:
         self.inherited_poller = self.installed = False
@@ -62,7 +61,7 @@ class _Gate:
 
     def follow(self, stream: Any, channel: grpc.Channel) -> None:
         """Note a streaming call, begun within the gate."""
-        if not _GRPC_PARKS:
+        if not _GRPC_PAUSES_STREAMS:
             self._streams[stream] = channel
 
     def before_fork(self) -> None:
@@ -70,12 +69,12 @@ class _Gate:
         self._empty, self._forked = threading.Event(), threading.Event()
         self._forking = True
         if self._inside:
-            self._empty.wait(_PATIENCE)
+            self._empty.wait(_WAIT_SECONDS)
         self._open = {stream: channel for stream, channel in self._streams.copy().items() if not stream.done()}
         for channel in set(self._open.values()):
-            _park(functools.partial(_call_from, channel), self._forked)
+            _pause(functools.partial(_call_from, channel), self._forked)
         for loop in self.loops.copy():
-            _park(loop.call_soon_threadsafe, self._forked)
+            _pause(loop.call_soon_threadsafe, self._forked)
         self._has_poller = any(thread.name.endswith("(_poll_wrapper)") for thread in threading.enumerate())
         if self._open or self._has_poller:
             time.sleep(_SETTLE_SECONDS)
@@ -88,34 +87,34 @@ class _Gate:
     def in_child(self) -> None:
         self.inherited_poller |= self._has_poller
         if self._open:
-            threading.Thread(target=_disown, args=(list(self._open),), name="gausscore-fork", daemon=True).start()
+            threading.Thread(target=_cancel_all, args=(list(self._open),), name="gausscore-fork", daemon=True).start()
         self._reset()
 
 
-def _park(schedule: Callable[[Callable[[], None]], object], until: threading.Event) -> None:
+def _pause(schedule: Callable[[Callable[[], None]], object], until: threading.Event) -> None:
     """Keep a thread out of gRPC, in a callback that `schedule` has it run."""
-    parked = threading.Event()
+    paused = threading.Event()
 
     def hold() -> None:
-        parked.set()
+        paused.set()
         until.wait()
 
     with contextlib.suppress(ValueError, RuntimeError):  # its channel or its loop has just been closed
         schedule(hold)
-        parked.wait(_PATIENCE)
+        paused.wait(_WAIT_SECONDS)
 
 
 def _call_from(channel: Any, callback: Callable[[], None]) -> None:
-    """Have the thread that waits for a channel's streams run a callback: that of a call which expires at once."""
+    """Run a callback on the thread that waits for a channel's streams, by way of a call that expires at once."""
     while not channel.unary_unary(PING).future(b"", timeout=0).add_callback(callback):
         pass
 
 
-def _disown(streams: list[Any]) -> None:
-    """Cancel a child's copies of calls, which gRPC might retry. A lost thread may hold their locks, hence a thread."""
+def _cancel_all(streams: list[Any]) -> None:
+    """Cancel a child's copies of calls. This has its own thread, as it blocks if the fork copied a held lock."""
     for stream in streams:
         stream.cancel()
-    time.sleep(_PATIENCE)  # a thread's end makes glibc unmap lost stacks, the poller's too, which gRPC still reads
+    time.sleep(_WAIT_SECONDS)  # when a thread ends, glibc unmaps unused stacks, which gRPC may still be reading
 
 
 @contextlib.contextmanager

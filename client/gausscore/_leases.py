@@ -71,7 +71,7 @@ class _Renewer:
                 self._changed.notify()
 
     def drop(self, name: str, lease: _Lease | None = None) -> None:
-        """Forget a name; with `lease`, only if no later upload has taken it."""
+        """Stop renewing a name. With `lease`, do so only if no newer lease has replaced that one."""
         with self._changed:
             if lease in (None, self._leases.get(name)):
                 self._leases.pop(name, None)
@@ -82,7 +82,7 @@ class _Renewer:
             self._changed.notify()
 
     def _due(self) -> dict[str, _Lease]:
-        """Wait for the next round of renewals. There are none if the thread is to end."""
+        """Wait for the next round, and return the leases to renew. If there are none, the thread ends."""
         with self._changed:
             if self._leases:
                 self._changed.wait(self._interval)

@@ -26,7 +26,7 @@ Handle = TypeVar("Handle", bound="ModelHandle[Any]")
 
 
 class ModelHandle(ModelQueries, Generic[Handle]):
-    """A model's name and, if the handle is pinned, its version. `storage` is known on a handle from an upload."""
+    """A model's name and, if the handle is pinned, its version. Only a handle from a change knows its `storage`."""
 
     def __init__(self, transport: Any, name: str, version: str | None, storage: str | None = None) -> None:
         self.name, self.version, self.storage = name, version, storage
@@ -34,7 +34,7 @@ class ModelHandle(ModelQueries, Generic[Handle]):
         self._ref = model_ref(name, version)
 
     @property
-    def _sticky(self) -> bool:  # type: ignore[override]
+    def _sticky(self) -> bool:
         """Whether the client has changed this model, through any handle, and so must read it where it wrote it."""
         return self.name in self._transport.affinity.models
 
@@ -54,7 +54,7 @@ class ModelHandle(ModelQueries, Generic[Handle]):
     def embeddings(
         self, *, entities: Any = None, relations: Any = None, timeout: float | None = None
     ) -> Call[Gaussian]:
-        """The Gaussians of some entities, or of some relations, each then followed by its inverse if it has one."""
+        """The Gaussians of some entities, or of some relations. A relation that has an inverse is followed by it."""
         if (entities is None) == (relations is None):
             raise InvalidArgument("embeddings takes either entities or relations; `read` gives the whole model")
         request, packer = pb.GetEmbeddingsRequest(model=self._ref), Packer()
@@ -107,7 +107,7 @@ class ModelHandle(ModelQueries, Generic[Handle]):
         return Call(METHODS["UpdateModel"], request, read, packer, timeout, long=True, sticky=True)
 
     @contextlib.contextmanager
-    def _through(self, stream: BlockingStream | AsyncStream) -> Iterator[Any]:
+    def _on_stream(self, stream: BlockingStream | AsyncStream) -> Iterator[Any]:
         handle: Any = copy.copy(self)
         handle._send = stream.send
         try:
@@ -125,7 +125,7 @@ class Model(ModelHandle["Model"]):
 
     def stream(self) -> contextlib.AbstractContextManager["Model"]:
         """This model, with its queries sharing one gRPC stream, at about half the cost a call."""
-        return self._through(BlockingStream(self._transport))
+        return self._on_stream(BlockingStream(self._transport))
 
 
 class AsyncModel(ModelHandle["AsyncModel"]):
@@ -141,7 +141,7 @@ class AsyncModel(ModelHandle["AsyncModel"]):
     @contextlib.asynccontextmanager
     async def stream(self) -> AsyncIterator["AsyncModel"]:
         """This model, with its queries sharing one gRPC stream, at about half the cost a call."""
-        with self._through(AsyncStream(self._transport)) as handle:
+        with self._on_stream(AsyncStream(self._transport)) as handle:
             yield handle
 
 

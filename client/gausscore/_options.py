@@ -1,4 +1,4 @@
-"""Checks of a call's small arguments, where protobuf or gRPC would raise errors that name none of them."""
+"""Checks of a call's small arguments, because the errors that protobuf and gRPC raise do not name the argument."""
 
 import contextlib
 import math

@@ -1,4 +1,4 @@
-"""A training job's weights, mirrored on a server as a temporary model, and put back if the server loses it."""
+"""A training job's weights, kept on a server as a temporary model, and uploaded again if the server loses it."""
 
 import contextlib
 import time
@@ -19,20 +19,20 @@ from gausscore.v1.codec import Array
 T = TypeVar("T")
 LOST = (NotFound, Unavailable, Cancelled)
 """How calls fail around a server's restart."""
-_CATALOGUE = ("entity_labels", "relation_labels", "known")
+_LABELS_AND_KNOWN = ("entity_labels", "relation_labels", "known")
 _PAUSE_SECONDS = 0.2
 
 
 class RemoteSnapshot:
-    """One thread's view of one model, under a name that no other job has. It refers to its arguments, uncopied.
+    """One model, under a name that no other job has, for use by one thread. It does not copy its arguments.
 
-    What the server should hold is the last whole upload and the updates since. Once those outweigh the upload,
-    the model is read back to replace both, so rows are only ever merged by the server.
+    It remembers the last whole upload and the updates since, to send again after a restart. Once the updates are larger
+    than the upload, it reads the model back in place of both, so that only the server ever merges rows.
     """
 
     def __init__(self, client: Client, patience: float) -> None:
         self.client, self.patience = as_blocking(client), patience
-        self.name = f"training-{uuid.uuid4().hex}"  # which, unlike `random`, no seed makes alike in two jobs
+        self.name = f"training-{uuid.uuid4().hex}"  # unlike `random`, it differs in jobs with the same seed
         self._contents: dict[str, Any] = {}  # the arguments of `put_model`
         self._updates: list[dict[str, Any]] = []
         self._updated_bytes = 0
@@ -45,18 +45,18 @@ class RemoteSnapshot:
         return RemoteSnapshot, (self.client, self.patience)
 
     def put(self, **given: Any) -> Model:
-        """Replace the tables. Other arguments of `put_model` stand until they are given again."""
+        """Replace the tables. The other arguments of `put_model` keep their values unless they are given."""
         self._current = False
         if any(update["add"] or update["known"] is not None for update in self._updates):
             self._read_back()
         contents = {**self._contents, **given}
 
         def upload() -> Model:
-            like = self._served if self._served and _same_catalogue(contents, self._contents) else None
-            omitted = dict.fromkeys(_CATALOGUE) if like else {}
+            like = self._served if self._served and _same_labels_and_known(contents, self._contents) else None
+            omitted = dict.fromkeys(_LABELS_AND_KNOWN) if like else {}
             return self.client.put_model(self.name, **{**contents, **omitted}, like=like, temporary=True)
 
-        self._served = self._persist(upload)
+        self._served = self._with_patience(upload)
         self._contents, self._updates, self._updated_bytes, self._current = contents, [], 0, True
         return self._served
 
@@ -80,7 +80,7 @@ class RemoteSnapshot:
         """Call `work` on the model's newest version, and again after a restart."""
         if not self._contents:
             raise FailedPrecondition("the server has taken no snapshot yet; submit the whole tables first")
-        return self._persist(lambda: work(self._served or self._restore()))
+        return self._with_patience(lambda: work(self._served or self._restore()))
 
     def close(self) -> None:
         """Delete the model. If the server cannot be told, the lease runs out."""
@@ -100,8 +100,8 @@ class RemoteSnapshot:
     def _read_back(self) -> None:
         self._contents, self._updates, self._updated_bytes = vars(self.use(lambda model: model.read())), [], 0
 
-    def _persist(self, attempt: Callable[[], T]) -> T:
-        """Wait for a server that has served this model before. One that never has is more likely a wrong address."""
+    def _with_patience(self, attempt: Callable[[], T]) -> T:
+        """Try again while the server is away. If it never had the model, the address is probably wrong, so fail."""
         lost = None
         while True:
             try:
@@ -119,12 +119,12 @@ def copy_known(known: Any) -> tuple[Array, ...] | None:
     return tuple(part.copy() for part in as_known_by_kind(known)) or None
 
 
-def _same_catalogue(new: dict[str, Any], old: dict[str, Any]) -> bool:
+def _same_labels_and_known(new: dict[str, Any], old: dict[str, Any]) -> bool:
     """Whether a new upload can take its labels and known triples from the old one."""
     return (
         all(new[table].mean.shape[:1] == old[table].mean.shape[:1] for table in ("entities", "relations"))
         and new["inverse_relations"] == old["inverse_relations"]
-        and all(_same_keys(new.get(field), old.get(field)) for field in _CATALOGUE)
+        and all(_same_keys(new.get(field), old.get(field)) for field in _LABELS_AND_KNOWN)
     )
 
 

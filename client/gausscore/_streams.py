@@ -41,7 +41,7 @@ class _OpenStream:
                     future.set_result((response, received[1]))
 
     def bundle(self, request: Any) -> Any:
-        """A request from the outbox, with those behind it as `more`; None, as in the outbox, ends the stream."""
+        """Add the requests that wait in the outbox to this one, as its `more`. None stands for the stream's end."""
         size = 0 if request is None or self.outbox.empty() else request.ByteSize()
         while 0 < size < CHUNK_BYTES and not self.outbox.empty():
             if (following := self.outbox.get_nowait()) is None:
@@ -96,7 +96,7 @@ class _Stream:
     def _carries(self, call: Call[Any]) -> bool:
         return not self._closed and bool(call.method.stream_field) and not call.is_large()
 
-    def _hang_up(self) -> None:
+    def _close_all(self) -> None:
         self._closed = True
         for stream in self._open_streams.values():
             stream.fail(Cancelled("the stream is closed"))
@@ -126,7 +126,7 @@ class BlockingStream(_Stream):
     def close(self) -> None:
         if self._process == os.getpid():
             with self._lock:
-                self._hang_up()
+                self._close_all()
 
     def _open(self, channel: Channel, arguments: dict[str, Any]) -> _OpenStream:
         stream = _OpenStream(channel, queue.SimpleQueue())
@@ -173,7 +173,7 @@ class AsyncStream(_Stream):
         return await self._transport.send(call, retries)  # type: ignore[no-any-return]
 
     def close(self) -> None:
-        self._hang_up()
+        self._close_all()
 
     def _open(self, channel: Channel, arguments: dict[str, Any]) -> _OpenStream:
         stream = _OpenStream(channel, asyncio.Queue())

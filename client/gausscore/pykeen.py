@@ -38,7 +38,7 @@ class Evaluator(RankBasedEvaluator):  # type: ignore[misc]
         if self.mode is not None:
             raise InvalidArgument(f"mode is {self.mode!r}, but KG2E is transductive; leave it out", "mode")
         client = Client(server) if isinstance(server, str) else server
-        self._mirror = None if client is None else RemoteSnapshot(client, patience)
+        self._remote = None if client is None else RemoteSnapshot(client, patience)
         self._process = os.getpid()
         if server is None:
             _embedded()  # a missing package shows now, and not after the training
@@ -86,9 +86,9 @@ class Evaluator(RankBasedEvaluator):  # type: ignore[misc]
         triples = mapped_triples if pre_filtered_triples else within
         side = "both" if len(sides) == 2 else sides[0]
         contents = _contents(model)
-        with self._connect(torch.device(device or model.device)) as mirror:
-            mirror.put(**contents, known=copy_known(additional_filter_triples))
-            report = mirror.use(lambda it: it.evaluate(triples, filtered=self.filtered, side=side, candidates=entities))
+        with self._connect(torch.device(device or model.device)) as remote:
+            remote.put(**contents, known=copy_known(additional_filter_triples))
+            report = remote.use(lambda it: it.evaluate(triples, filtered=self.filtered, side=side, candidates=entities))
 
         self.clear()
         self.num_entities = model.num_entities if entities is None else len(entities)
@@ -102,26 +102,26 @@ class Evaluator(RankBasedEvaluator):  # type: ignore[misc]
 
     def close(self) -> None:
         """Delete the server's copy of the model now. Otherwise it goes soon after this evaluator or its process."""
-        if self._mirror and self._process == os.getpid():
-            self._mirror.close()
+        if self._remote and self._process == os.getpid():
+            self._remote.close()
 
     @contextlib.contextmanager
     def _connect(self, device: torch.device) -> Iterator[RemoteSnapshot]:
-        if self._mirror is None:
+        if self._remote is None:
             # Once the kernels are loaded a server starts in milliseconds, so none holds memory between evaluations.
             with _embedded()(device=str(device) if device.type == "cuda" else "cpu") as client:
                 yield RemoteSnapshot(client, patience=0)
             return
         if self._process != os.getpid():  # a forked job gets a model of its own
-            self._mirror, self._process = RemoteSnapshot(self._mirror.client, self._mirror.patience), os.getpid()
-        yield self._mirror
+            self._remote, self._process = RemoteSnapshot(self._remote.client, self._remote.patience), os.getpid()
+        yield self._remote
 
 
 def _on_server(client: Any, patience: float) -> type[Evaluator]:
     """A subclass whose evaluators use this server, since `hpo_pipeline` keeps only the class of an evaluator."""
 
     def reduce(evaluator: Evaluator) -> tuple[Any, ...]:
-        return Evaluator, (evaluator._mirror and evaluator._mirror.client,), vars(evaluator)
+        return Evaluator, (evaluator._remote and evaluator._remote.client,), vars(evaluator)
 
     initialise = functools.partialmethod(Evaluator.__init__, server=client, patience=patience)
     return type(f"gausscore@{client.target}", (Evaluator,), {"__init__": initialise, "__reduce__": reduce})

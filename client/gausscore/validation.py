@@ -48,12 +48,12 @@ class Validator:
         """Validate on (n, 3) `triples`. It makes no call.
 
         The model is described as for `Client.put_model`, though `known` may be a list of arrays, and `evaluation`
-        holds options of `Model.evaluate`. With `max_pending` validations unfinished, the next waits for room.
+        holds options of `Model.evaluate`. With `max_pending` validations unfinished, the next submission waits.
         A server that goes away has `patience` seconds to come back.
         """
         if unknown := set(evaluation) - set(inspect.signature(Model.evaluate).parameters):
             raise InvalidArgument(f"{min(unknown)} is an option of neither Validator nor Model.evaluate", min(unknown))
-        self._mirror = RemoteSnapshot(client, patience)
+        self._remote = RemoteSnapshot(client, patience)
         self._description = {
             "similarity": similarity,
             "exact": exact,
@@ -65,8 +65,12 @@ class Validator:
             "entity_labels": _copy_labels(entity_labels, "entity_labels"),
             "relation_labels": _copy_labels(relation_labels, "relation_labels"),
         }
-        options = {name: unrolled(value) for name, value in evaluation.items()}  # a generator would serve only once
-        self._evaluation = {**options, "triples": as_triples(triples, "triples").copy(), "on_progress": self._hear}
+        options = {name: unrolled(value) for name, value in evaluation.items()}  # a generator can be read only once
+        self._evaluation = {
+            **options,
+            "triples": as_triples(triples, "triples").copy(),
+            "on_progress": self._report_progress,
+        }
         self._on_progress = evaluation.get("on_progress")
         self._progress_thread: threading.Thread | None = None
         self._slots = threading.Semaphore(whole_number(max_pending, "max_pending"))
@@ -103,14 +107,14 @@ class Validator:
         def snapshot() -> Callable[[], Model]:
             rows = {"entities": _copy_rows(entities, "entities"), "relations": _copy_rows(relations, "relations")}
             change = {**rows, "known": copy_known(known), "add": add}
-            return lambda: self._mirror.update(**change)
+            return lambda: self._remote.update(**change)
 
         return self._enqueue(snapshot)
 
     @property
     def model(self) -> Model:
         """A handle that follows the newest snapshot to have reached the server. Other processes may use it."""
-        return self._mirror.client.model(self._mirror.name)
+        return self._remote.client.model(self._remote.name)
 
     def hard_negatives(self, triples: Any, **options: Any) -> TopK:
         """`Model.hard_negatives` under the latest snapshot. It waits for that one's upload, but not for its report."""
@@ -124,10 +128,10 @@ class Validator:
 
         try:
             return mine(pinned)
-        except (*LOST, FailedPrecondition):  # the worker puts the model back, or is doing so
+        except (*LOST, FailedPrecondition):  # the worker can upload the model again if the server lost it
             with self._queueing:
                 self._check_usable(self._abandoned)
-                mining = self._worker.submit(lambda: self._mirror.use(mine))
+                mining = self._worker.submit(lambda: self._remote.use(mine))
             return mining.result()
 
     def close(self, *, wait: bool = True) -> None:
@@ -145,10 +149,10 @@ class Validator:
                 self._callbacks.close()
         finally:
             with self._queueing:
-                self._abandoned, self._mirror.patience = True, 0
+                self._abandoned, self._remote.patience = True, 0
             self._worker.shutdown()
             with self._queueing:
-                self._mirror.close()
+                self._remote.close()
         self._callbacks.close()
 
     def __enter__(self) -> "Validator":
@@ -167,7 +171,7 @@ class Validator:
             raise Cancelled("the validator is closed")
 
     def _enqueue(self, snapshot: Callable[[], Callable[[], Model]]) -> Future[Report]:
-        """Once there is room, take a snapshot, which gives the function that uploads it."""
+        """Wait for a free slot, and queue a validation. `snapshot` copies the weights and returns their uploader."""
         self._check_usable(self._closing)
         uploaded: Future[Model] = Future()
         report: Future[Report] = RelayedFuture(self._callbacks)
@@ -190,9 +194,9 @@ class Validator:
             self._check_wanted()
             uploaded.set_result(upload())
             if not report.cancelled():
-                outcome = self._mirror.use(lambda model: model.evaluate(**self._evaluation))
+                outcome = self._remote.use(lambda model: model.evaluate(**self._evaluation))
         except Exception as error:
-            if isinstance(error, Error):  # whose frames would keep the snapshot for as long as the future is kept
+            if isinstance(error, Error):  # its traceback would keep the snapshot in memory along with the future
                 error.__traceback__ = error.__context__ = None
             outcome = error
             if not uploaded.done():
@@ -202,11 +206,11 @@ class Validator:
             (report.set_exception if isinstance(outcome, Exception) else report.set_result)(outcome)
 
     def _put(self, tables: dict[str, Gaussian], labels: dict[str, Any]) -> Model:
-        model = self._mirror.put(**tables, **self._description, **(labels if self._description else {}))
-        self._description = {}  # from now on the mirror has it, with any labels and triples added since
+        model = self._remote.put(**tables, **self._description, **(labels if self._description else {}))
+        self._description = {}  # the remote snapshot keeps it now, with any labels and triples added later
         return model
 
-    def _hear(self, done: int, total: int) -> None:
+    def _report_progress(self, done: int, total: int) -> None:
         self._check_wanted()
         if self._on_progress:
             self._progress_thread = threading.current_thread()

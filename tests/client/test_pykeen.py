@@ -14,7 +14,7 @@ from pykeen.training import SLCWATrainingLoop
 import gausscore
 from gausscore.pykeen import Evaluator
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*(always shuffled|pin_memory|cannot be hashed)")
+pytestmark = pytest.mark.filterwarnings("ignore:.*(always shuffled|pin_memory|cannot be hashed|metric result class)")
 
 
 def trained(similarity="kl", exact=True, inverse=False):
@@ -82,7 +82,7 @@ def test_one_evaluator_follows_the_weights_and_the_filter_and_outlasts_its_model
         assert held.storage == "temporary"
         if step == 0:
             client.delete_model(held.name)
-    assert copy.deepcopy(evaluator)._mirror.name != held.name
+    assert copy.deepcopy(evaluator)._remote.name != held.name
     evaluator.close()
     assert {info.name for info in client.models()} <= before
 
@@ -121,7 +121,7 @@ def test_the_best_pipeline_of_a_search_is_replicated_on_the_same_server(server, 
 
 def test_a_pickled_evaluator_keeps_its_server_and_its_options(server):
     copied = pickle.loads(pickle.dumps(Evaluator(server.target, filtered=False)))
-    assert (copied._mirror.client.target, copied.filtered) == (server.target, False)
+    assert (copied._remote.client.target, copied.filtered) == (server.target, False)
 
 
 def test_what_it_cannot_rank_as_pykeen_would_is_refused(client, nations):
