@@ -11,9 +11,10 @@ from numba import boolean, int64
 from numpy.typing import NDArray
 
 from gausscore_server.kernels.jit import is_member, kernel, reads, writes
+from gausscore_server.kernels.masks import Mask
 
 if TYPE_CHECKING:
-    from gausscore_server.kernels.scan import Pace, Scan
+    from gausscore_server.kernels.scan import DeviceScan, Pace, Scan
     from gausscore_server.kernels.trainable import Parameters
 
 Floats: TypeAlias = NDArray[np.float32]
@@ -91,6 +92,10 @@ class Table(Protocol):
         """Rows and dimensions."""
 
     @property
+    def present(self) -> Mask | None:
+        """The rows that have not been removed, or None for all. `count` and `best` leave out the others."""
+
+    @property
     def slice_terms(self) -> int:
         """How many (query, row, dimension) terms a scan gets through in one slice."""
 
@@ -107,7 +112,7 @@ class Table(Protocol):
         """The free memory needed to build its screen; 0 if it has one already, or is never to have one."""
 
     def write(self, part: int, rows: Rows, values: Floats) -> None:
-        """Set the MEAN or VARIANCE of distinct rows, before the table's first scan."""
+        """Set the MEAN or VARIANCE of distinct rows that no scan has read yet."""
 
     def copy(self, count: int) -> "Table":
         """A new table that starts with this one's rows, and has `count` in all."""
@@ -126,6 +131,8 @@ class DeviceTable(Table, Protocol):
     @property
     def screen_kernels(self) -> str | None:
         """Which of the screen's kernels can read it: "cpu", "cuda", or None on a device that cannot run them."""
+
+    def open(self, queries: Queries, pace: "Pace" = ..., excluded: Lists | None = None) -> "DeviceScan": ...
 
 
 class Backend(Protocol):

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries, Rows, Table
+from gausscore_server.kernels.masks import Mask
 
 SLICE_SECONDS = 0.002
 # For each dimension, the cost in terms of reading a row, of scoring a scattered pair, and of preparing a query.
@@ -41,7 +42,10 @@ FULL_PACE = Pace()
 
 
 class Scan(ABC):
-    """Each method does its work at once. A (query, row) pair has the same score, bit for bit, in all of them."""
+    """Each method does its work at once. A (query, row) pair has the same score, bit for bit, in all of them.
+
+    `allowed` is a mask of the table's rows. `count` and `best` treat a row that it lacks as if it were not in `rows`.
+    """
 
     selected_pairs = 1 << 62
     """The most pairs in a slice of `best`, for a device on which the order of the scores can make that slow."""
@@ -70,12 +74,20 @@ class Scan(ABC):
         """The score of every query with every one of `rows`, shape (Q, n)."""
 
     @abstractmethod
-    def count(self, rows: Rows, thresholds: Floats) -> Ints:
+    def count(self, rows: Rows, thresholds: Floats, allowed: Mask | None = None) -> Ints:
         """How many of `rows` score above, and how many exactly at, each query's threshold, shape (Q, 2)."""
 
     @abstractmethod
-    def best(self, rows: Rows, k: int, floors: Ints) -> Ints:
+    def best(self, rows: Rows, k: int, floors: Ints, allowed: Mask | None = None) -> Ints:
         """Packed keys (see `keys`), shape (Q, any), in any order, padded with `keys.NONE`.
 
         They include the k highest above each query's floor among the distinct `rows`, and no excluded row.
         """
+
+
+class DeviceScan(Scan):
+    """A scan of a table as one device holds it."""
+
+    @abstractmethod
+    def best_as(self, rows: Ints, names: Ints, k: int, floors: Ints) -> Ints:
+        """As `best`, but row `rows[i]` has the id `names[i]` in the packed keys and in the excluded lists."""

@@ -6,6 +6,7 @@ import numpy as np
 
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.interface import Floats, Ints, Lists, Rows, Table
+from gausscore_server.kernels.masks import Mask
 from gausscore_server.kernels.scan import PAIR_TERMS, PREPARE_TERMS, Scan, row_width
 from gausscore_server.ops import lists
 from gausscore_server.ops.steps import Steps, parts, pause
@@ -70,13 +71,13 @@ def count_lists(scan: Scan, candidates: Lists, thresholds: Floats) -> Steps[Ints
     return np.stack([np.bincount(owners[outcome], minlength=len(thresholds)) for outcome in outcomes], axis=1)
 
 
-def best(scan: Scan, rows: Rows, k: int) -> Steps[Lists]:
-    """The packed keys of each query's k best among the distinct `rows` that are not excluded, best first."""
+def best(scan: Scan, rows: Rows, k: int, allowed: Mask | None = None) -> Steps[Lists]:
+    """The packed keys of each query's k best among the distinct `rows`, allowed and not excluded, best first."""
     top, floors = np.empty((scan.size, 0), np.int64), np.full(scan.size, keys.NONE)
     for number, some in enumerate(scan.slices(rows, k)):
         if number:
             yield
-        top = np.concatenate([top, scan.best(some, k, floors)], axis=1)
+        top = np.concatenate([top, scan.best(some, k, floors, allowed)], axis=1)
         if top.shape[1] >= k:
             top.partition(-k)
             top, floors = top[:, -k:], top[:, -k].copy()

@@ -10,6 +10,7 @@ import numpy as np
 
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.interface import Ints, Lists, Rows
+from gausscore_server.kernels.masks import WORD_ROWS, Mask, Words
 from gausscore_server.models.pages import PAGE_ROWS
 
 
@@ -43,6 +44,12 @@ class Partition(NamedTuple):
     def local_lists(self, lists: Lists) -> Lists:
         places = self.places(lists.ids)
         return Lists(places.searchsorted(lists.offsets), self.before(lists.ids[places]))
+
+    def local_words(self, mask: Mask) -> Words:
+        """The words of the mask that holds the same rows by their local ids."""
+        page = PAGE_ROWS // WORD_ROWS
+        words = np.pad(mask.words, (0, -len(mask.words) % (page * self.size) + page * self.size))
+        return words.reshape(-1, self.size, page)[:, self.rank].ravel()
 
     def local_floors(self, floors: Ints) -> Ints:
         """Packed keys that its rows pass by their local ids exactly when they pass `floors` by the table's."""

@@ -10,6 +10,7 @@ import numpy as np
 from gausscore.errors import Error, Internal, InvalidArgument, for_status
 from gausscore_server.index.screen.table import Screenable, screened
 from gausscore_server.kernels.interface import Backend, Floats, Ints, Queries, Rows, Table
+from gausscore_server.kernels.masks import Mask
 from gausscore_server.kernels.scan import Pace, Scan
 from gausscore_server.models.building import check_rows, check_shapes
 from gausscore_server.models.file import TENSORS, columns_of, disk_errors
@@ -31,13 +32,15 @@ _BUILD_STEPS = 8  # of a screen, in one command: other loads wait meanwhile
 class Shard:
     """A command is a method's name, the numbers to forget first, and the method's arguments.
 
-    Tables and scans go by number, and `Rows` are this rank's own ids. A `scan` argument is what `_open` takes.
+    Tables and scans go by number, and `Rows` are this rank's own ids. A `scan` argument is what `_open` takes,
+    and a `mask` what `_mask` takes.
     """
 
     def __init__(self, backend: Backend, info: RankInfo) -> None:
         self.backend, self.info, self.tables = backend, info, dict[int, Table]()
         self._partition = Partition(info.rank, info.size)
         self._scans, self._builds, self._pace = dict[int, Scan](), dict[int, Steps[None]](), Pace()
+        self._masks = dict[int, Mask]()
 
     def heartbeat(self) -> tuple[int, int]:
         """The bytes in use, and this rank's part of those that are free."""
@@ -88,12 +91,17 @@ class Shard:
         return self.tables[number].gather(ids)
 
     def scan(self, number: int, scan: list[Any], method: str, *arguments: Any) -> Any:
-        """Call a method of a scan whose result has no ids: `score_pairs`, `score_all` or `count`."""
+        """Call a method of a scan that returns scores: `score_pairs` or `score_all`."""
         return getattr(self._open(number, *scan), method)(*arguments)
 
-    def best(self, number: int, scan: list[Any], rows: Rows, k: int, floors: Ints) -> Ints:
+    def count(self, number: int, scan: list[Any], mask: list[Any], rows: Rows, thresholds: Floats) -> Ints:
+        allowed = self._mask(number, *mask)
+        return self._open(number, *scan).count(rows, thresholds, allowed)
+
+    def best(self, number: int, scan: list[Any], mask: list[Any], rows: Rows, k: int, floors: Ints) -> Ints:
         """The floors, and the packed keys returned, have the whole table's ids."""
-        found = self._open(number, *scan).best(rows, k, self._partition.local_floors(floors))
+        allowed = self._mask(number, *mask)
+        found = self._open(number, *scan).best(rows, k, self._partition.local_floors(floors), allowed)
         return self._partition.table_keys(np.sort(found)[:, -k:])
 
     def forget(self, numbers: list[int]) -> None:
@@ -101,6 +109,13 @@ class Shard:
             self.tables.pop(number, None)
             self._scans.pop(number, None)
             self._builds.pop(number, None)
+            self._masks.pop(number, None)
+
+    def _mask(self, table: int, number: int | None = None, words: Any = None) -> Mask | None:
+        """A mask's first command brings its words, and later ones only its number."""
+        if number is not None and words is not None:
+            self._masks[number] = Mask.of_words(words, self.tables[table].shape[0])
+        return None if number is None else self._masks[number]
 
     def _open(self, table: int, number: int | None, is_shared: bool, *opening: Any) -> Scan:
         """A scan's first command brings its queries and excluded lists. It is kept unless its number is None."""

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries, Rows
+from gausscore_server.kernels.masks import Mask
 from gausscore_server.kernels.scan import FULL_PACE, Pace, Scan
 from gausscore_server.models.building import Column
 from gausscore_server.models.model import Settings
@@ -28,6 +30,8 @@ _READ_VALUES = 1 << 23  # by each rank, in one exchange: other loads wait meanwh
 class ShardedTable:
     """Only the ranks that hold some of a call's rows work on it. One page or less needs no exchange at all."""
 
+    present = None
+
     def __init__(self, group: RankGroup, shape: tuple[int, int], source: int | None = None) -> None:
         """Allocate it on every rank, starting with the rows of the table numbered `source` if there is one."""
         self.group, self.shape, ranks = group, shape, range(group.shard.info.size)
@@ -35,6 +39,7 @@ class ShardedTable:
         self.partitions = [Partition(rank, len(ranks)) for rank in ranks[: -(-shape[0] // PAGE_ROWS)]]
         needs = group.ask(LOADS, Shard.allocate, dict.fromkeys(ranks, (self.number, *shape, source)))
         self.screen_needs, self.screen_bytes = sum(needs.values()), 0
+        self._masks = WeakKeyDictionary[Mask, tuple[int, set[int]]]()  # each one's number, and the ranks that have it
 
     @property
     def slice_terms(self) -> int:
@@ -82,6 +87,18 @@ class ShardedTable:
     def open(self, queries: Queries, pace: Pace = FULL_PACE, excluded: Lists | None = None) -> "ShardedScan":
         return ShardedScan(self, queries, pace, excluded)
 
+    def name_mask(self, shard: Partition, mask: Mask | None) -> list[Any]:
+        """How a command names a mask to a rank. The rank gets its words once, and keeps them while the mask lives."""
+        if mask is None:
+            return []
+        if mask not in self._masks:
+            self._masks[mask] = self.group.number(mask, ranks := set[int]()), ranks
+        number, ranks = self._masks[mask]
+        if shard.rank in ranks:
+            return [number]
+        ranks.add(shard.rank)
+        return [number, shard.local_words(mask)]
+
     def ask(
         self,
         channel: str,
@@ -121,19 +138,23 @@ class ShardedScan(Scan):
 
     def score_all(self, rows: Rows) -> Floats:
         scores = np.empty((self.size, len(rows)), np.float32)
-        for shard, found in self._send("score_all", rows).items():
+        replies = self.table.ask(SCANS, Shard.scan, rows, lambda shard, own: (self._on(shard), "score_all", own))
+        for shard, found in replies.items():
             scores[:, shard.places(rows)] = found
         return scores
 
-    def count(self, rows: Rows, thresholds: Floats) -> Ints:
-        return sum(self._send("count", rows, thresholds).values(), np.zeros((self.size, 2), np.int64))
+    def count(self, rows: Rows, thresholds: Floats, allowed: Mask | None = None) -> Ints:
+        return sum(self._reduce(Shard.count, rows, allowed, thresholds), np.zeros((self.size, 2), np.int64))
 
-    def best(self, rows: Rows, k: int, floors: Ints) -> Ints:
-        found = self.table.ask(SCANS, Shard.best, rows, lambda shard, own: (self._on(shard), own, k, floors))
-        return np.concatenate([*found.values()] or [np.full((self.size, 1), keys.NONE)], axis=1)
+    def best(self, rows: Rows, k: int, floors: Ints, allowed: Mask | None = None) -> Ints:
+        found = self._reduce(Shard.best, rows, allowed, k, floors)
+        return np.concatenate(found or [np.full((self.size, 1), keys.NONE)], axis=1)
 
-    def _send(self, method: str, rows: Rows, *arguments: Any) -> dict[Partition, Any]:
-        return self.table.ask(SCANS, Shard.scan, rows, lambda shard, own: (self._on(shard), method, own, *arguments))
+    def _reduce(self, method: Callable[..., Ints], rows: Rows, allowed: Mask | None, *rest: Any) -> list[Ints]:
+        def arguments(shard: Partition, own: Rows) -> tuple[Any, ...]:
+            return self._on(shard), self.table.name_mask(shard, allowed), own, *rest
+
+        return [*self.table.ask(SCANS, method, rows, arguments).values()]
 
     def _on(self, shard: Partition) -> list[Any]:
         """How a command names this scan to a rank."""

@@ -12,10 +12,12 @@ from gausscore_server.kernels.cpu.products import LINE_CODES
 from gausscore_server.kernels.cpu.reductions import SCORES, Reduction
 from gausscore_server.kernels.cpu.vector import LANES
 from gausscore_server.kernels.interface import Floats, Ints, Rows
+from gausscore_server.kernels.masks import Mask
 from gausscore_server.kernels.screen import ROW_TERMS
 
 # In bytes of codes times queries: the least work that is worth another thread, and what a thread claims at a time.
 _THREAD_BYTES, _RUN_BYTES = 8_000_000, 2_000_000
+_ALL_ROWS = np.empty(0, np.uint32)
 
 
 class CpuCodeTable:
@@ -46,14 +48,22 @@ class CpuScreenScan(CpuScan):
         self._operands = (direct.queries, weights, probes.terms, *direct.table.parts, table.codes, table.terms)
         self._tile_bytes = table.codes.strides[0] * (len(weights) + 3)
 
-    def _walk(self, rows: Rows, reduction: Reduction, start: Ints) -> Ints:
+    def _walk(self, rows: Rows, allowed: Mask | None, reduction: Reduction, start: Ints) -> Ints:
         if reduction.kind == SCORES or not isinstance(rows, range):
-            return super()._walk(rows, reduction, start)
+            return super()._walk(rows, allowed, reduction, start)
         threads = max(1, min(cores.count(), len(rows) // LANES * self._tile_bytes // _THREAD_BYTES))
         tallies, states = start[None].repeat(threads, 0), np.empty((threads, screen.STATES, len(start)), np.int64)
         lists = np.empty((threads, len(start), screen.LISTED), np.int64)
         counter, run = np.zeros(1, np.int64), max(1, _RUN_BYTES // self._tile_bytes)
-        work = (*self._operands, rows.start, rows.stop, reduction, counter, run)
+        work = (
+            *self._operands,
+            allowed.words if allowed else _ALL_ROWS,
+            rows.start,
+            rows.stop,
+            reduction,
+            counter,
+            run,
+        )
         cores.share(lambda i: screen.screen(*work, tallies[i], states[i], lists[i]), threads, self.pace)
         return tallies
 

@@ -13,7 +13,7 @@ from gausscore_server.kernels.cuda import scans, screen
 from gausscore_server.kernels.cuda.backend import CudaScan, CudaTable
 from gausscore_server.kernels.cuda.device import upload
 from gausscore_server.kernels.cuda.jit import ALIGNMENT
-from gausscore_server.kernels.cuda.launches import Batch
+from gausscore_server.kernels.cuda.launches import Allowed, Batch
 from gausscore_server.kernels.interface import Floats, Ints, Rows
 from gausscore_server.kernels.screen import ROW_TERMS
 
@@ -63,39 +63,40 @@ class ScreenBatch(Batch):
         halves, pitch = _halves(probes.weights[which]), table.codes.shape[1] // _ALIGNMENT
         weights, terms = direct.send(halves, probes.terms[which])
         self._direct, self.leading, self.excluded_ids = direct, direct.leading, direct.excluded_ids
+        self.all_rows = direct.all_rows
         self._coarse = (table.codes, table.terms, pitch, weights, terms, self._count, halves.shape[2] // _DEPTH)
 
-    def counts(self, rows: Rows, thresholds: Floats) -> Ints:
+    def counts(self, rows: Rows, thresholds: Floats, allowed: Allowed) -> Ints:
         if not isinstance(rows, range):
-            return super().counts(rows, thresholds)
-        counts, failed = self.try_count(rows, thresholds)
+            return super().counts(rows, thresholds, allowed)
+        counts, failed = self.try_count(rows, thresholds, allowed)
         if len(failed):
-            counts[failed] = self._only(failed).counts(rows, thresholds[failed])
+            counts[failed] = self._only(failed).counts(rows, thresholds[failed], allowed)
         return counts
 
-    def best(self, rows: Rows, k: int, floors: Ints) -> Ints:
+    def best(self, rows: Rows, k: int, floors: Ints, allowed: Allowed, names: Ints | None = None) -> Ints:
         seed = _SEED * math.isqrt(k * len(rows)) if floors.min() == keys.NONE else 0
         if seed >= len(rows) or not isinstance(rows, range):
-            return super().best(rows, k, floors)
-        first = super().best(rows[:seed], k, floors) if seed else np.full((len(floors), k), keys.NONE)
+            return super().best(rows, k, floors, allowed, names)
+        first = super().best(rows[:seed], k, floors, allowed) if seed else np.full((len(floors), k), keys.NONE)
         rows, floors = rows[seed:], np.maximum(floors, first.min(1))
-        answers, failed = self.try_best(rows, k, floors)
+        answers, failed = self.try_best(rows, k, floors, allowed)
         direct = np.full((len(floors), min(k, len(rows)) if len(failed) else 0), keys.NONE)
         if len(failed):
-            direct[failed] = self._only(failed).best(rows, direct.shape[1], floors[failed])
+            direct[failed] = self._only(failed).best(rows, direct.shape[1], floors[failed], allowed)
         return np.sort(np.hstack([first, answers, direct]))[:, -k:]
 
-    def try_count(self, rows: range, thresholds: Floats) -> Attempt:
+    def try_count(self, rows: range, thresholds: Floats, allowed: Allowed = None) -> Attempt:
         sent, tally = self._send_thresholds(thresholds, thresholds)
-        self._launch(rows, sent, tally, scans.COUNTS.value, tally, tally, tally)
+        self._launch(rows, allowed, sent, tally, scans.COUNTS.value, tally, tally, tally)
         tallies = tally.cpu().numpy().reshape(self._count, -1)
         return Attempt(tallies[:, :2].copy(), np.flatnonzero(tallies[:, screen.DOUBTFUL.value] > _most(rows)))
 
-    def try_best(self, rows: range, k: int, floors: Ints) -> Attempt:
+    def try_best(self, rows: range, k: int, floors: Ints, allowed: Allowed = None) -> Attempt:
         """An empty floor unpacks to NaN, which leaves every row in doubt."""
         sent, tally, limits = self._send_thresholds(keys.unpack(floors)[0], np.inf, self.limits(floors))
         found = tally.new_full((self._count, _most(rows)), keys.NONE)
-        self._launch(rows, sent, tally, scans.BEST.value, limits, self.excluded_ids, found)
+        self._launch(rows, allowed, sent, tally, scans.BEST.value, limits, self.excluded_ids, found)
         tallies = tally.cpu().numpy().reshape(self._count, -1)
         found = found[:, : tallies[:, screen.FOUND.value].max()]  # usually few, so waiting for the count saves time
         best = (found.topk(k, sorted=False).values if found.shape[1] > k else found).cpu().numpy()
@@ -113,12 +114,14 @@ class ScreenBatch(Batch):
         thresholds[0], thresholds[1] = lows, highs
         return upload(self._device, thresholds, np.zeros((self._count, screen.TALLIES.value), np.int64), *arrays)
 
-    def _launch(self, rows: range, thresholds: torch.Tensor, tally: torch.Tensor, *reduction: Any) -> None:
+    def _launch(
+        self, rows: range, allowed: Allowed, thresholds: torch.Tensor, tally: torch.Tensor, *reduction: Any
+    ) -> None:
         """`mark`, then `rescore`. An array that the reduction never touches may be any of the right type."""
         device, count, words = self._device, self._count, -(-len(rows) // _WORD)
         marked = (tally.new_empty((count, words), dtype=torch.int32), words, tally)
         tile = device.fit(screen.FEW if count <= screen.FEW.queries else screen.MANY, count, words * _WORD)
-        arguments: tuple[Any, ...] = (*self._coarse, thresholds, rows.start, len(rows), *marked)
+        arguments: tuple[Any, ...] = (*self._coarse, thresholds, rows.start, len(rows), *self.mask(allowed), *marked)
         device.launch(screen.mark, screen.ANY_FORM, tile, tile.programs(count, len(rows)), *arguments)
         tile = device.fit(scans.PAIRS, count, words)
         arguments = (*self.leading, count, thresholds, rows.start, *marked, _most(rows), *reduction)

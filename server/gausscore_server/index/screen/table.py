@@ -9,11 +9,13 @@ from gausscore_server.index.screen.chooser import PathChooser
 from gausscore_server.index.screen.screen import Screen, build_screen
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.interface import DeviceTable, Floats, Ints, Lists, Queries, Rows, Table
+from gausscore_server.kernels.masks import Mask
 from gausscore_server.kernels.scan import FULL_PACE, Pace, Scan
 from gausscore_server.ops.steps import Steps
 
 _LEAST_ROWS, _LEAST_DIMENSION = 8192, 16  # below either, a screen saves less than it costs
-_NEEDED_BYTES = 6  # for each value of the table: twice its codes, so that a screen never takes the last free memory
+_MOST_SPARSITY = 5  # if a mask allows fewer than one row in 2**5, reading those directly is always faster
+NEEDED_BYTES = 6  # for each value of the table: twice its codes, so that a screen never takes the last free memory
 
 
 class Screenable(Table, Protocol):
@@ -34,11 +36,13 @@ def screened(table: Table) -> Table:
 class ScreenedTable:
     """A `copy` is a plain table again, since its rows are about to change."""
 
+    present = None
+
     def __init__(self, table: DeviceTable) -> None:
         self.direct, self.shape = table, table.shape
         self.write, self.copy, self.gather = table.write, table.copy, table.gather
         self.slice_terms, self.slice_queries = table.slice_terms, table.slice_queries
-        self.screen_bytes, self.screen_needs = 0, _NEEDED_BYTES * self.shape[0] * self.shape[1]
+        self.screen_bytes, self.screen_needs = 0, NEEDED_BYTES * self.shape[0] * self.shape[1]
         self.screen: Screen | None = None
         self.choosers: dict[Hashable, PathChooser] = defaultdict(PathChooser)
 
@@ -67,18 +71,22 @@ class ScreenScan(Scan):
     def score_all(self, rows: Rows) -> Floats:
         return self._direct.score_all(rows)
 
-    def count(self, rows: Rows, thresholds: Floats) -> Ints:
-        return self._choose("count", rows, lambda path: path.count(rows, thresholds))
+    def count(self, rows: Rows, thresholds: Floats, allowed: Mask | None = None) -> Ints:
+        return self._choose("count", rows, allowed, lambda path: path.count(rows, thresholds, allowed))
 
-    def best(self, rows: Rows, k: int, floors: Ints) -> Ints:
+    def best(self, rows: Rows, k: int, floors: Ints, allowed: Mask | None = None) -> Ints:
         kind = ("best", k.bit_length(), floors.min(initial=0) == keys.NONE)
-        return self._choose(kind, rows, lambda path: path.best(rows, k, floors))
+        return self._choose(kind, rows, allowed, lambda path: path.best(rows, k, floors, allowed))
 
-    def _choose(self, kind: Hashable, rows: Rows, run: Callable[[Scan], Ints]) -> Ints:
+    def _choose(self, kind: Hashable, rows: Rows, allowed: Mask | None, run: Callable[[Scan], Ints]) -> Ints:
         screen, pairs = self.table.screen, self.size * len(rows)
         if not (screen and pairs and isinstance(rows, range) and self.queries.form == screen.codebook.expansion.form):
             return run(self._direct)
-        chooser = self.table.choosers[kind, self.size.bit_length(), pairs.bit_length() // 3, self.pace.is_shared]
+        sparsity = (allowed.count // max(1, allowed.size)).bit_length() if allowed else 1
+        if sparsity > _MOST_SPARSITY:
+            return run(self._direct)
+        size = self.size.bit_length(), pairs.bit_length() // 3
+        chooser = self.table.choosers[kind, size, sparsity, self.pace.is_shared]
         is_direct = chooser.choose()
         if not (is_direct or self._screened):
             start = time.perf_counter()

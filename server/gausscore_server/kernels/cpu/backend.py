@@ -1,16 +1,19 @@
 """The CPU's `Backend`, `Table` and `Scan`: two NumPy arrays, and the kernels of `scans` run on all cores."""
 
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import psutil
 
 from gausscore_server import memory_limit
 from gausscore_server.kernels.cpu import cores, reductions, scans
-from gausscore_server.kernels.cpu.reductions import SCORES, TILE_QUERIES, Reduction
+from gausscore_server.kernels.cpu.reductions import NO_IDS, SCORES, TILE_QUERIES, Reduction
 from gausscore_server.kernels.cpu.vector import HAS_AVX512, LANES
 from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries, Rows
-from gausscore_server.kernels.scan import FULL_PACE, SLICE_SECONDS, Pace, Scan
+from gausscore_server.kernels.masks import Mask
+from gausscore_server.kernels.scan import FULL_PACE, SLICE_SECONDS, DeviceScan, Pace
 from gausscore_server.kernels.trainable import Parameters
 
 _SLICE_TERMS = 32_000_000 if HAS_AVX512 else 20_000_000  # for each core
@@ -19,13 +22,12 @@ _THREAD_TERMS = 2_000_000  # the least work that repays waking a thread
 _RUN_TERMS = 500_000  # what a thread claims at a time
 _STAGING = 3  # reading and transposing a row costs as much as this many queries
 
-_NO_IDS = np.empty(0, np.int64)
-
 
 class CpuTable:
     slice_queries = TILE_QUERIES
     screen_bytes = screen_needs = 0
     screen_kernels = "cpu"
+    present = None
 
     def __init__(self, mean: Floats, variance: Floats) -> None:
         self.parts = (mean, variance)
@@ -48,7 +50,7 @@ class CpuTable:
         return CpuScan(self, queries, pace, excluded)
 
 
-class CpuScan(Scan):
+class CpuScan(DeviceScan):
     table: CpuTable
 
     def __init__(self, table: CpuTable, queries: Queries, pace: Pace, excluded: Lists | None) -> None:
@@ -64,14 +66,17 @@ class CpuScan(Scan):
 
     def score_all(self, rows: Rows) -> Floats:
         scores = np.empty((self.size, len(rows)), np.float32)
-        self._walk(rows, Reduction(SCORES, scores), np.empty((0, 0), np.int64))
+        self._walk(rows, None, Reduction(SCORES, scores), np.empty((0, 0), np.int64))
         return scores
 
-    def count(self, rows: Rows, thresholds: Floats) -> Ints:
-        return reductions.count(partial(self._walk, rows), thresholds)
+    def count(self, rows: Rows, thresholds: Floats, allowed: Mask | None = None) -> Ints:
+        return reductions.count(partial(self._walk, rows, allowed), thresholds)
 
-    def best(self, rows: Rows, k: int, floors: Ints) -> Ints:
-        return reductions.best(partial(self._walk, rows), min(k, len(rows)), floors, self.excluded)
+    def best(self, rows: Rows, k: int, floors: Ints, allowed: Mask | None = None) -> Ints:
+        return reductions.best(partial(self._walk, rows, allowed), min(k, len(rows)), floors, self.excluded)
+
+    def best_as(self, rows: Ints, names: Ints, k: int, floors: Ints) -> Ints:
+        return reductions.best(partial(self._walk, rows, None), min(k, len(rows)), floors, self.excluded, names)
 
     def _plan(self, rows: int, queries: int) -> tuple[int, int]:
         """How many threads to use, and how many rows each claims at a time."""
@@ -79,12 +84,19 @@ class CpuScan(Scan):
         threads = max(1, min(cores.count(), rows * row_terms // _THREAD_TERMS))
         return threads, max(1, _RUN_TERMS // (row_terms * LANES)) * LANES
 
-    def _walk(self, rows: Rows, reduction: Reduction, start: Ints) -> Ints:
-        threads, run = self._plan(len(rows), self.size)
+    def _walk(self, rows: Rows, allowed: Mask | None, reduction: Reduction, start: Ints) -> Ints:
+        scan: Callable[..., None] = scans.scan
+        if not isinstance(rows, range):
+            rows = allowed.among(rows) if allowed else rows
+            named: tuple[Any, ...] = (rows, 0)
+        elif allowed:
+            scan, named = scans.scan_masked, (allowed.words, rows.start)
+        else:
+            named = (NO_IDS, rows.start)
+        threads, run = self._plan(min(len(rows), allowed.size) if allowed else len(rows), self.size)
         tallies, counter = start[None].repeat(threads, 0), np.zeros(1, np.int64)
-        ids, first = (_NO_IDS, rows.start) if isinstance(rows, range) else (rows, 0)
-        work = (self.queries, np.arange(self.size), *self.table.parts, ids, first, len(rows), reduction, counter, run)
-        cores.share(lambda thread: scans.scan(*work, tallies[thread]), threads, self.pace)
+        work = (self.queries, np.arange(self.size), *self.table.parts, *named, len(rows), reduction, counter, run)
+        cores.share(lambda thread: scan(*work, tallies[thread]), threads, self.pace)
         return tallies
 
 

@@ -15,6 +15,7 @@ from gausscore_server.kernels.jit import inline, is_member, subroutine, writes
 
 SCORES, COUNTS, BEST = 0, 1, 2
 TILE_QUERIES = 256
+NO_IDS = np.empty(0, np.int64)
 _TILE = TILE_QUERIES * LANES
 _pack = inline(keys.pack)
 
@@ -23,7 +24,8 @@ class Reduction(NamedTuple):
     """SCORES fills `scores`. COUNTS adds to `tally[q]` the scores above and at `thresholds[q]`.
 
     BEST keeps in `tally[q]` a min-heap of the best packed keys outside the query's excluded list, and then the
-    number of free places. Those come first, and hold the query's floor.
+    number of free places. Those come first, and hold the query's floor. If there are `names`, the row at each place of
+    the scan goes by that id.
     """
 
     kind: int
@@ -31,9 +33,10 @@ class Reduction(NamedTuple):
     thresholds: Floats = np.empty(0, np.float32)
     excluded_offsets: Ints = np.empty(0, np.int64)
     excluded: Ints = np.empty(0, np.int64)
+    names: Ints = NO_IDS
 
 
-REDUCTION = types.NamedTuple((int64, writes(float32, 2), writes(float32), writes(int64), writes(int64)), Reduction)
+REDUCTION = types.NamedTuple((int64, writes(float32, 2), writes(float32), *[writes(int64)] * 3), Reduction)
 
 Walk: TypeAlias = Callable[[Reduction, Ints], Ints]
 """A scan that is ready to run: from a reduction and the tally that each thread starts with, to all their tallies."""
@@ -45,11 +48,11 @@ def count(walk: Walk, thresholds: Floats) -> Ints:
     return counts
 
 
-def best(walk: Walk, k: int, floors: Ints, excluded: Lists) -> Ints:
+def best(walk: Walk, k: int, floors: Ints, excluded: Lists, names: Ints = NO_IDS) -> Ints:
     """As `Scan.best`."""
     start = floors[:, None].repeat(max(1, k) + 1, 1)
     start[:, -1] = max(1, k)
-    tallies = walk(Reduction(BEST, excluded_offsets=excluded.offsets, excluded=excluded.ids), start)
+    tallies = walk(Reduction(BEST, excluded_offsets=excluded.offsets, excluded=excluded.ids, names=names), start)
     found = np.concatenate(tallies[:, :, tallies[:, :, -1].min(initial=k) : -1], axis=1)
     found[found == floors[:, None]] = keys.NONE
     return found
@@ -68,7 +71,7 @@ def reduce_tile(
 ) -> None:
     """Score a tile with the queries `which`, and reduce the lanes in the bit mask `real`.
 
-    `place` is the tile's first column in a matrix of scores.
+    `place` is the tile's first column in a matrix of scores, or its first place in the reduction's names.
     """
     tile = stack(np.float32, _TILE)
     for first in range(0, len(which), TILE_QUERIES):
@@ -88,7 +91,8 @@ def reduce_tile(
                 while passed:
                     i, passed = lowest_bit(passed), passed & (passed - 1)
                     left_out = reduction.excluded[reduction.excluded_offsets[q] : reduction.excluded_offsets[q + 1]]
-                    _offer(tally[q], tile[at + i], starts[i] // table[0].shape[1], left_out)
+                    row = reduction.names[place + i] if len(reduction.names) else starts[i] // table[0].shape[1]
+                    _offer(tally[q], tile[at + i], row, left_out)
 
 
 @inline

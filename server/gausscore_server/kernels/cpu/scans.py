@@ -4,18 +4,21 @@ Every thread runs the same kernel, claims runs of rows from a shared counter unt
 and reduces into its own part of the result. A thread that the system holds up delays only its last run.
 """
 
+from typing import Any
+
 import numpy as np
-from numba import float32, float64, int64, types
+from numba import float32, float64, int64, types, uint32
 
 from gausscore_server.kernels.cpu.memory import claim, stack
 from gausscore_server.kernels.cpu.reductions import REDUCTION, Reduction, reduce_tile
 from gausscore_server.kernels.cpu.tiles import STARTS, score_lanes, score_tile
-from gausscore_server.kernels.cpu.vector import LANES
+from gausscore_server.kernels.cpu.vector import LANES, lowest_bit
 from gausscore_server.kernels.interface import Floats, Ints, Queries
-from gausscore_server.kernels.jit import kernel, reads, writes
+from gausscore_server.kernels.jit import inline, kernel, reads, writes
+from gausscore_server.kernels.masks import Words, bits_within
 
 QUERIES = types.NamedTuple((int64, float64, *[writes(float32, 2)] * 3, writes(float32), writes(int64)), Queries)
-MATRIX, IDS = reads(float32, 2), reads(int64)
+MATRIX, IDS, WORDS = reads(float32, 2), reads(int64), reads(uint32)
 
 
 @kernel(QUERIES, IDS, MATRIX, MATRIX, IDS, int64, int64, REDUCTION, writes(int64), int64, writes(int64, 2))
@@ -44,6 +47,50 @@ def scan(
                 starts[i] = (ids[at] if len(ids) else first + at) * mean.shape[1]
             real = (1 << min(LANES, count - place)) - 1
             reduce_tile(queries, which, (mean, variance), starts, real, place, reduction, tally)
+
+
+@inline
+def _reduce_first(
+    queries: Queries, which: Ints, table: Any, starts: Ints, filled: int, reduction: Reduction, tally: Ints
+) -> int:
+    """Reduce the first tile of `starts`, and move the next into its place. Returns how many rows are left."""
+    reduce_tile(queries, which, table, starts, (1 << min(LANES, filled)) - 1, np.int64(0), reduction, tally)  # type: ignore[arg-type]
+    for i in range(LANES):
+        starts[i] = starts[LANES + i]
+    return filled - LANES
+
+
+@kernel(QUERIES, IDS, MATRIX, MATRIX, WORDS, int64, int64, REDUCTION, writes(int64), int64, writes(int64, 2))
+def scan_masked(
+    queries: Queries,
+    which: Ints,
+    mean: Floats,
+    variance: Floats,
+    allowed: Words,
+    first: int,
+    count: int,
+    reduction: Reduction,
+    counter: Ints,
+    run: int,
+    tally: Ints,
+) -> None:
+    """As `scan` of a run, for COUNTS or BEST. It fills its tiles with the allowed rows, and reads no others."""
+    starts, filled, stop = stack(np.int64, STARTS), 0, first + count
+    while True:
+        begin = first // LANES * LANES + claim(counter, run)
+        if begin >= stop:
+            break
+        for word in range(begin // LANES, -(-min(begin + run, stop) // LANES)):
+            bits = allowed[word] & bits_within(word, first, stop)
+            while bits:
+                starts[filled] = (word * LANES + lowest_bit(bits)) * mean.shape[1]
+                bits, filled = bits & (bits - 1), filled + 1
+                if filled == STARTS:
+                    filled = _reduce_first(queries, which, (mean, variance), starts, filled, reduction, tally)
+    while filled > 0:
+        for i in range(filled, STARTS):
+            starts[i] = starts[filled - 1]
+        filled = _reduce_first(queries, which, (mean, variance), starts, filled, reduction, tally)
 
 
 @kernel(QUERIES, MATRIX, MATRIX, IDS, IDS, writes(float32), writes(int64), int64)

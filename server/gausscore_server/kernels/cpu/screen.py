@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from gausscore_server.kernels.cpu.memory import claim, element, location, prefetch, stack
 from gausscore_server.kernels.cpu.products import BLOCK, LINE_CODES, block_products, one_product, widen
 from gausscore_server.kernels.cpu.reductions import COUNTS, REDUCTION, Reduction, reduce_tile, score_of
-from gausscore_server.kernels.cpu.scans import MATRIX, QUERIES
+from gausscore_server.kernels.cpu.scans import MATRIX, QUERIES, WORDS
 from gausscore_server.kernels.cpu.tiles import STARTS, fetch_row
 from gausscore_server.kernels.cpu.vector import LANES, above, count_bits, fma, load, lowest_bit, store, to_float
 from gausscore_server.kernels.interface import Floats, Ints, Queries
 from gausscore_server.kernels.jit import inline, kernel, reads, writes
+from gausscore_server.kernels.masks import Words, bits_within
 from gausscore_server.kernels.screen import ROW_TERMS, interval
 
 # The rows that a query may leave in doubt at first, and after a direct stretch. Each tile adds to this allowance.
@@ -78,8 +79,8 @@ def _rescore(queries: Queries, q: int, table: Any, listed: Ints, reduction: Redu
 
 
 @kernel(
-    *(QUERIES, reads(int32, 2), MATRIX, MATRIX, MATRIX, reads(int8, 3), reads(float32, 3), int64, int64, REDUCTION),
-    *(writes(int64), int64, *[writes(int64, 2)] * 3),
+    *(QUERIES, reads(int32, 2), MATRIX, MATRIX, MATRIX, reads(int8, 3), reads(float32, 3), WORDS, int64, int64),
+    *(REDUCTION, writes(int64), int64, *[writes(int64, 2)] * 3),
 )
 def screen(
     queries: Queries,
@@ -89,6 +90,7 @@ def screen(
     variance: Floats,
     tiles: NDArray[np.int8],
     terms: Floats,
+    allowed: Words,
     first: int,
     stop: int,
     reduction: Reduction,
@@ -98,7 +100,10 @@ def screen(
     states: Ints,
     lists: Ints,
 ) -> int:
-    """As `scans.scan` of the rows from `first` to `stop`, for COUNTS or BEST. Returns how many pairs it scored."""
+    """As `scans.scan` of the rows from `first` to `stop`, for COUNTS or BEST. Returns how many pairs it scored.
+
+    `allowed` has the words of a mask, or is empty for all rows.
+    """
     count, table, length, scored = len(probes), (mean, variance), tiles.shape[1] * LINE_CODES, 0
     allowance, direct_left, sizes = states[0], states[1], states[2]
     screened, direct = states[3], states[4]  # the queries that take each path through the current tile
@@ -112,7 +117,9 @@ def screen(
             break
         for tile in range(begin, min(begin + run, (stop + LANES - 1) // LANES)):
             row, screened_count, direct_count = tile * LANES, 0, 0
-            real = (1 << min(LANES, stop - row)) - (1 << max(0, first - row))
+            real = bits_within(tile, first, stop) & (np.int64(allowed[tile]) if len(allowed) else -1)
+            if not real:
+                continue
             for q in range(count):
                 direct_left[q] -= 1
                 screened[np.uint64(screened_count)] = direct[np.uint64(direct_count)] = q

@@ -4,6 +4,7 @@ A call makes one upload and one download for each group size among its queries, 
 """
 
 from functools import cached_property, partial
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -14,24 +15,28 @@ from gausscore_server.kernels import keys
 from gausscore_server.kernels.arithmetic import DISTANCE
 from gausscore_server.kernels.cuda.device import Device, Gpu, Interpreter, upload
 from gausscore_server.kernels.cuda.jit import INTERPRETED
-from gausscore_server.kernels.cuda.launches import Batch, listed
+from gausscore_server.kernels.cuda.launches import Allowed, Batch, listed
 from gausscore_server.kernels.cuda.screen import LEAST_CAPABILITY
 from gausscore_server.kernels.cuda.tiles import QUAD
 from gausscore_server.kernels.interface import MEAN, VARIANCE, Floats, Ints, Lists, Queries, Rows
-from gausscore_server.kernels.scan import FULL_PACE, SLICE_SECONDS, Pace, Scan
+from gausscore_server.kernels.masks import Mask
+from gausscore_server.kernels.scan import FULL_PACE, SLICE_SECONDS, DeviceScan, Pace
 from gausscore_server.kernels.trainable import Parameters
 
 _STAGED_FLOATS = 2**22  # written at a time
+_SPARSE = 16  # a mask that allows fewer than one row in so many is scanned as a list of ids
 
 
 class CudaTable:
     slice_queries = 1024
     screen_bytes = screen_needs = 0
+    present = None
 
     def __init__(self, device: Device, count: int, dimension: int) -> None:
         self.device = device
         self.shape: tuple[int, int] = (count, dimension)
         self.slice_terms = device.slice_terms
+        self._masks = WeakKeyDictionary[Mask, torch.Tensor]()
         self.screen_kernels = "cuda" if device.capability >= LEAST_CAPABILITY else None
         with device.loading():
             self.cells = torch.zeros((-(-dimension // QUAD), count, 2, QUAD), dtype=torch.float32, device=device.place)
@@ -62,8 +67,18 @@ class CudaTable:
     def open(self, queries: Queries, pace: Pace = FULL_PACE, excluded: Lists | None = None) -> "CudaScan":
         return CudaScan(self, queries, pace, excluded)
 
+    def restrict(self, rows: Rows, allowed: Mask | None) -> tuple[Rows, Allowed]:
+        """The allowed rows as the kernels take them. A mask is uploaded on its first use, and kept while it lives."""
+        if allowed is None:
+            return rows, None
+        if not isinstance(rows, range) or allowed.size * _SPARSE < allowed.count:
+            return allowed.among(rows), None
+        if allowed not in self._masks:
+            (self._masks[allowed],) = upload(self.device, allowed.words.view(np.int32))
+        return rows, self._masks[allowed]
 
-class CudaScan(Scan):
+
+class CudaScan(DeviceScan):
     table: CudaTable
 
     @cached_property
@@ -93,19 +108,27 @@ class CudaScan(Scan):
                 scores[which] = batch.scores(rows)
         return scores
 
-    def count(self, rows: Rows, thresholds: Floats) -> Ints:
+    def count(self, rows: Rows, thresholds: Floats, allowed: Mask | None = None) -> Ints:
         counts = np.zeros((self.size, 2), np.int64)
         with self.table.device.scanning():
+            rows, words = self.table.restrict(rows, allowed)
             for which, batch in self._batches_for(rows):
-                counts[which] = batch.counts(rows, thresholds[which])
+                counts[which] = batch.counts(rows, thresholds[which], words)
         return counts
 
-    def best(self, rows: Rows, k: int, floors: Ints) -> Ints:
+    def best(self, rows: Rows, k: int, floors: Ints, allowed: Mask | None = None) -> Ints:
+        with self.table.device.scanning():
+            return self._best(*self.table.restrict(rows, allowed), k, floors, None)
+
+    def best_as(self, rows: Ints, names: Ints, k: int, floors: Ints) -> Ints:
+        with self.table.device.scanning():
+            return self._best(rows, None, k, floors, names)
+
+    def _best(self, rows: Rows, words: Allowed, k: int, floors: Ints, names: Ints | None) -> Ints:
         k = max(1, min(k, len(rows)))
         found = np.full((self.size, k), keys.NONE, np.int64)
-        with self.table.device.scanning():
-            for which, batch in self._batches_for(rows):
-                found[which] = batch.best(rows, k, floors[which])
+        for which, batch in self._batches_for(rows):
+            found[which] = batch.best(rows, k, floors[which], words, names)
         return found
 
     def _batches_for(self, rows: Rows) -> list[tuple[slice | Ints, Batch]]:

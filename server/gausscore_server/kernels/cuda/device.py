@@ -15,7 +15,7 @@ from gausscore_server.kernels.cuda import scans, screen
 from gausscore_server.kernels.cuda.jit import ALIGNMENT, Kernel, Tile
 
 _ALIGNMENT: int = ALIGNMENT.value
-_TYPES = {np.dtype(np.float32): torch.float32, np.dtype(np.int64): torch.int64, np.dtype(np.int8): torch.int8}
+_TYPES = {np.dtype(name): getattr(torch, name) for name in ("float32", "int64", "int32", "int8")}
 _PROCESSOR_TERMS = 60_000_000  # in two milliseconds: 128 lanes at 1.7 GHz, and 7 instructions a term
 
 

@@ -1,7 +1,7 @@
 """The host's side of each kernel: one upload, the launches with no wait between them, and one download."""
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -17,10 +17,14 @@ from gausscore_server.kernels.cuda.tiles import QUAD
 from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries, Rows
 from gausscore_server.kernels.jit import kernel, reads, writes
 
+Allowed: TypeAlias = torch.Tensor | None
+"""The words of a mask on the device, or None for all rows."""
+
 _NARROW_QUERIES = 8  # up to here, reading the table once a query costs less than a mostly empty wide tile
 _FEWEST_BINS = 2048  # selecting among fewer keys would save less than a second step costs
 _BLOCK: int = scans.BLOCK.value
 _NO_IDS = np.zeros(1, np.int64)
+_ALL_ROWS = np.full(2, -1, np.int32)
 
 
 def listed(rows: Rows) -> Ints:
@@ -67,26 +71,27 @@ class Batch:
 
     def scores(self, rows: Rows) -> Floats:
         (ids,), scores = self.send(listed(rows)), self._cells.new_empty((self._count, len(rows)))
-        self._scan(rows, ids, scans.SCORES, scores, ids, ids, ids, 1)
+        self._scan(rows, (ids, *self._run(rows, None)), scans.SCORES, scores, ids, ids, ids, 1)
         return scores.cpu().numpy()
 
-    def counts(self, rows: Rows, thresholds: Floats) -> Ints:
+    def counts(self, rows: Rows, thresholds: Floats, allowed: Allowed) -> Ints:
         ids, sent, tally = self.send(listed(rows), thresholds[self._padded], np.zeros((self._width, 2), np.int64))
-        self._scan(rows, ids, scans.COUNTS, sent, tally, ids, ids, 1)
+        self._scan(rows, (ids, *self._run(rows, allowed)), scans.COUNTS, sent, tally, ids, ids, 1)
         return tally.cpu().numpy().reshape(-1, 2)[: self._count]
 
-    def best(self, rows: Rows, k: int, floors: Ints) -> Ints:
+    def best(self, rows: Rows, k: int, floors: Ints, allowed: Allowed, names: Ints | None = None) -> Ints:
         """Exactly k packed keys for each query, for k up to the number of rows. `scans` explains the two steps."""
         blocks = -(-min(len(rows), max(2 * math.isqrt(k * len(rows)), _FEWEST_BINS)) // _BLOCK)
         bins, depth = blocks * _BLOCK, -(-len(rows) // (blocks * _BLOCK))
-        ids, limits = self.send(listed(rows), self.limits(floors)[self._padded])
-        filters = limits, self.excluded_ids
+        listing = listed(rows) if names is None else np.concatenate([rows, names])
+        ids, limits = self.send(listing, self.limits(floors)[self._padded])
+        source, filters = (ids, *self._run(rows, allowed, names is not None)), (limits, self.excluded_ids)
         tally = self._cells.new_full((self._width, bins), keys.NONE, dtype=torch.int64)
-        self._scan(rows, ids, scans.BEST, self._cells, tally, *filters, blocks)
+        self._scan(rows, source, scans.BEST, self._cells, tally, *filters, blocks)
         best, best_bins = tally[: self._count].topk(k, sorted=False)
         if depth > 1:
             found = tally.new_empty((self._count, k * depth))
-            arguments = (ids, _first(rows), len(rows), *filters, best, best_bins, k, bins, depth, found)
+            arguments = (*source, *filters, best, best_bins, k, bins, depth, found)
             self._launch_pairs(scans.rescan, found.numel(), *arguments)
             best = found.topk(k, sorted=False).values
         return best.cpu().numpy()
@@ -95,26 +100,31 @@ class Batch:
         """As `scans.allowed_keys` reads them."""
         return np.array([floors, self.excluded.offsets[:-1], self.excluded.offsets[1:]]).T
 
+    def mask(self, allowed: Allowed) -> tuple[torch.Tensor, int]:
+        """A kernel's arguments `allowed` and `masked`."""
+        return (self.all_rows, 0) if allowed is None else (allowed, 1)
+
     def send(self, *arrays: NDArray[Any]) -> list[torch.Tensor]:
         """Upload arrays. The first call uploads the queries and their excluded ids in the same transfer."""
         if self.leading:
             return upload(self._device, *arrays)
         queries, (quads, height) = self.queries.take(self._padded), self._cells.shape[:2]
-        own = as_quads(queries), queries.offset, self.excluded.ids
-        operands, offsets, self.excluded_ids, *sent = upload(self._device, *own, *arrays)
+        own = as_quads(queries), queries.offset, self.excluded.ids, _ALL_ROWS
+        operands, offsets, self.excluded_ids, self.all_rows, *sent = upload(self._device, *own, *arrays)
         self.leading = (self._cells, height, quads, operands, offsets, float(queries.factor), self.group, self._width)
         return sent
 
-    def _scan(self, rows: Rows, ids: torch.Tensor, reduction: Any, *trailing: Any) -> None:
+    def _run(self, rows: Rows, allowed: Allowed, is_named: bool = False) -> tuple[Any, ...]:
+        """The arguments that follow `ids`, and say which rows to scan."""
+        first = rows.start if isinstance(rows, range) else int(scans.LISTED.value)
+        return first, len(rows), *self.mask(allowed), len(rows) * is_named
+
+    def _scan(self, rows: Rows, source: tuple[Any, ...], reduction: Any, *trailing: Any) -> None:
         """An array that this reduction never touches may be any of the right type."""
         tile = self._device.fit(self._tile, self._count, len(rows))
-        arguments = (*self.leading, ids, _first(rows), len(rows), self._count, reduction.value, *trailing)
+        arguments = (*self.leading, *source, self._count, reduction.value, *trailing)
         self._device.launch(scans.scan, self.queries.form, tile, tile.programs(self._width, len(rows)), *arguments)
 
     def _launch_pairs(self, kernel: Kernel, size: int, *arguments: Any) -> None:
         tile = self._device.fit(scans.PAIRS, 1, size)
         self._device.launch(kernel, self.queries.form, tile, tile.programs(1, size), *self.leading, *arguments, size)
-
-
-def _first(rows: Rows) -> int:
-    return rows.start if isinstance(rows, range) else int(scans.LISTED.value)

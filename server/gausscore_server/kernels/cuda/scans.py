@@ -13,7 +13,7 @@ import triton.language as tl
 
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.arithmetic import DISTANCE, FRACTION, WEIGHTED
-from gausscore_server.kernels.cuda.jit import INTERPRETED, FloatPointer, IntPointer, Kernel, Tile, inline
+from gausscore_server.kernels.cuda.jit import INTERPRETED, FloatPointer, IntPointer, Kernel, Tile, WordPointer, inline
 from gausscore_server.kernels.cuda.tiles import as_bits, score_tile
 
 SCORES, COUNTS, BEST = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
@@ -47,6 +47,21 @@ def _rows(ids: tl.tensor, first: tl.tensor, places: tl.tensor) -> tl.tensor:
     else:  # a `tl.load` here would choose how the whole tile is dealt out to threads, and choose badly
         listed = tl.inline_asm_elementwise("ld.global.nc.s64 $0, [$1];", "=l,l", [at.to(tl.int64)], tl.int64, True, 1)
     return tl.where(first == LISTED, listed, first + places).to(tl.int32)
+
+
+@inline
+def read_words(at: tl.tensor) -> tl.tensor:
+    """Words of a mask. Like `_rows`, it leaves the tile's layout alone."""
+    if INTERPRETED:
+        return tl.load(at)
+    else:
+        return tl.inline_asm_elementwise("ld.global.nc.s32 $0, [$1];", "=r,l", [at.to(tl.int64)], tl.int32, True, 1)
+
+
+@inline
+def _is_allowed(allowed: tl.tensor, masked: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Whether a mask holds each row. If `masked` is 0, all rows read the first word, which is then all ones."""
+    return (read_words(allowed + (rows >> 5) * masked) >> (rows & 31) & 1) != 0
 
 
 @inline
@@ -85,6 +100,9 @@ def scan(
     ids: IntPointer,
     first: tl.int32,
     count: tl.int32,
+    allowed: WordPointer,
+    masked: tl.int32,
+    names: tl.int32,
     query_count: tl.int32,
     reduction: tl.int32,
     values: FloatPointer,
@@ -102,6 +120,8 @@ def scan(
 
     SCORES fills `values`. COUNTS adds to `tally[q]` the scores above and at `values[q]`.
     BEST raises `tally[q, place % bins]` to the key of the row at each place.
+
+    COUNTS and BEST leave out the rows that the mask lacks. Packed keys take their ids from `ids + names`.
     """
     query_tiles = width // QUERIES  # programs that run together share their rows, in the second-level cache
     owners = (tl.program_id(0) % query_tiles).to(tl.int64) * QUERIES + tl.arange(0, QUERIES)[None, :, None]
@@ -111,13 +131,14 @@ def scan(
     if reduction == SCORES:
         tl.store(values + owners * count + places, tile, mask=real & (owners < query_count))
     elif reduction == COUNTS:
-        threshold = tl.load(values + owners)
-        votes = tl.where(real, (tile > threshold).to(tl.int32) + ((tile == threshold).to(tl.int32) << 16), 0)
+        threshold, kept = tl.load(values + owners), real & _is_allowed(allowed, masked, rows)
+        votes = tl.where(kept, (tile > threshold).to(tl.int32) + ((tile == threshold).to(tl.int32) << 16), 0)
         votes = tl.sum(tl.sum(votes, 0, keep_dims=True), 2, keep_dims=True)
         tl.atomic_add(tally + 2 * owners, votes & 0xFFFF, sem="relaxed")
         tl.atomic_add(tally + 2 * owners + 1, votes >> 16, mask=votes > 0xFFFF, sem="relaxed")
     else:
-        key = allowed_keys(tile, rows, owners, real, limits, excluded)
+        kept = real & _is_allowed(allowed, masked, rows)
+        key = allowed_keys(tile, _rows(ids + names, first, nearest), owners, kept, limits, excluded)
         bins = blocks * BLOCK
         slots = tally + owners * bins + places % bins
         tl.atomic_max(slots, key, mask=key != NONE, sem="relaxed")
@@ -136,6 +157,9 @@ def rescan(
     ids: IntPointer,
     first: tl.int32,
     count: tl.int32,
+    allowed: WordPointer,
+    masked: tl.int32,
+    names: tl.int32,
     limits: IntPointer,
     excluded: IntPointer,
     best_keys: IntPointer,
@@ -162,7 +186,8 @@ def rescan(
         tile = score_tile(
             FORM, CAREFUL, (cells, height, quads), (operands, offsets, factor, group, width), rows, owners
         )
-        key = allowed_keys(tile, rows, owners, real, limits, excluded)
+        kept = real & _is_allowed(allowed, masked, rows)
+        key = allowed_keys(tile, _rows(ids + names, first, tl.where(real, places, 0)), owners, kept, limits, excluded)
     tl.store(found + slots, key, mask=inside)
 
 

@@ -23,7 +23,7 @@ from gausscore_server.kernels.cuda.jit import (
     inline,
     loop_bound,
 )
-from gausscore_server.kernels.cuda.scans import COUNTS, NONE, PAIRS, allowed_keys
+from gausscore_server.kernels.cuda.scans import COUNTS, NONE, PAIRS, allowed_keys, read_words
 from gausscore_server.kernels.cuda.tiles import as_bits, fma, score_tile
 from gausscore_server.kernels.screen import interval
 
@@ -81,6 +81,8 @@ def mark(
     thresholds: FloatPointer,
     first: tl.int32,
     count: tl.int32,
+    allowed: WordPointer,
+    masked: tl.int32,
     marks: WordPointer,
     words: tl.int32,
     tally: IntPointer,
@@ -93,7 +95,7 @@ def mark(
     """Tally the rows surely ABOVE a query's high threshold. Mark the rest as DOUBTFUL, unless surely below its low.
 
     `row_codes` is (rows, pitch · ALIGNMENT) and `row_terms` (rows, 5); `weights` is (width, 2, steps · DEPTH),
-    `probe_terms` (width, 10) and `thresholds` (2, width); `marks` is (width, words).
+    `probe_terms` (width, 10) and `thresholds` (2, width); `marks` is (width, words). The mask is as in `scans`.
     """
     query_tiles = (width + QUERIES - 1) // QUERIES  # programs that run together share their rows
     tile = tl.program_id(0) // query_tiles
@@ -117,6 +119,9 @@ def mark(
     slots = tile * (LANES // WORD) + tl.arange(0, LANES // WORD)[None, :]
     inside, left = (asked < width) & (slots < words), count - slots * WORD
     real = tl.where(inside, tl.where(left < WORD, (1 << left % WORD) - 1, -1), 0)
+    word = allowed + (first // WORD + tl.minimum(slots, words - 1)) * masked  # the run may start within a word
+    both = read_words(word + 1).to(tl.int64) << WORD | read_words(word).to(tl.uint32, bitcast=True).to(tl.int64)
+    real &= (both >> first % WORD).to(tl.int32)
     doubtful = real & ~(above | below)
     tl.store(marks + owners.to(tl.int64) * words + slots, doubtful, mask=inside)
     _add_bits(tally + owners * TALLIES + ABOVE, real & above)
