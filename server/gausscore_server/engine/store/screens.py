@@ -11,6 +11,7 @@ from gausscore_server.engine.scheduling.workers import Lane, Workers
 from gausscore_server.engine.store.budget import MemoryBudget
 from gausscore_server.engine.store.registry import Registry
 from gausscore_server.engine.store.warming import typical_queries
+from gausscore_server.index.changed.table import base_of
 from gausscore_server.index.screen.table import Screenable
 from gausscore_server.kernels.interface import Table
 from gausscore_server.models.model import Model
@@ -38,11 +39,11 @@ class ScreenBuilder:
     def __init__(self, registry: Registry, budget: MemoryBudget, workers: Workers) -> None:
         self._registry, self._budget, self._workers = registry, budget, workers
         self._demands = weakref.WeakKeyDictionary[Table, _Demand]()
-        self._turn, self._tasks = asyncio.Lock(), set[asyncio.Task[None]]()
+        self.turn, self._tasks = asyncio.Lock(), set[asyncio.Task[None]]()
 
     def expect(self, model: Model, queries: int, *, is_ranking: bool) -> None:
         """Note that so many queries are about to scan all of a model's entities."""
-        table = model.tables["entities"]
+        table = base_of(model.tables["entities"])
         if not table.screen_needs:
             return
         demand = self._demands.setdefault(table, _Demand())
@@ -61,7 +62,7 @@ class ScreenBuilder:
     async def _build(self, reference: "weakref.ref[Table]", demand: _Demand) -> None:
         """The table is held weakly, so that a model that is replaced while this waits for its turn is freed."""
         try:
-            async with self._turn:
+            async with self.turn:
                 if model := self._serving(reference()):
                     await self._workers.run_steps(self._steps(model), Lane.STORE)
         except MemoryError:
@@ -73,7 +74,7 @@ class ScreenBuilder:
         demand.not_before = time.monotonic() + _RETRY_SECONDS
 
     def _steps(self, model: Model) -> Steps[None]:
-        table = cast(Screenable, model.tables["entities"])
+        table = cast(Screenable, base_of(model.tables["entities"]))
         with self._budget.reserve(table.screen_needs):
             for _ in table.build_screen(typical_queries(model)):
                 if not self._serving(table):
@@ -82,4 +83,4 @@ class ScreenBuilder:
 
     def _serving(self, table: Table | None) -> Model | None:
         models = (resident.model for resident in list(self._registry.residents.values()))
-        return next((model for model in models if model.tables["entities"] is table), None)
+        return next((model for model in models if base_of(model.tables["entities"]) is table), None)

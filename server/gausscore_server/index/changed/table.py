@@ -1,0 +1,154 @@
+"""A version of a table that shares its base with other versions, and how the next version is made."""
+
+from functools import cached_property
+
+import numpy as np
+
+from gausscore_server.index.changed.changes import NO_CHANGES, REMOVED, copy_rows
+from gausscore_server.index.changed.layers import Base, Layers
+from gausscore_server.index.screen.table import screened
+from gausscore_server.kernels.interface import Backend, Floats, Ints, Lists, Queries, Rows, Table
+from gausscore_server.kernels.masks import Mask
+from gausscore_server.kernels.scan import FULL_PACE, DeviceScan, Pace, Scan
+from gausscore_server.ops.steps import Steps, complete
+
+
+def change(
+    table: Table, backend: Backend, count: int, rows: Ints, values: tuple[Floats, Floats], removed: Ints
+) -> Steps[Table]:
+    """The next version of a table, with `count` rows, new values for the distinct `rows`, and others removed.
+
+    `rows` must include every row that is added, and may bring back a removed one. The old version stays as it is.
+    """
+    layers = _layers_of(table)
+    changes = layers.changes.remove(removed) if len(removed) else layers.changes
+    if len(rows):
+        changes = yield from changes.write(backend, rows, values)
+    return ChangedTable(Layers(layers.base, changes, count))
+
+
+def change_bytes(table: Table, rows: int) -> int:
+    """The device memory that `change` takes to write so many rows."""
+    changes = _layers_of(table).changes
+    return 0 if not rows or changes.has_space(rows) else 8 * table.shape[1] * changes.capacity(rows)
+
+
+def with_removed(table: Table, backend: Backend, removed: Ints) -> Steps[Table]:
+    """A table that has just been written and is not yet in use, with some of its rows removed."""
+    if not len(removed):
+        return table
+    count = table.shape[0]
+    present = Mask.filled(count, True).assign(removed, False)
+    if len(others := present.among(range(count))):
+        yield from copy_rows(table, others[removed % len(others)], table, removed)
+    return ChangedTable(Layers(Base(screened(table), present), NO_CHANGES, count))
+
+
+def base_of(table: Table) -> Table:
+    """The table that holds most of the rows, and their screen."""
+    return table.layers.base.table if isinstance(table, ChangedTable) else table
+
+
+def _layers_of(table: Table) -> Layers:
+    return (
+        table.layers if isinstance(table, ChangedTable) else Layers(Base(screened(table)), NO_CHANGES, table.shape[0])
+    )
+
+
+class ChangedTable:
+    """Its rows never change, but `folding` may replace its layers by others that hold the same rows."""
+
+    def __init__(self, layers: Layers) -> None:
+        self.layers, self.slice_queries = layers, layers.base.table.slice_queries
+        self.shape: tuple[int, int] = (layers.count, layers.base.table.shape[1])
+
+    @property
+    def present(self) -> Mask | None:
+        return self.layers.present
+
+    @property
+    def slice_terms(self) -> int:
+        return base_of(self).slice_terms
+
+    @property
+    def screen_bytes(self) -> int:
+        return base_of(self).screen_bytes
+
+    @property
+    def screen_needs(self) -> int:
+        return base_of(self).screen_needs
+
+    def write(self, part: int, rows: Rows, values: Floats) -> None:
+        raise TypeError("a changed table shares its rows with other versions; `change` makes the next one")
+
+    def copy(self, count: int) -> Table:
+        return complete(merged(self.layers, count))
+
+    def gather(self, ids: Ints) -> tuple[Floats, Floats]:
+        """A removed row has the mean 0 and the variance 1, whatever it held before."""
+        layers = self.layers
+        slots, (mean, variance) = layers.locate(ids), layers.base.table.gather(layers.in_base(ids))
+        if slots.max(initial=REMOVED - 1) >= REMOVED:
+            mean[slots == REMOVED], variance[slots == REMOVED] = 0, 1
+            if layers.changes.log and (logged := slots >= 0).any():
+                mean[logged], variance[logged] = layers.changes.log.table.gather(slots[logged])
+        return mean, variance
+
+    def open(self, queries: Queries, pace: Pace = FULL_PACE, excluded: Lists | None = None) -> Scan:
+        return ChangedScan(self, queries, pace, excluded)
+
+
+def merged(layers: Layers, count: int) -> Steps[Table]:
+    """A plain copy of the base, with `count` rows, and with the changed rows written into it."""
+    base, changes = layers.base.table, layers.changes
+    table = base.copy(count)
+    blank = changes.ids[(changes.slots == REMOVED) & (changes.ids >= layers.base_count)]
+    yield from copy_rows(base, blank % layers.base_count, table, blank)
+    if changes.log:
+        yield from copy_rows(changes.log.table, changes.written[1], table, changes.written[0])
+    return table
+
+
+class ChangedScan(Scan):
+    """Scans the base without the rows that have changed, scans those in the log, and merges the two answers.
+
+    The score of a removed row means nothing.
+    """
+
+    def __init__(self, table: ChangedTable, queries: Queries, pace: Pace, excluded: Lists | None) -> None:
+        super().__init__(table, queries, pace, excluded)
+        self._layers = table.layers
+        self._base = self._layers.base.table.open(queries, pace, self.excluded)
+        self.selected_pairs = self._base.selected_pairs
+
+    @cached_property
+    def _log(self) -> DeviceScan:
+        assert self._layers.changes.log
+        return self._layers.changes.log.table.open(self.queries, self.pace, self.excluded)
+
+    def score_pairs(self, owners: Ints, ids: Ints) -> Floats:
+        slots, scores = self._layers.changes.slots_of(ids), self._base.score_pairs(owners, self._layers.in_base(ids))
+        if (logged := slots >= 0).any():
+            scores[logged] = self._log.score_pairs(owners[logged], slots[logged])
+        return scores
+
+    def score_all(self, rows: Rows) -> Floats:
+        ids = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
+        is_within = isinstance(rows, range) and rows.stop <= self._layers.base_count
+        scores = self._base.score_all(rows if is_within else self._layers.in_base(ids))
+        slots = self._layers.changes.slots_of(ids)
+        if (logged := slots >= 0).any():
+            scores[:, logged] = self._log.score_all(slots[logged])
+        return scores
+
+    def count(self, rows: Rows, thresholds: Floats, allowed: Mask | None = None) -> Ints:
+        split = self._layers.split(rows, allowed)
+        counts = self._base.count(split.rows, thresholds, split.allowed)
+        return counts + self._log.count(split.slots, thresholds) if len(split.slots) else counts
+
+    def best(self, rows: Rows, k: int, floors: Ints, allowed: Mask | None = None) -> Ints:
+        split = self._layers.split(rows, allowed)
+        found = self._base.best(split.rows, k, floors, split.allowed)
+        if not len(split.slots):
+            return found
+        return np.concatenate([found, self._log.best_as(split.slots, split.ids, k, floors)], axis=1)

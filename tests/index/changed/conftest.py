@@ -1,0 +1,3 @@
+from tests.kernels.conftest import backend
+
+__all__ = ["backend"]
