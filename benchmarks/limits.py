@@ -69,6 +69,16 @@ def alone(method, arguments):
     return lambda client, n: (getattr(client, method), arguments(n))
 
 
+def training(method, arguments, **settings):
+    """A case that calls a method of a trainer, which starts from the large model."""
+
+    def case(client, n):
+        trainer = client.trainer(triples(2_000_000), start=client.model("large"), **settings)
+        return getattr(trainer, method), arguments(n)
+
+    return case
+
+
 def query(n=None):
     return {"heads": 0 if n is None else same(0, n, dtype=np.int32), "relations": 0}
 
@@ -149,6 +159,17 @@ CASES = [
         ties="expected"))),
     ("TrainStep", "in-batch negatives", 2_000_000, alone("train_step", lambda n: dict(
         head=unit(n, 16), relation=None, tail=unit(n, 16), in_batch=True, item_ids=same(1, n)))),
+    ("CreateTrainer", "int64 ids", 20_000_000, alone("trainer", lambda n: dict(
+        triples=triples(n).astype(np.int64), dimension=16))),
+    ("CreateTrainer", "labels, all distinct", 2_000_000, alone("trainer", lambda n: dict(
+        triples=labels(3 * n).reshape(n, 3), dimension=1))),
+    ("GetTrainer", "a large trainer", 1, training("info", lambda n: {})),
+    ("TrainEpoch", "against all entities", 1, training("epoch", lambda n: {}, negatives="all")),
+    ("TrainBatch", "a large batch", 1 << 17, training("step", lambda n: dict(batch=triples(n)))),
+    ("TrainBatch", "each triple's own negatives", 20_000, training("step", lambda n: dict(
+        batch=triples(1000), tail_negatives=same(1, 1000, n, dtype=np.int32)))),
+    ("SnapshotTrainer", "the first, which indexes the triples", 1, training("snapshot", lambda n: {})),
+    ("DeleteTrainer", "a large trainer", 1, training("close", lambda n: {})),
 ]  # fmt: skip
 
 

@@ -68,6 +68,7 @@ MATRIX = {"scores": tensor([[1, 2, 3], [3, 2, 1]]), "labels": tensor([[1, 0, 0],
 TOP_K = {"model": MODEL, "queries": QUERIES, "k": 2, "candidates": LISTS, "exclude": {"keys": KEYS}}
 TABLES = {"entities": gaussians(2), "relations": gaussians(2), "entity_labels": LABELS, "known": TRIPLES}
 EVALUATION = {"triples": TRIPLES, "known": [TRIPLES], "ks": [1], "by_relation": True, "bootstrap": {"samples": 5}}
+TRAINER, TRAINING = {"trainer": "t"}, {"dimension": 4, "batch": 2, "negatives": 1, "learning_rate": 0.1}
 SOUND = {
     "PutModel": {"name": "put", "contents": {"settings": {"similarity": KL}, **TABLES}},
     "UpdateModel": {"model": {"name": "n"}, "entities": {"keys": KEYS, "gaussians": gaussians(2)}, "known": TRIPLES},
@@ -87,6 +88,12 @@ SOUND = {
     "Loss": {**MATRIX, "kind": "LOSS_KIND_INFONCE", "gradient": True},
     "Metrics": {**MATRIX, "ks": [1]},
     "TrainStep": {**OPERANDS, "tail_negatives": gaussians(2, 3), "loss": "LOSS_KIND_BPR"},
+    "CreateTrainer": {"name": "new", "triples": TRIPLES, "entity_labels": LABELS, "settings": TRAINING},
+    "GetTrainer": TRAINER,
+    "TrainEpoch": TRAINER,
+    "TrainBatch": {**TRAINER, "batch": TRIPLES, "tail_negatives": LABELS, "head_negatives": tensor([[1], [0]], int)},
+    "SnapshotTrainer": {**TRAINER, "name": "snapshot", "temporary": True, "discard": ["m"]},
+    "DeleteTrainer": TRAINER,
 }
 """A request of each RPC that succeeds until it is damaged."""
 
@@ -183,6 +190,9 @@ def test_a_damaged_request_gets_an_answer_or_a_clear_error(fuzzed, name):
     with fuzzed.client() as client, grpc.insecure_channel(fuzzed.target) as channel:
         for model in "mn":
             client.put_model(model, entity_labels=[f"e{i}" for i in range(20)], **contents())
+        if "Train" in name:
+            creation = request_class("CreateTrainer")(name="t", triples=TRIPLES, start=MODEL)
+            assert call(channel, "CreateTrainer", [creation.SerializeToString()])[0] == "OK"
         assert call(channel, name, [request_class(name)(**SOUND[name]).SerializeToString()])[:2] == ("OK", "")
         for seed in range(ROUNDS):
             status, details, trailers, replies = call(channel, name, damaged(random.Random(f"{name}{seed}"), name))

@@ -5,6 +5,7 @@ from gausscore._connection import Tls
 from gausscore._model import AsyncModel, Model
 from gausscore._replies import LabelIds
 from gausscore._tensors import Gradient, Loss, TrainStep
+from gausscore._trainer import AsyncTrainer, Trainer
 from gausscore.errors import (
     Cancelled,
     DeadlineExceeded,
@@ -21,11 +22,13 @@ from gausscore.errors import (
 from gausscore.gaussian import Gaussian
 from gausscore.metrics import Metrics
 from gausscore.results import ModelContents, ModelInfo, Report, TopK
+from gausscore.training import TrainerInfo, TrainerSettings, TrainingResult
 from gausscore.validation import Validator
 
 __all__ = [
     "AsyncClient",
     "AsyncModel",
+    "AsyncTrainer",
     "Cancelled",
     "Client",
     "DeadlineExceeded",
@@ -48,6 +51,10 @@ __all__ = [
     "Tls",
     "TopK",
     "TrainStep",
+    "Trainer",
+    "TrainerInfo",
+    "TrainerSettings",
+    "TrainingResult",
     "Unauthenticated",
     "Unavailable",
     "Validator",

@@ -1,21 +1,24 @@
-"""The two clients, and the calls that put, list and delete models."""
+"""The two clients, and the calls that put, list, delete and train models."""
 
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 from gausscore._async_transport import AsyncTransport
 from gausscore._blocking_transport import BlockingTransport
 from gausscore._calls import Call, operation
 from gausscore._connection import Connection, Tls
+from gausscore._holds import Holds
 from gausscore._inputs import as_labels
 from gausscore._leases import Leases
-from gausscore._model import AsyncModel, Handle, Model, ModelHandle, put_known
+from gausscore._model import AsyncModel, Handle, Model, ModelHandle, handle_ref, put_known
 from gausscore._options import as_real, model_ref
 from gausscore._replies import read_info
 from gausscore._requests import put_gaussian, put_keys
 from gausscore._tensors import TensorCalls
+from gausscore._trainer import AsyncTrainer, Trainer, TrainerHandle
 from gausscore.errors import InvalidArgument
 from gausscore.gaussian import Gaussian
 from gausscore.results import ModelList
+from gausscore.training import TrainerSettings
 from gausscore.v1 import model_service_pb2 as pb
 from gausscore.v1 import scoring_pb2
 from gausscore.v1.codec import Buffer, Packer
@@ -25,8 +28,9 @@ from gausscore.v1.methods import METHODS
 T = TypeVar("T")
 
 
-class _Client(TensorCalls, Generic[Handle]):
+class _Client(TensorCalls, Generic[Handle, TrainerHandle]):
     _handle: type[Handle]
+    _trainer_class: type[Any]
     _transport_class: type[Any]
 
     def __init__(
@@ -49,6 +53,7 @@ class _Client(TensorCalls, Generic[Handle]):
         self.target = target
         self._transport = self._transport_class(connection)
         self._leases = Leases(self._transport)
+        self._holds = Holds(self._leases, self._transport.affinity)
 
     @property
     def closed(self) -> bool:
@@ -96,9 +101,7 @@ class _Client(TensorCalls, Generic[Handle]):
         """
         request, packer = pb.PutModelRequest(name=model_ref(name).name, temporary=bool(temporary)), Packer()
         if like is not None:
-            if not isinstance(like, ModelHandle):
-                raise InvalidArgument(f"like must be a handle from client.model, not {type(like).__name__}", "like")
-            request.like.CopyFrom(model_ref(like.name, like.version))
+            request.like.CopyFrom(handle_ref(like, "like"))
         contents, settings = request.contents, request.contents.settings
         settings.similarity = enum_code(scoring_pb2.Similarity, similarity, "similarity")
         settings.exact, settings.inverse_relations = bool(exact), bool(inverse_relations)
@@ -116,12 +119,7 @@ class _Client(TensorCalls, Generic[Handle]):
             put_gaussian(packer, contents.relations, relations, "relations")
 
         def read(response: pb.PutModelResponse, _: Buffer) -> Handle:
-            info = read_info(response.model)
-            self._transport.affinity.models.add(name)
-            if temporary:
-                renewal = Call(METHODS["GetModel"], pb.GetModelRequest(model=model_ref(name)), _ignore)
-                self._leases.keep(name, info.lease_seconds, renewal)
-            return self._handle(self._transport, name, info.version, info.storage)
+            return self._written(response.model)
 
         return Call(METHODS["PutModel"], request, read, packer, timeout, long=True, sticky=True)
 
@@ -136,11 +134,51 @@ class _Client(TensorCalls, Generic[Handle]):
         request = pb.DeleteModelRequest(model=model_ref(name, version))
         return Call(METHODS["DeleteModel"], request, read, None, timeout, sticky=True)
 
+    def trainer(
+        self,
+        triples: Any,
+        *,
+        start: ModelHandle[Any] | None = None,
+        entity_labels: Any = None,
+        relation_labels: Any = None,
+        dimension: int | None = None,
+        similarity: str | None = None,
+        inverse_relations: bool | None = None,
+        fixed_variance: bool | None = None,
+        loss: str | None = None,
+        temperature: float | None = None,
+        batch: int | None = None,
+        negatives: int | Literal["all"] | None = None,
+        shared_negatives: bool | None = None,
+        learning_rate: float | None = None,
+        weight_decay: float | None = None,
+        epochs: int | None = None,
+        seed: int | None = None,
+        timeout: float | None = None,
+    ) -> TrainerHandle:
+        """Begin training a model of (n, 3) `triples` on the server. Use it in `with` or `async with`, or close it.
 
-class Client(_Client[Model]):
+        It goes on from the resident model `start`, if given, with new rows for new labels. Triples of ids may come
+        with labels for those ids. The server chooses each setting that is left out; docs/training.md lists them.
+        """
+        chosen = {name: value for name, value in locals().items() if name in TrainerSettings.__annotations__}
+        labels = {"entity_labels": entity_labels, "relation_labels": relation_labels}
+        return self._trainer_class(self, triples, labels, start, chosen, timeout)._open()  # type: ignore[no-any-return]
+
+    def _written(self, message: pb.ModelInfo) -> Handle:
+        """A handle on a model that this client has just made. From now on, it renews a temporary one's lease."""
+        info = read_info(message)
+        self._transport.affinity.models.add(info.name)
+        if info.storage == "temporary":
+            renewal = Call(METHODS["GetModel"], pb.GetModelRequest(model=model_ref(info.name)), _ignore)
+            self._leases.keep(info.name, info.lease_seconds, renewal)
+        return self._handle(self._transport, info.name, info.version, info.storage)
+
+
+class Client(_Client[Model, Trainer]):
     """A client whose calls block. Threads may share it, and it works after a fork and after pickling."""
 
-    _handle, _transport_class = Model, BlockingTransport
+    _handle, _trainer_class, _transport_class = Model, Trainer, BlockingTransport
 
     def _send(self, call: Call[T]) -> T:
         return self._transport.send(call)  # type: ignore[no-any-return]
@@ -156,10 +194,10 @@ class Client(_Client[Model]):
         self.close()
 
 
-class AsyncClient(_Client[AsyncModel]):
+class AsyncClient(_Client[AsyncModel, AsyncTrainer]):
     """`Client` for asyncio: the same methods, awaited."""
 
-    _handle, _transport_class = AsyncModel, AsyncTransport
+    _handle, _trainer_class, _transport_class = AsyncModel, AsyncTrainer, AsyncTransport
 
     async def _send(self, call: Call[T]) -> T:
         return await self._transport.send(call)  # type: ignore[no-any-return]

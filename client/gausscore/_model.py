@@ -32,6 +32,7 @@ class ModelHandle(ModelQueries, Generic[Handle]):
         self.name, self.version, self.storage = name, version, storage
         self._transport = transport
         self._ref = model_ref(name, version)
+        self._hold: object = None  # a trainer's snapshot stays for as long as some handle has its `Hold`
 
     @property
     def _sticky(self) -> bool:
@@ -102,7 +103,9 @@ class ModelHandle(ModelQueries, Generic[Handle]):
         def read(response: pb.UpdateModelResponse, _: Buffer) -> Any:
             info = read_info(response.model)
             self._transport.affinity.models.add(info.name)
-            return type(self)(self._transport, info.name, info.version, info.storage)
+            handle = type(self)(self._transport, info.name, info.version, info.storage)
+            handle._hold = self._hold
+            return handle
 
         return Call(METHODS["UpdateModel"], request, read, packer, timeout, long=True, sticky=True)
 
@@ -143,6 +146,13 @@ class AsyncModel(ModelHandle["AsyncModel"]):
         """This model, with its queries sharing one gRPC stream, at about half the cost a call."""
         with self._on_stream(AsyncStream(self._transport)) as handle:
             yield handle
+
+
+def handle_ref(handle: Any, field: str) -> pb.ModelRef:
+    """The model that an argument names."""
+    if not isinstance(handle, ModelHandle):
+        raise InvalidArgument(f"{field} must be a handle from client.model, not {type(handle).__name__}", field)
+    return model_ref(handle.name, handle.version)
 
 
 def put_known(packer: Packer, first: Any, more: Any, known: Any) -> None:

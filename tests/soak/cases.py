@@ -185,5 +185,47 @@ async def train_step(worker, chunked):
     assert_close(step.loss, infonce(np.column_stack([tables.pair_scores(query, item), wrong])))
 
 
+@contextlib.asynccontextmanager
+async def training(worker, count=20):
+    """A trainer and its triples. It is lost with its server."""
+    triples = draw_triples(worker, count)
+
+    def trainer(timeout):
+        made = worker.client.trainer(triples, dimension=4, negatives=2, timeout=timeout)
+        return made.__aenter__() if isinstance(made, gausscore.AsyncTrainer) else made
+
+    made = await worker.call(trainer)
+    try:
+        with contextlib.suppress(gausscore.NotFound):
+            yield made, triples
+    finally:
+        await worker.call(made.close)
+
+
+@case("CreateTrainer")
+@case("GetTrainer")
+@case("DeleteTrainer")
+async def create_trainer(worker, chunked):
+    async with training(worker, CHUNKED_KEYS // 3 if chunked else 20) as (trainer, triples):
+        assert (await worker.call(trainer.info)).triples == len(triples)
+
+
+@case("TrainEpoch")
+@case("SnapshotTrainer")
+async def train_epoch(worker, _):
+    async with training(worker) as (trainer, triples):
+        assert (await worker.call(trainer.epoch)).metrics.rows == 2 * len(triples)
+        snapshot = await worker.call(trainer.snapshot)
+        assert_array_equal((await worker.call(snapshot.read)).known, np.unique(triples, axis=0))
+
+
+@case("TrainBatch")
+async def train_batch(worker, chunked):
+    async with training(worker) as (trainer, triples):
+        wrong = np.full(CHUNKED_KEYS if chunked else 5, triples[0, 0])
+        result = await worker.call(trainer.step, triples[:1], tail_negatives=wrong)
+        assert result.metrics.negatives == len(wrong) * (triples[0, 0] != triples[0, 2])
+
+
 def infonce(scores):
     return np.mean(np.logaddexp.reduce(scores.astype(np.float64), axis=1) - scores[:, 0])

@@ -7,9 +7,9 @@ from google.protobuf import message_factory
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.descriptor_pb2 import MethodDescriptorProto
 
-from gausscore.v1 import methods_pb2, model_service_pb2, query_service_pb2, tensor_service_pb2
+from gausscore.v1 import methods_pb2, model_service_pb2, query_service_pb2, tensor_service_pb2, training_service_pb2
 
-_FILES = (model_service_pb2, query_service_pb2, tensor_service_pb2)
+_FILES = (model_service_pb2, query_service_pb2, tensor_service_pb2, training_service_pb2)
 _STREAM_CALLS = query_service_pb2.StreamRequest.DESCRIPTOR.oneofs_by_name["call"].fields
 _STREAM_FIELDS = {field.message_type: field.name for field in _STREAM_CALLS}
 

@@ -18,6 +18,7 @@ from gausscore_server.engine.store.screens import ScreenBuilder
 from gausscore_server.engine.store.store import Store
 from gausscore_server.engine.store.warming import check_kernels
 from gausscore_server.engine.telemetry import Telemetry
+from gausscore_server.engine.training.trainers import Trainers
 from gausscore_server.kernels.interface import Backend
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class Engine:
         self.store = Store(self.registry, self.budget, self.workers, Folder(folder) if folder else None, telemetry)
         screens = ScreenBuilder(self.registry, self.budget, self.workers)
         self.admission = Admission(limits, backend, self.workers, screens)
+        self.trainers = Trainers(self.registry, self.store, self.budget, telemetry)
         watch_queue(telemetry, self.admission)
         watch_models(telemetry, self.registry)
         watch_device(telemetry, backend)
@@ -70,6 +72,7 @@ class Engine:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             self.registry.expire(self.limits.lease_seconds)
+            self.trainers.expire(self.limits.lease_seconds)
             try:
                 await self.store.follow_folder()
                 failing = False

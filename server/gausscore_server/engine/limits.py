@@ -23,12 +23,14 @@ class Limits:
     """Evaluations and other long calls in progress."""
     max_models: int = 256
     """Resident models."""
+    max_trainers: int = 64
+    """Trainers."""
     max_model_bytes: int = 0
     """One model's tables in float32; at 0, whatever fits the device."""
     stall_seconds: float = 30.0
     """How long a caller may take to send, or to accept, the next message or mebibyte of a call."""
     lease_seconds: float = 60.0
-    """How long a temporary model stays without a call."""
+    """How long a temporary model or a trainer stays without a call."""
 
     def cite(self, name: str) -> str:
         """A limit and its setting, for an error message."""

@@ -61,6 +61,9 @@ class Telemetry:
         series += [self.calls.labels(name, "OK"), self._trace]
         return MethodMeters(name, self.calls, *series)
 
+    def counter(self, name: str, meaning: str) -> Counter:
+        return Counter(name, meaning, namespace="gausscore", registry=self.registry)
+
     def gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         """Add a gauge that is read at each scrape."""
         self.gauges(name, meaning, [], lambda: [([], read())])

@@ -1,7 +1,7 @@
 """Which function handles each method. The proto declares everything else about it; see `gausscore.v1.methods`."""
 
 from gausscore_server.rpc.exchange import Handler
-from gausscore_server.rpc.handlers import evaluate, labels, models, queries, tensors, uploads
+from gausscore_server.rpc.handlers import evaluate, labels, models, queries, tensors, training, uploads
 
 HANDLERS: dict[str, Handler] = {
     "PutModel": uploads.put_model,
@@ -21,5 +21,11 @@ HANDLERS: dict[str, Handler] = {
     "Loss": tensors.loss,
     "Metrics": tensors.metrics,
     "TrainStep": tensors.train_step,
+    "CreateTrainer": training.create_trainer,
+    "GetTrainer": training.get_trainer,
+    "TrainEpoch": training.train_epoch,
+    "TrainBatch": training.train_batch,
+    "SnapshotTrainer": training.snapshot_trainer,
+    "DeleteTrainer": training.delete_trainer,
 }
 """`Stream` is not here, as it only carries calls of other methods."""

@@ -111,6 +111,7 @@ def serve(
     ] = Limits.max_queue_seconds,
     max_long_jobs: Annotated[int, _limit("max-long-jobs", "Evaluations and other long calls.")] = Limits.max_long_jobs,
     max_models: Annotated[int, _limit("max-models", "Resident models.")] = Limits.max_models,
+    max_trainers: Annotated[int, _limit("max-trainers", "Trainers; 0 turns training off.", 0)] = Limits.max_trainers,
     max_model_bytes: Annotated[
         int, _limit("max-model-bytes", "One model's tables; 0 is whatever fits.", 0)
     ] = Limits.max_model_bytes,
@@ -118,7 +119,7 @@ def serve(
         float, _limit("stall-seconds", "The wait for a caller's next message.", 0.1)
     ] = Limits.stall_seconds,
     lease_seconds: Annotated[
-        float, _limit("lease-seconds", "A temporary model's life without a call.", 0.1)
+        float, _limit("lease-seconds", "How long an unused temporary model or trainer stays.", 0.1)
     ] = Limits.lease_seconds,
 ) -> None:
     """Serve models over gRPC, and metrics to Prometheus."""

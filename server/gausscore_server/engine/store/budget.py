@@ -80,11 +80,15 @@ class Claim:
         self._budget.grant(self, size, what, on_host=True)
 
     def take_tables(self, size: int) -> None:
-        """Claim device memory for a model's tables, whose size has a limit of its own."""
+        """Claim device memory for a model's tables."""
+        self.check_tables(size)
+        self.take(size, "the model's tables")
+
+    def check_tables(self, size: int) -> None:
+        """Refuse tables that are past the limit on one model."""
         limits = self._budget.limits
         if 0 < limits.max_model_bytes < size:
             raise InvalidArgument(f"the model's tables take {size:,} bytes, over {limits.cite('max_model_bytes')}")
-        self.take(size, "the model's tables")
 
     def allocate(self, builder: Builder) -> None:
         """Claim all that a builder will need, and give it its tables."""

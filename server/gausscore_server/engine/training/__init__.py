@@ -1,0 +1,1 @@
+"""The trainers that a server holds: their graphs, their memory, their turns on the device, and their snapshots."""

@@ -1,0 +1,26 @@
+"""Telling a caller how a long call is getting on."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+from gausscore_server.engine.scheduling.workers import until_done
+from gausscore_server.rpc.exchange import Exchange
+
+T = TypeVar("T")
+_SECONDS = 0.2
+
+
+async def with_progress(exchange: Exchange, work: Coroutine[Any, Any, T], news: Callable[[], Any]) -> T:
+    """Await work, and send `news()` a few times a second and at its end, unless that gives None."""
+    running = asyncio.create_task(work)
+    try:
+        while not running.done():
+            await asyncio.wait([running], timeout=_SECONDS)
+            if (message := news()) is not None:
+                await exchange.send(message)
+        return running.result()
+    finally:
+        running.cancel()
+        await until_done(running)
+        del running  # an error's traceback leads back to this frame, and that cycle would keep the call's arrays
