@@ -10,7 +10,7 @@ from gausscore._calls import Call, operation
 from gausscore._inputs import as_candidate_sets, as_lists, as_parts, as_selection, as_triples, unrolled
 from gausscore._options import as_ks, as_real
 from gausscore._replies import LabelIds, read_array, read_label_ids, read_lists, read_report, read_top_k
-from gausscore._requests import broadcast_size, pack_keys, put_keys, put_lists, put_queries
+from gausscore._requests import broadcast_size, pack_keys, put_filter, put_keys, put_lists, put_queries
 from gausscore.errors import InvalidArgument
 from gausscore.gaussian import Gaussian
 from gausscore.results import Report, ScoreLists, Scores, TopK
@@ -113,28 +113,39 @@ class ModelQueries:
         exclude: Any = None,
         exclude_known: bool = True,
         labels: bool = True,
+        where: Any = None,
+        where_not: Any = None,
+        skip_unknown: bool = False,
         timeout: float | None = None,
     ) -> Call[TopK]:
         """Each query's k best answers, the lower id first among equals.
 
         Answers come from `candidates`, if given, and never from `exclude`: each is a list of keys for
         each query, or one for all. The model's known answers are left out unless `exclude_known` is false.
+
+        An answer has all the tags in `where`, in which an inner list stands for any of its tags, and none of those
+        in `where_not`. With `skip_unknown`, unknown and removed keys are ignored in the lists, and a query that has
+        one gets no answers.
         """
         queries = {"heads": heads, "relations": relations, "tails": tails, "items": items}
-        return self._top_k(queries, k, candidates, exclude, exclude_known, labels, timeout)
+        request = pb.TopKRequest(
+            include_known=not exclude_known, omit_labels=not labels, skip_unknown=bool(skip_unknown)
+        )
+        put_filter(request, where, where_not)
+        return self._top_k(request, queries, k, candidates, exclude, timeout)
 
     def _top_k(
         self,
+        request: pb.TopKRequest,
         queries: dict[str, Any],
         k: int,
         candidates: Any,
         exclude: Any,
-        exclude_known: bool,
-        labels: bool,
         timeout: float | None,
     ) -> Call[TopK]:
         k, packer = whole_number(k, "k"), Packer()
-        request = pb.TopKRequest(model=self._ref, k=k, include_known=not exclude_known, omit_labels=not labels)
+        request.k = k
+        request.model.CopyFrom(self._ref)
         count = broadcast_size(put_queries(packer, request.queries, **queries))
         if candidates is not None:
             put_lists(packer, request.candidates, candidates, "candidates")
@@ -145,11 +156,21 @@ class ModelQueries:
 
     @operation
     def hard_negatives(
-        self, triples: Any, *, side: str = "tail", k: int = 10, candidates: Any = None, timeout: float | None = None
+        self,
+        triples: Any,
+        *,
+        side: str = "tail",
+        k: int = 10,
+        candidates: Any = None,
+        where: Any = None,
+        where_not: Any = None,
+        skip_unknown: bool = False,
+        timeout: float | None = None,
     ) -> Call[TopK]:
         """For each of (n, 3) triples, the k best-scoring wrong heads or tails.
 
-        Left out are the model's known answers, and those that these triples themselves give.
+        Left out are the model's known answers, and those that these triples themselves give. The other options are
+        those of `top_k`.
         """
         keys = as_triples(triples, "triples")
         if keys.ndim != 2 or keys.shape[1] != 3:
@@ -168,8 +189,9 @@ class ModelQueries:
         if candidates is not None and as_lists(candidates, "candidates")[1] is not None:
             exclude, firsts = [exclude[first] for first in firsts], list(range(len(pairs)))
         queries = {"heads" if side == "tail" else "tails": anchors, "relations": relations}
-        labels = keys.dtype == object
-        call = self._top_k(queries, k, candidates, exclude, exclude_known=True, labels=labels, timeout=timeout)
+        request = pb.TopKRequest(omit_labels=keys.dtype != object, skip_unknown=bool(skip_unknown))
+        put_filter(request, where, where_not)
+        call = self._top_k(request, queries, k, candidates, exclude, timeout)
         call.read = lambda response, buffer: _pick(read_top_k(response, buffer), firsts)
         return call
 

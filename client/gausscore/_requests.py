@@ -1,6 +1,7 @@
 """Filling the tensors that several requests share: keys, Gaussians, queries and lists of keys."""
 
 import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gausscore._inputs import as_gaussian, as_keys, as_lists, as_numbers
@@ -8,6 +9,8 @@ from gausscore.errors import InvalidArgument
 from gausscore.gaussian import Gaussian
 from gausscore.v1 import query_service_pb2, tensor_pb2
 from gausscore.v1.codec import Array, Packer
+
+_FILTER = 'it must be a list of tags and of lists of tags, such as ["in_stock", ["shoes", "boots"]]'
 
 
 def put_keys(packer: Packer, tensor: tensor_pb2.Tensor, value: Any, field: str) -> Array:
@@ -56,6 +59,32 @@ def put_lists(packer: Packer, message: query_service_pb2.KeyLists, value: Any, f
         return keys.size
     packer.put(message.lengths, lengths)
     return int(lengths.max(initial=0))
+
+
+def put_filter(request: query_service_pb2.TopKRequest, where: Any, where_not: Any) -> None:
+    """Each is None, a tag, or a list of tags and of lists of tags."""
+    try:
+        for group in [] if where is None else _as_list(where, "where"):
+            request.where.add(tags=_as_tags(group, "where"))
+        for group in [] if where_not is None else _as_list(where_not, "where_not"):
+            request.where_not.extend(_as_tags(group, "where_not"))
+    except UnicodeError:
+        raise InvalidArgument("where or where_not has a tag that is not valid Unicode", "where") from None
+
+
+def _as_list(value: Any, field: str) -> list[Any]:
+    if isinstance(value, Mapping) or not isinstance(value, Iterable):
+        raise InvalidArgument(f"{field} has a value of type {type(value).__name__}; {_FILTER}", field)
+    return [value] if isinstance(value, str | bytes) else list(value)
+
+
+def _as_tags(group: Any, field: str) -> list[str]:
+    tags = _as_list(group, field)
+    for tag in tags:
+        if not isinstance(tag, str):
+            raise InvalidArgument(f"{field} has a tag of type {type(tag).__name__}; {_FILTER}", field)
+        tag.encode()
+    return tags
 
 
 def broadcast_size(shapes: list[tuple[int, ...]]) -> int:

@@ -243,12 +243,17 @@ class TopKRequest(google.protobuf.message.Message):
     EXCLUDE_FIELD_NUMBER: builtins.int
     INCLUDE_KNOWN_FIELD_NUMBER: builtins.int
     OMIT_LABELS_FIELD_NUMBER: builtins.int
+    WHERE_FIELD_NUMBER: builtins.int
+    WHERE_NOT_FIELD_NUMBER: builtins.int
+    SKIP_UNKNOWN_FIELD_NUMBER: builtins.int
     k: builtins.int
     """How many answers a query, at most; 1 or more."""
     include_known: builtins.bool
     """Keep the answers of the model's known triples, which are otherwise left out."""
     omit_labels: builtins.bool
     """Send no labels."""
+    skip_unknown: builtins.bool
+    """Ignore unknown and removed keys in `candidates` and `exclude`, and give a query that has one no answers."""
     @property
     def model(self) -> gausscore.v1.model_service_pb2.ModelRef:
         """The model."""
@@ -265,6 +270,14 @@ class TopKRequest(google.protobuf.message.Message):
     def exclude(self) -> global___KeyLists:
         """These are never answers."""
 
+    @property
+    def where(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AnyTag]:
+        """An answer must have a tag of each of these groups. An unknown tag is an error."""
+
+    @property
+    def where_not(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """An answer must have none of these tags."""
+
     def __init__(
         self,
         *,
@@ -275,11 +288,34 @@ class TopKRequest(google.protobuf.message.Message):
         exclude: global___KeyLists | None = ...,
         include_known: builtins.bool = ...,
         omit_labels: builtins.bool = ...,
+        where: collections.abc.Iterable[global___AnyTag] | None = ...,
+        where_not: collections.abc.Iterable[builtins.str] | None = ...,
+        skip_unknown: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["candidates", b"candidates", "exclude", b"exclude", "model", b"model", "queries", b"queries"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["candidates", b"candidates", "exclude", b"exclude", "include_known", b"include_known", "k", b"k", "model", b"model", "omit_labels", b"omit_labels", "queries", b"queries"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["candidates", b"candidates", "exclude", b"exclude", "include_known", b"include_known", "k", b"k", "model", b"model", "omit_labels", b"omit_labels", "queries", b"queries", "skip_unknown", b"skip_unknown", "where", b"where", "where_not", b"where_not"]) -> None: ...
 
 global___TopKRequest = TopKRequest
+
+@typing.final
+class AnyTag(google.protobuf.message.Message):
+    """The entities that have at least one of some tags."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TAGS_FIELD_NUMBER: builtins.int
+    @property
+    def tags(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The tags."""
+
+    def __init__(
+        self,
+        *,
+        tags: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["tags", b"tags"]) -> None: ...
+
+global___AnyTag = AnyTag
 
 @typing.final
 class TopKResponse(google.protobuf.message.Message):

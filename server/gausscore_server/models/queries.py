@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gausscore.errors import InvalidArgument
 from gausscore_server.kernels.interface import Ints, Lists, Queries, Rows, Table
@@ -38,14 +39,17 @@ class QueryBatch:
     """The batch that these queries were taken from and their flat positions there, for error messages."""
 
     @staticmethod
-    def ask(model: Model, **named: Array | Gaussians) -> "QueryBatch":
-        """From the caller's heads, relations, tails or items: keys, or checked Gaussians."""
+    def ask(model: Model, check_ids: bool = True, /, **named: Array | Gaussians) -> "QueryBatch":
+        """From the caller's heads, relations, tails or items: keys, or checked Gaussians.
+
+        Without `check_ids`, an unknown key is no error, and the caller must leave out the `lacking` queries.
+        """
         names = next((names for names in _SIDES if set(names) == named.keys()), None)
         has_relations = bool(model.catalogue.relations.count)
         if names is None or (names == ("items",)) == has_relations:
             wanted = "two of heads, relations and tails" if has_relations else "items, as it has no relations"
             raise InvalidArgument(f"queries to this model need {wanted}; these have {', '.join(named) or 'nothing'}")
-        given = [_resolve(model, name, named[name]) for name in names]
+        given = [_resolve(model, name, named[name], check_ids) for name in names]
         shapes = [_shape(each) for each in given]
         shape = broadcast(**dict(zip(names, shapes, strict=True)))
         if len(set(shapes)) > 1:
@@ -105,6 +109,15 @@ class QueryBatch:
         given = tuple(_select(each, index) for each in self.given)
         return QueryBatch(self.model, self.side, _shape(given[0]), given, (self, which))
 
+    def lacking(self) -> NDArray[np.bool_]:
+        """Which of a vector of queries name an unknown or removed key."""
+        names = next(names for names, side in _SIDES.items() if side == self.side)
+        lacking = np.zeros(len(self), bool)
+        for name, given in zip(names, self.given, strict=True):
+            if not isinstance(given, Gaussians):
+                lacking |= _vocabulary(self.model, name).lacks(np.ascontiguousarray(given))
+        return lacking
+
     def known_codes(self) -> Ints | None:
         """The query codes of a vector of queries; None if they can have no known answers."""
         first, second = self.given[0], self.given[-1]
@@ -161,9 +174,14 @@ class QueryBatch:
         return given if isinstance(given, Gaussians) else self.model.gather("entities", np.ascontiguousarray(given))
 
 
-def _resolve(model: Model, name: str, value: Array | Gaussians) -> Given:
+def _vocabulary(model: Model, name: str) -> Vocabulary:
+    return model.catalogue.relations if name == "relations" else model.catalogue.entities
+
+
+def _resolve(model: Model, name: str, value: Array | Gaussians, check_ids: bool) -> Given:
     if not isinstance(value, Gaussians):
-        return (model.catalogue.relations if name == "relations" else model.catalogue.entities).resolve(value, name)
+        vocabulary = _vocabulary(model, name)
+        return vocabulary.resolve(value, name) if check_ids else vocabulary.find(value, name)
     if value.mean.shape[-1] != model.dimension:
         raise InvalidArgument(f"{name} has {value.mean.shape[-1]} dimensions; the model has {model.dimension}", name)
     return value

@@ -34,6 +34,11 @@ def first(lists: Lists, k: int | Ints) -> Lists:
     return Lists(offsets, lists.ids[np.arange(offsets[-1]) + (lists.offsets - offsets)[:-1].repeat(kept)])
 
 
+def keep(lists: Lists, kept: NDArray[np.bool_]) -> Lists:
+    """The lists with only those of their ids whose flag is set."""
+    return Lists(np.flatnonzero(kept).searchsorted(lists.offsets), lists.ids[kept])
+
+
 def distinct(values: Ints) -> Ints:
     """Sorted, without repeats. `np.unique` hashes first, which is several times slower."""
     values = np.sort(values, axis=None)

@@ -1,5 +1,6 @@
 """`gausscore predict`: the best answers to one query, or to a file of them."""
 
+import csv
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,6 +36,15 @@ def predict(
     item: Annotated[str | None, typer.Option(help="In a model without relations, asks for similar items.")] = None,
     k: Annotated[int, typer.Option("-k", min=1, help="How many answers.")] = 10,
     candidates: Annotated[Path | None, typer.Option(help="Choose among these, one a line.")] = None,
+    where: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="TAGS", help="Choose among entities with this tag, or any of a,b,c. Repeat it for all of."
+        ),
+    ] = None,
+    where_not: Annotated[
+        list[str] | None, typer.Option(metavar="TAGS", help="Leave out entities with this tag, or any of a,b,c.")
+    ] = None,
     keep_known: Annotated[
         bool, typer.Option("--keep-known", help="Include the model's known answers, or the item itself.")
     ] = False,
@@ -60,7 +70,9 @@ def predict(
     check_paths(inputs)
     destination = Output(output, inputs, overwrite) if output else None
     with open_model(model, remote, device) as handle:
-        search = _Search(handle, handle.info(), files, k, candidates, keep_known)
+        search = _Search(
+            handle, handle.info(), files, k, candidates, keep_known, _tag_groups(where), _tag_groups(where_not)
+        )
         if queries and destination:
             count = search.save(queries, destination, skip_unknown)
             if as_json:
@@ -89,6 +101,8 @@ class _Search:
     k: int
     candidates: Path | None
     keep_known: bool
+    where: list[list[str]]
+    where_not: list[list[str]]
     versions: set[str] = field(default_factory=set)
 
     def answer(self, queries: dict[str, Any]) -> Iterator[TopK]:
@@ -105,7 +119,15 @@ class _Search:
         for start in range(0, len(next(iter(queries.values()))), batch):
             some = {f"{name}s": keys[start : start + batch] for name, keys in queries.items()}
             own = np.array(some["items"], object)[:, None] if asked == "item" and not self.keep_known else None
-            best = self.model.top_k(**some, k=k, candidates=among, exclude=own, exclude_known=not self.keep_known)
+            best = self.model.top_k(
+                **some,
+                k=k,
+                candidates=among,
+                exclude=own,
+                exclude_known=not self.keep_known,
+                where=self.where,
+                where_not=self.where_not,
+            )
             self.versions.add(best.version)
             yield best
         if lookup:
@@ -136,6 +158,14 @@ class _Search:
         if len(self.versions) > 1:
             note(f"the model changed meanwhile, so the answers come from {len(self.versions):,} of its versions")
         return done
+
+
+def _tag_groups(options: list[str] | None) -> list[list[str]]:
+    """Each option is a line of CSV, so a tag that has a comma goes in double quotes."""
+    try:
+        return [next(csv.reader([text], skipinitialspace=True, strict=True)) or [""] for text in options or []]
+    except csv.Error as error:
+        raise InvalidArgument(f"--where and --where-not take tags separated by commas, as in CSV: {error}") from None
 
 
 def _print_answers(query: dict[str, int | str], best: TopK, as_json: bool) -> None:

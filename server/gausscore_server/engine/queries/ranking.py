@@ -71,7 +71,8 @@ def _rank(ranking: Ranking, advance: Callable[[int, int], None], pace: Pace) -> 
 def _among_set(ranking: Ranking, at: Ints, opened: Scan, thresholds: Floats, candidates: Ints | None) -> Steps[Ints]:
     """The counts of `_rank`, shape (Q, 3), for the queries `at` among shared candidates."""
     known, rows = ranking.known, ranking.batch.rows(candidates)
-    counts = np.column_stack([(yield from scan.count(opened, rows, thresholds)), np.full(len(at), len(rows))])
+    size = present.size if candidates is None and (present := opened.table.present) else len(rows)
+    counts = np.column_stack([(yield from scan.count(opened, rows, thresholds)), np.full(len(at), size)])
     yield
     if known is None:
         counts[:, 1:] -= 1 if candidates is None else lists.contains(candidates, ranking.targets[at])[:, None]
@@ -105,10 +106,7 @@ def _among_negatives(ranking: Ranking, at: Ints, opened: Scan, thresholds: Float
 
 
 def _within(answers: Lists, candidates: Ints | None) -> Lists:
-    if candidates is None:
-        return answers
-    kept = lists.contains(candidates, answers.ids)
-    return Lists(np.concatenate([[0], kept.cumsum()])[answers.offsets], answers.ids[kept])
+    return answers if candidates is None else lists.keep(answers, lists.contains(candidates, answers.ids))
 
 
 def _rivals(ranking: Ranking, at: Ints, negatives: Ints) -> Lists:

@@ -8,6 +8,7 @@ from gausscore_server.engine.queries.scoring import score_lists
 from gausscore_server.engine.scheduling.cost import ONLINE_IDS
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.interface import Floats, Ints, Lists
+from gausscore_server.kernels.masks import Mask
 from gausscore_server.kernels.scan import FULL_PACE, Pace
 from gausscore_server.models.queries import QueryBatch
 from gausscore_server.ops import lists, scan
@@ -30,6 +31,8 @@ class Search:
     candidates: Lists | Ints | None
     exclude: Lists | Ints | None
     exclude_known: bool
+    allowed: Mask | None = None
+    """If there is a filter, the rows that pass it."""
 
     def narrowed(self) -> "Search":
         """The same search, with its shared candidates sorted and distinct, and a long shared `exclude` taken out."""
@@ -81,9 +84,11 @@ class Search:
             own = exclude.take(run) if isinstance(exclude, Lists) else lists.repeated(exclude, len(batch))
             excluded = lists.union(excluded, own)
         if isinstance(self.candidates, Lists):
-            return Search(batch, self.k, lists.without(self.candidates.take(run), excluded), None, False)
+            own = lists.without(self.candidates.take(run), excluded)
+            passing = lists.keep(own, self.allowed.holds(own.ids)) if self.allowed else own
+            return Search(batch, self.k, passing, None, False)
         rows = excluded if batch.stride == 1 else Lists(excluded.offsets, excluded.ids * batch.stride)
-        return Search(batch, self.k, self.candidates, rows, False)
+        return Search(batch, self.k, self.candidates, rows, False, self.allowed)
 
     def select(self, scores: Floats) -> Lists:
         """The packed keys of the best rows, from the scores of a resolved search's own candidates."""
@@ -101,7 +106,7 @@ def scan_for_best(search: Search, pace: Pace) -> Steps[Lists]:
         yield from pause(part)
         is_all = part.stop - part.start == len(batch)
         some, excluded = (batch, search.exclude) if is_all else (batch.take(part), search.exclude.take(part))
-        found.append((yield from scan.best(table.open(some.prepare(), pace, excluded), rows, search.k)))
+        found.append((yield from scan.best(table.open(some.prepare(), pace, excluded), rows, search.k, search.allowed)))
     return lists.concatenate(found)
 
 

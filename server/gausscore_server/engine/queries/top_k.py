@@ -40,6 +40,7 @@ async def top_k(ticket: Ticket, search: Search, label_bytes: int) -> Found:
     ticket.reserve_result(answers * (_ANSWER_BYTES + label_bytes))
     if candidates is None and batch.side != "relation":
         ticket.screens.expect(batch.model, count, is_ranking=False)
+    rows = min(rows, cost.masked_rows(search.allowed)) if search.allowed else rows
     listed = _size(candidates, count) + _size(search.exclude, count)
     estimate = cost.of_search(batch.table, count, rows, listed, answers)
     if estimate.is_online and search.exclude_known and (known := int(batch.known_lengths().sum())):
@@ -47,7 +48,7 @@ async def top_k(ticket: Ticket, search: Search, label_bytes: int) -> Found:
     if estimate.is_online:
         # A call of several slices gets a batch key of its own, so that single queries never wait for all its slices.
         size = (search.k // 64).bit_length(), count > 1 and estimate.slices > 1
-        key = (_search_together, batch.kind, candidates is None, search.exclude_known, size)
+        key = (_search_together, batch.kind, candidates is None, search.exclude_known, search.allowed, size)
         found = await ticket.batch(_search_together, search, key, estimate.slices, estimate.is_brief)
     else:
         found = await _search_long(ticket, search, answers)
@@ -77,7 +78,8 @@ def _search_together(calls: list[Search]) -> Steps[list[Found]]:
 
     batch, k = QueryBatch.join([each.batch for each in calls]), max(each.k for each in calls)
     candidates, exclude = join([each.candidates for each in calls]), join([each.exclude for each in calls])
-    best = yield from search_in_steps(Search(batch, k, candidates, exclude, calls[0].exclude_known), _PART_IDS)
+    search = Search(batch, k, candidates, exclude, calls[0].exclude_known, calls[0].allowed)
+    best = yield from search_in_steps(search, _PART_IDS)
     if len(calls) == 1:
         return [unpack(best, batch.stride)]
     best = lists.first(best, np.repeat([each.k for each in calls], counts))
@@ -131,6 +133,8 @@ async def _best_of_many(ticket: Ticket, search: Search, rows: Rows) -> Lists:
     def merge(block: Rows, scores: Floats) -> Ints:
         ids = np.arange(block.start, block.stop) if isinstance(block, range) else block
         allowed = ~lists.contains(_each(search.exclude, 1).ids, ids)
+        for mask in filter(None, (search.allowed, batch.table.present)):
+            allowed &= mask.holds(ids)
         merged = np.concatenate([top, keys.of(scores[0], ids)[allowed]])
         return np.partition(merged, -search.k)[-search.k :] if len(merged) > search.k else merged
 

@@ -7,6 +7,7 @@ run on the event loop. Anything else is a *long* job, which takes turns with the
 from typing import NamedTuple
 
 from gausscore_server.kernels.interface import Table
+from gausscore_server.kernels.masks import Mask
 from gausscore_server.kernels.scan import PAIR_TERMS, PREPARE_TERMS, READ_TERMS, row_width
 from gausscore_server.ops.scan import pairs_per_slice
 
@@ -15,6 +16,7 @@ ONLINE_IDS = 1 << 16
 _SEARCH_QUERIES = _SEARCH_SLICES = 64  # more would use up the online queue, and delay the single queries in it
 _BRIEF_TERMS = 16_000_000  # a millisecond or two on a CPU, however few cores share the work
 _ANSWER_PAIRS = 4  # selecting an answer costs as much as scoring this many pairs
+_SCATTERED, _BITS_A_ROW = 3, 256  # the cost of a scattered row, and the bits that are passed over in a row's time
 
 
 class Cost(NamedTuple):
@@ -34,6 +36,11 @@ def of_pairs(table: Table, queries: int, pairs: int) -> Cost:
     terms = (queries * PREPARE_TERMS + pairs * PAIR_TERMS) * row_width(table)
     slices = terms / table.slice_terms
     return Cost(slices, is_online(slices) and pairs <= pairs_per_slice(table), terms <= _BRIEF_TERMS)
+
+
+def masked_rows(allowed: Mask) -> int:
+    """How many rows a scan could cover in the time that it takes for a mask, whose rows are scattered."""
+    return _SCATTERED * allowed.size + allowed.count // _BITS_A_ROW
 
 
 def of_search(table: Table, queries: int, rows: int, listed: int, answers: int) -> Cost:

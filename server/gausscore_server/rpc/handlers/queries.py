@@ -1,5 +1,7 @@
 """Score, ScoreCandidates and TopK."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from gausscore.errors import InvalidArgument
@@ -7,8 +9,10 @@ from gausscore.v1 import query_service_pb2 as pb
 from gausscore.v1.codec import Array, Buffer, unpack
 from gausscore.v1.messages import whole_number
 from gausscore_server.engine.queries import scoring
+from gausscore_server.engine.queries.skipping import top_k_of_known
 from gausscore_server.engine.queries.top_k import Search, top_k
 from gausscore_server.kernels.interface import Ints, Lists
+from gausscore_server.models.filters import MAX_FILTER_TAGS, Filter
 from gausscore_server.models.model import Model
 from gausscore_server.models.queries import QueryBatch
 from gausscore_server.ops import lists
@@ -53,19 +57,24 @@ async def score_candidates(exchange: Exchange, request: pb.ScoreCandidatesReques
 
 
 async def find_top_k(exchange: Exchange, request: pb.TopKRequest) -> pb.TopKResponse:
-    model = exchange.model(request.model)
+    model, buffer, check_ids = exchange.model(request.model), exchange.buffer, not request.skip_unknown
 
     def read() -> Search:
-        batch = _read_vector(model, request.queries, exchange.buffer)
+        batch = _read_vector(model, request.queries, buffer, check_ids)
         candidates, exclude = (
-            _read_lists(batch, getattr(request, name), exchange.buffer, name) if request.HasField(name) else None
+            _read_lists(batch, getattr(request, name), buffer, name, check_ids) if request.HasField(name) else None
             for name in ("candidates", "exclude")
         )
         return Search(batch, whole_number(request.k, "k"), candidates, exclude, not request.include_known)
 
     search = await exchange.decode(request, read)
+    if request.where or request.where_not:
+        wanted = await exchange.offload(lambda: _read_filter(request, search.batch))
+        allowed = await exchange.engine.filters.mask(exchange.ticket, request.model.name, model, wanted)
+        search = replace(search, allowed=allowed)
     labels = None if request.omit_labels else search.batch.answers.labels
-    scores, ids, lengths = await top_k(exchange.ticket, search, _LABEL_BYTES if labels else 0)
+    find = top_k if check_ids else top_k_of_known
+    scores, ids, lengths = await find(exchange.ticket, search, _LABEL_BYTES if labels else 0)
     text_bytes = await exchange.offload(lambda: written_bytes(labels, ids), ids.size) if labels else 0
     exchange.ticket.reserve_result(text_bytes)
 
@@ -81,7 +90,17 @@ async def find_top_k(exchange: Exchange, request: pb.TopKRequest) -> pb.TopKResp
     return await exchange.offload(write, ids.size + lengths.size + text_bytes)
 
 
-def _read_batch(model: Model, message: pb.Queries, buffer: Buffer) -> QueryBatch:
+def _read_filter(request: pb.TopKRequest, batch: QueryBatch) -> Filter:
+    field, where = "where" if request.where else "where_not", request.where
+    if batch.side == "relation":
+        raise InvalidArgument(f"{field} chooses among entities by their tags, but this query asks for relations", field)
+    named = len(request.where_not) + sum(max(1, len(group.tags)) for group in where[: MAX_FILTER_TAGS + 1])
+    if named > MAX_FILTER_TAGS:
+        raise InvalidArgument(f"where and where_not may name at most {MAX_FILTER_TAGS:,} tags together", field)
+    return Filter.of((group.tags for group in where), request.where_not)
+
+
+def _read_batch(model: Model, message: pb.Queries, buffer: Buffer, check_ids: bool = True) -> QueryBatch:
     named: dict[str, Array | Gaussians] = {}
     for descriptor, value in message.ListFields():
         name = descriptor.name
@@ -89,20 +108,23 @@ def _read_batch(model: Model, message: pb.Queries, buffer: Buffer) -> QueryBatch
             named[name] = read_gaussians(value.gaussians, buffer, name)
         else:
             named[name] = read_keys(value if name == "relations" else value.keys, buffer, name)
-    return QueryBatch.ask(model, **named)
+    return QueryBatch.ask(model, check_ids, **named)
 
 
-def _read_vector(model: Model, message: pb.Queries, buffer: Buffer) -> QueryBatch:
-    batch = _read_batch(model, message, buffer)
+def _read_vector(model: Model, message: pb.Queries, buffer: Buffer, check_ids: bool = True) -> QueryBatch:
+    batch = _read_batch(model, message, buffer, check_ids)
     if len(batch.shape) > 1:
         raise InvalidArgument(f"the queries have shape {batch.shape}; this call takes one query or a vector of them")
     return QueryBatch.join([batch])
 
 
-def _read_lists(batch: QueryBatch, message: pb.KeyLists, buffer: Buffer, field: str) -> Lists | Ints:
+def _read_lists(
+    batch: QueryBatch, message: pb.KeyLists, buffer: Buffer, field: str, check_ids: bool = True
+) -> Lists | Ints:
     keys = read_selection(message.keys, buffer, field).reshape(-1)
+    to_ids = batch.answers.resolve if check_ids else batch.answers.find
     if not message.HasField("lengths"):
-        return batch.answers.resolve(keys, field)
+        return to_ids(keys, field)
     lengths = unpack(message.lengths, buffer, f"{field}.lengths").reshape(-1)
     if len(lengths) != len(batch):
         problem = f"{field} has {len(lengths)} lists for {len(batch)} queries; it needs one for each"
@@ -112,7 +134,7 @@ def _read_lists(batch: QueryBatch, message: pb.KeyLists, buffer: Buffer, field: 
         raise InvalidArgument(problem, field)
     offsets = lists.from_lengths(lengths.astype(np.int64, copy=False), keys).offsets
     try:
-        return Lists(offsets, batch.answers.resolve(keys, field))
+        return Lists(offsets, to_ids(keys, field))
     except InvalidArgument as error:
         if not error.index:
             raise
