@@ -9,10 +9,12 @@ from pathlib import Path
 from gausscore.errors import InvalidArgument
 from gausscore_server.engine.gauges import watch_device, watch_models, watch_queue
 from gausscore_server.engine.limits import Limits
+from gausscore_server.engine.queries.filters import FilterCache
 from gausscore_server.engine.scheduling.admission import Admission
 from gausscore_server.engine.scheduling.workers import Lane, Workers
 from gausscore_server.engine.store.budget import MemoryBudget
 from gausscore_server.engine.store.folder import Folder
+from gausscore_server.engine.store.folding import BackgroundFolding
 from gausscore_server.engine.store.registry import Registry
 from gausscore_server.engine.store.screens import ScreenBuilder
 from gausscore_server.engine.store.store import Store
@@ -36,7 +38,9 @@ class Engine:
         self.budget = MemoryBudget(backend, limits)
         self.store = Store(self.registry, self.budget, self.workers, Folder(folder) if folder else None, telemetry)
         screens = ScreenBuilder(self.registry, self.budget, self.workers)
+        self._folding = BackgroundFolding(self.registry, self.budget, self.workers, screens.turn)
         self.admission = Admission(limits, backend, self.workers, screens)
+        self.filters = FilterCache()
         self.trainers = Trainers(self.registry, self.store, self.budget, telemetry)
         watch_queue(telemetry, self.admission)
         watch_models(telemetry, self.registry)
@@ -48,11 +52,12 @@ class Engine:
         try:
             await self.workers.run(lambda: check_kernels(self.backend), Lane.STORE)
             await self.store.open()
-            upkeep = asyncio.create_task(self._keep_up())
+            upkeep, folding = asyncio.create_task(self._keep_up()), asyncio.create_task(self._folding.run())
             try:
                 yield
             finally:
                 upkeep.cancel()
+                folding.cancel()
         finally:
             self.admission.scheduler.stop()
             await self.admission.screens.stop()
