@@ -22,10 +22,10 @@ def backend():
     return opened("cpu")
 
 
-def objective(similarity="kl", loss="infonce", group=16, negligible=0.0):
+def objective(similarity="kl", loss="infonce", group=16, negligible=0.0, pull=0.0):
     constant = -1.0 if similarity == "kl" else math.log(2 * math.pi)
     return Objective(
-        KINDS.index(similarity), -0.5, constant, group, loss == "bpr", 1.0 if loss == "bpr" else 3.0, negligible
+        KINDS.index(similarity), -0.5, constant, group, loss == "bpr", 1.0 if loss == "bpr" else 3.0, negligible, pull
     )
 
 
@@ -95,7 +95,8 @@ class Reference:
             loss = (torch.nn.functional.softplus(margins).sum(1) / real.sum(1).clamp(min=1)).sum()
         else:
             loss = torch.cat([0 * scores[:, :1], margins / objective.temperature], 1).logsumexp(1).sum()
-        self.gradients = dict(zip(self.rows, torch.autograd.grad(loss, list(self.rows.values())), strict=True))
+        regularised = loss - objective.pull * scores[:, 0].sum() / objective.temperature
+        self.gradients = dict(zip(self.rows, torch.autograd.grad(regularised, list(self.rows.values())), strict=True))
         ranks = 1 + (margins > 0).sum(1) + (margins == 0).sum(1) / 2
         sums = loss, ranks, 1 / ranks, *(ranks <= k for k in HITS), scores[:, 0], real, scores[real]
         return Totals(*(each.sum().item() for each in sums))
@@ -136,8 +137,8 @@ def test_steps_are_those_of_autograd_and_adam(backend, shape, similarity, loss):
     random, (entities, d, *sizes) = np.random.default_rng(0), SHAPES[shape]
     values = tables(random, entities, d)
     parameters, reference = load(backend, values), Reference(values)
-    for group in (16, 1):
-        options = batch(random, entities, *sizes), objective(similarity, loss, group)
+    for group, pull in ((16, 0.0), (1, 0.2)):
+        options = batch(random, entities, *sizes), objective(similarity, loss, group, pull=pull)
         totals, expected = complete(parameters.differentiate(*options)), reference.differentiate(*options)
         np.testing.assert_allclose(totals, expected, rtol=1e-4, atol=1e-5)
         assert complete(parameters.update(OPTIMISER))

@@ -46,6 +46,8 @@ class Objective(NamedTuple):
     temperature: float  # InfoNCE's; 1 for BPR
     negligible: float
     """A back end may drop the gradients of negatives that have at most this share of a query's weight together."""
+    pull: float = 0.0
+    """A regulariser: gradients are those of loss − pull · s⁺ / temperature. The reported loss leaves it out."""
 
 
 class Totals(NamedTuple):
@@ -89,7 +91,7 @@ class Parameters(Protocol):
     """
 
     def write(self, table: str, first: int, mean: Floats, variance: Floats) -> None:
-        """Set the rows from `first` on to these (n, d) values."""
+        """Set the rows from `first` on to these (n, d) values. All of their memory is in use from then on."""
 
     def read(self, table: str, rows: range) -> tuple[Floats, Floats]:
         """Copies of the means and variances of a run of rows."""

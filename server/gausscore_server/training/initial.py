@@ -11,10 +11,11 @@ from gausscore_server.ops.steps import Steps, parts
 from gausscore_server.training.sampler import INITIAL, generator
 from gausscore_server.training.settings import GraphSize, TrainingSettings
 
-ROUNDS = 8
+MEAN_SIZE = 0.7
+"""The root mean square of an entity's mean."""
 ENTITY_VARIANCE, RELATION_VARIANCE = 0.5, 1.0
-LENGTH = 1.0
 NOISE = 0.3
+"""The standard deviation of an entity's log-variances."""
 _SLICE_NUMBERS = 1 << 18
 
 
@@ -49,8 +50,13 @@ def initialise(
         yield
 
 
+def _rounds(entities: int, triples: int) -> int:
+    """Too many rounds would make all rows alike. That happens sooner in a dense graph, and in a small one."""
+    return round(min(40, 85 * entities / triples, math.sqrt(entities) / 5))
+
+
 def _place(means: Floats, first: int, triples: Ids, random: np.random.Generator) -> Steps[None]:
-    """Fill the means from row `first` on with noise, and then add each row's neighbours to it, ROUNDS times over.
+    """Fill the means from row `first` on with noise, and then add each row's neighbours to it, over several rounds.
 
     Each round scales the rows back to one length: that of a typical earlier row, if there are any.
     """
@@ -59,12 +65,12 @@ def _place(means: Floats, first: int, triples: Ids, random: np.random.Generator)
     d = means.shape[1]
     most, sums = _SLICE_NUMBERS // d, np.empty_like(means)
     sample = means[: first : first // most + 1]
-    length = float(np.linalg.norm(sample, axis=1).mean()) if first else LENGTH * math.sqrt(d)
+    length = float(np.linalg.norm(sample, axis=1).mean()) if first else MEAN_SIZE * math.sqrt(d)
     new = [slice(first + rows.start, first + rows.stop) for rows in parts(len(means) - first, most)]
     for rows in new:
         means[rows] = random.standard_normal(means[rows].shape, np.float32) * (length / math.sqrt(d))
         yield
-    for _ in range(ROUNDS):
+    for _ in range(_rounds(len(means), len(triples))):
         for rows in parts(len(means), most):
             sums[rows] = means[rows]
             yield

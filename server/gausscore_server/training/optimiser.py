@@ -4,17 +4,14 @@ from gausscore_server.kernels.arithmetic import KINDS
 from gausscore_server.kernels.interface import VARIANCE
 from gausscore_server.kernels.trainable import Objective, Optimiser, Rates
 from gausscore_server.models.model import Model
-from gausscore_server.training.settings import TrainingSettings
+from gausscore_server.training.settings import GraphSize, TrainingSettings
 
-BETAS, EPSILON = (0.9, 0.99), 1e-8
+BETAS, EPSILON = (0.5, 0.99), 1e-8
 VARIANCES = (0.02, 20.0)
-RELATION_SHARE = 0.2
-"""Every step moves a relation, and few move any one entity, so relations take this share of the learning rate."""
-VARIANCE_SHARE = 1.0
-RELATION_VARIANCE_SHARE = 0.2
 FLOOR = 0.02
 """The share of the learning rate that is left after the planned epochs."""
-NEGLIGIBLE = 0.01
+NEGLIGIBLE, PULL = 0.1, 0.02
+"""As in `Objective`."""
 
 
 def variance_range(start: Model | None) -> tuple[float, float]:
@@ -36,6 +33,7 @@ def objective(settings: TrainingSettings, variances: tuple[float, float]) -> Obj
         bpr=bpr,
         temperature=1.0 if bpr else float(settings.temperature),
         negligible=NEGLIGIBLE,
+        pull=0.0 if bpr or scoring.scale < 0 else PULL,  # under a negative scale, scores have no upper bound
     )
 
 
@@ -44,8 +42,9 @@ def learning_rate(settings: TrainingSettings, epochs: float) -> float:
     return settings.learning_rate * max(FLOOR, 1 - epochs / settings.epochs)
 
 
-def optimiser(settings: TrainingSettings, variances: tuple[float, float], rate: float) -> Optimiser:
-    learned = not settings.fixed_variance
-    entities = Rates(rate, rate * VARIANCE_SHARE * learned, rate * settings.weight_decay)
-    relations = Rates(rate * RELATION_SHARE, rate * RELATION_VARIANCE_SHARE * learned, 0.0)
+def optimiser(size: GraphSize, settings: TrainingSettings, variances: tuple[float, float], rate: float) -> Optimiser:
+    """In a large graph a relation moves in many more steps than an entity does, so its steps are shorter."""
+    learned, slower = not settings.fixed_variance, rate * min(1.0, max(0.2, 400 / size.entities))
+    entities = Rates(mean=rate, variance=rate * learned, shrink=rate * settings.weight_decay)
+    relations = Rates(mean=slower, variance=slower / 2 * learned, shrink=0.0)
     return Optimiser(entities, relations, *BETAS, EPSILON, *variances)

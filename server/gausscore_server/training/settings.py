@@ -75,24 +75,27 @@ class TrainingSettings:
 
 
 def _defaults(size: GraphSize, chosen: dict[str, Any]) -> dict[str, Any]:
+    shared = chosen.get("shared_negatives", True)
+    # A row decays in each step that uses it. Against all entities that is every step, however large the graph.
+    decay_share = min(1.0, 10_000 / size.entities) if chosen.get("negatives") == "all" else 1.0
     return {
         "dimension": 64,
         "fixed_variance": False,
         "loss": "infonce",
-        "temperature": 8.0,
-        "batch": min(1024, max(16, size.triples // 16)),
-        "negatives": 128,
+        "temperature": round(min(8.0, 4 + 6 * size.entities / size.triples), 1),
+        "batch": min(1024, max(16, size.triples // 32)),
+        "negatives": (512 if size.entities > 20_000 else 256) if shared else 32,
         "shared_negatives": True,
-        "learning_rate": 0.1,
-        "weight_decay": 0.01,
+        "learning_rate": 0.05,
+        "weight_decay": 0.06 * decay_share,
         "epochs": default_epochs(size),
         "seed": 0,
     }
 
 
 def default_epochs(size: GraphSize) -> int:
-    """How many epochs a graph takes with the defaults."""
-    return max(5, min(100, round(6000 / math.sqrt(size.triples))))
+    """How many epochs a graph takes by default. A small graph's epochs have few steps, so it needs more of them."""
+    return max(8, min(100, round(6000 / math.sqrt(size.triples))))
 
 
 def _inherit(start: model.Model, chosen: dict[str, Any]) -> None:

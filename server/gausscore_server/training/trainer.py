@@ -33,7 +33,7 @@ class Footprint(NamedTuple):
 
     device: int  # the tables, the optimiser's state, and the arrays of an epoch's step
     host: int  # the triples
-    setup: int  # on the host, during `create` alone. On a CPU, the optimiser's state is not yet in use then
+    setup: int  # on the host, during `create` alone
 
 
 def footprint(size: GraphSize, settings: TrainingSettings) -> Footprint:
@@ -144,7 +144,7 @@ class Trainer:
         return totals
 
     def _apply(self, pace: Pace) -> Steps[None]:
-        options = optimiser.optimiser(self.settings, self._variances, self._rate)
+        options = optimiser.optimiser(self.size, self.settings, self._variances, self._rate)
         if not (yield from self._parameters.update(options, pace)):
             self._diverge("its means have grown without bound")
 

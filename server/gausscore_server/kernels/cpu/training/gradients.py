@@ -193,12 +193,12 @@ def _push(kind: int, mean: Floats, work: Work, block: Block, q: int, row: int, w
 
 @subroutine
 def _close(values: Floats, mean: Floats, work: Work, block: Block, objective: Objective, first: int, stop: int) -> None:
-    """Take each query's loss, and its gradients with its listed entities. The answer's weight balances all others."""
+    """Take each query's loss, and its gradients with its listed entities. The answer's weight comes from all others."""
     stride, zero = work.listed.shape[1], _variable(0)
     for q in range(first, stop):
         conclude(objective, work.statistics[q])
         weigh(objective, work.listed[q], zero, _variable(LANES), stride // LANES, work.statistics[q])
-        work.listed[q, 0] = -work.statistics[q, KEPT]
+        work.listed[q, 0] = -work.statistics[q, KEPT] - objective.pull * objective.factor / objective.temperature
         for column in range(0, work.width, LANES):
             use = len(work.gradients) + q * work.width + column
             _gather(values, work.rows, use, min(LANES, work.width - column), block)

@@ -60,7 +60,7 @@ class Block(NamedTuple):
 MATRIX = writes(float32, 2)
 WORK = types.NamedTuple((writes(int32), writes(float32), MATRIX, MATRIX, MATRIX, writes(float64, 2), int64), Work)
 BLOCK = types.NamedTuple((writes(int32), MATRIX, MATRIX, writes(float32)), Block)
-OBJECTIVE = types.NamedTuple((int64, float64, float64, int64, boolean, float64, float64), Objective)
+OBJECTIVE = types.NamedTuple((int64, float64, float64, int64, boolean, float64, float64, float64), Objective)
 OPTIMISER = types.NamedTuple((*[types.NamedUniTuple(float64, 3, Rates)] * 2, *[float64] * 5), Optimiser)
 
 _primitives = {name: getattr(vector, name) for name in arithmetic.PRIMITIVES}

@@ -94,7 +94,7 @@ class CpuParameters:
         count, self._dimension, self._padded = entities + relations, dimension, _whole_vectors(dimension)
         values, moments, warmth = (_aligned((count, width)) for width in (2 * dimension, 4 * dimension, 2))
         self._state = updates.State(values, moments, warmth, np.full(count, NO_ID, np.int32), entities)
-        self._tables = {"entities": values[:entities], "relations": values[entities:]}
+        self._first_rows = {"entities": 0, "relations": entities}
         self._block_rows = size = max(1, min(1024, _BLOCK_NUMBERS // self._padded) // LANES) * LANES
         shapes = (size, self._padded), (size, self._padded), (size * CHUNK,)
         self._blocks = [Block(np.empty(size, np.int32), *map(_aligned, shapes)) for _ in range(cores.count())]
@@ -102,12 +102,16 @@ class CpuParameters:
         self._kind = KL
 
     def write(self, table: str, first: int, mean: Floats, variance: Floats) -> None:
-        rows = self._tables[table][first : first + len(mean)]
-        rows[:, : self._dimension], rows[:, self._dimension :] = mean, variance
+        rows, state = self._rows(table, range(first, first + len(mean))), self._state
+        state.values[rows, : self._dimension], state.values[rows, self._dimension :] = mean, variance
+        state.moments[rows] = state.warmth[rows] = 0
 
     def read(self, table: str, rows: range) -> tuple[Floats, Floats]:
-        values = self._tables[table][rows.start : rows.stop]
+        values = self._state.values[self._rows(table, rows)]
         return values[:, : self._dimension].copy(), values[:, self._dimension :].copy()
+
+    def _rows(self, table: str, rows: range) -> slice:
+        return slice(self._first_rows[table] + rows.start, self._first_rows[table] + rows.stop)
 
     def differentiate(
         self, batch: Batch, objective: Objective, pace: Pace = FULL_PACE
