@@ -12,13 +12,14 @@ from numba import float32, float64, int64, types, uint32
 from gausscore_server.kernels.cpu.memory import claim, stack
 from gausscore_server.kernels.cpu.reductions import REDUCTION, Reduction, reduce_tile
 from gausscore_server.kernels.cpu.tiles import STARTS, score_lanes, score_tile
-from gausscore_server.kernels.cpu.vector import LANES, lowest_bit
+from gausscore_server.kernels.cpu.vector import LANES, count_bits, lowest_bit
 from gausscore_server.kernels.interface import Floats, Ints, Queries
 from gausscore_server.kernels.jit import inline, kernel, reads, writes
 from gausscore_server.kernels.masks import Words, bits_within
 
 QUERIES = types.NamedTuple((int64, float64, *[writes(float32, 2)] * 3, writes(float32), writes(int64)), Queries)
 MATRIX, IDS, WORDS = reads(float32, 2), reads(int64), reads(uint32)
+_READ_IN_ORDER, _READ_SCATTERED = 6, 20  # reading a row costs as much as scoring it with so many queries
 
 
 @kernel(QUERIES, IDS, MATRIX, MATRIX, IDS, int64, int64, REDUCTION, writes(int64), int64, writes(int64, 2))
@@ -74,14 +75,23 @@ def scan_masked(
     run: int,
     tally: Ints,
 ) -> None:
-    """As `scan` of a run, for COUNTS or BEST. It fills its tiles with the allowed rows, and reads no others."""
-    starts, filled, stop = stack(np.int64, STARTS), 0, first + count
+    """As `scan` of a run, for COUNTS or BEST.
+
+    A tile that is mostly allowed is scored whole. The allowed rows of the others are collected into tiles of their own.
+    """
+    starts, whole, filled, stop = stack(np.int64, STARTS), stack(np.int64, STARTS), 0, first + count
+    least = LANES * (len(which) + _READ_IN_ORDER) // (len(which) + _READ_SCATTERED)
     while True:
         begin = first // LANES * LANES + claim(counter, run)
         if begin >= stop:
             break
         for word in range(begin // LANES, -(-min(begin + run, stop) // LANES)):
             bits = allowed[word] & bits_within(word, first, stop)
+            if count_bits(bits) > least:
+                for i in range(STARTS):
+                    whole[i] = min(word * LANES + i, stop - 1) * mean.shape[1]
+                reduce_tile(queries, which, (mean, variance), whole, bits, word * LANES, reduction, tally)
+                continue
             while bits:
                 starts[filled] = (word * LANES + lowest_bit(bits)) * mean.shape[1]
                 bits, filled = bits & (bits - 1), filled + 1
