@@ -13,6 +13,7 @@ from gausscore._model import AsyncModel, Handle, Model, ModelHandle, handle_ref,
 from gausscore._options import as_real, model_ref
 from gausscore._replies import read_info
 from gausscore._requests import put_gaussian, put_keys
+from gausscore._tags import as_key_list, put_tags
 from gausscore._tensors import TensorCalls
 from gausscore._trainer import AsyncTrainer, Trainer, TrainerHandle
 from gausscore.errors import InvalidArgument
@@ -88,6 +89,8 @@ class _Client(TensorCalls, Generic[Handle, TrainerHandle]):
         entity_labels: Any = None,
         relation_labels: Any = None,
         known: Any = None,
+        tags: Any = None,
+        removed: Any = None,
         like: ModelHandle[Any] | None = None,
         temporary: bool = False,
         timeout: float | None = None,
@@ -95,9 +98,10 @@ class _Client(TensorCalls, Generic[Handle, TrainerHandle]):
         """Add a model, or replace the one of that name. Returns a handle pinned to the new version.
 
         Without `relations` it is a table of items. Labels come in the order of the rows, or as a mapping to ids.
-        `known` is (k, 3) true triples, or a list of such. Labels and known triples that are left out come from
-        the model `like`, if given. A `temporary` model is never written to disk, and the server drops it soon
-        after this client closes or its process dies.
+        `known` is (k, 3) true triples, or a list of such. `tags` maps names to keys of entities, and `removed`
+        has the ids of entities to leave out. Whichever of these and of the labels are not given come from the model
+        `like`, if there is one. A `temporary` model is never written to disk, and the server drops it soon after
+        this client closes or its process dies.
         """
         request, packer = pb.PutModelRequest(name=model_ref(name).name, temporary=bool(temporary)), Packer()
         if like is not None:
@@ -114,6 +118,10 @@ class _Client(TensorCalls, Generic[Handle, TrainerHandle]):
                 put_keys(packer, getattr(contents, field), as_labels(labels, field, table), field)
         if known is not None:
             put_known(packer, contents.known, request.more_known, known)
+        if tags is not None:
+            put_tags(packer, contents.tags, tags, "tags")
+        if removed is not None:
+            put_keys(packer, contents.removed, as_key_list(removed, "removed"), "removed")
         put_gaussian(packer, contents.entities, entities, "entities")
         if relations is not None:
             put_gaussian(packer, contents.relations, relations, "relations")

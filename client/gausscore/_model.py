@@ -14,6 +14,7 @@ from gausscore._queries import ModelQueries
 from gausscore._replies import read_contents, read_gaussian, read_info
 from gausscore._requests import put_gaussian, put_keys
 from gausscore._streams import AsyncStream, BlockingStream
+from gausscore._tags import as_key_list, put_tags, put_untag
 from gausscore.errors import InvalidArgument
 from gausscore.gaussian import Gaussian
 from gausscore.results import ModelContents, ModelInfo
@@ -85,11 +86,16 @@ class ModelHandle(ModelQueries, Generic[Handle]):
         relations: tuple[Any, Gaussian] | None = None,
         known: Any = None,
         add: bool = False,
+        remove: Any = None,
+        tag: Any = None,
+        untag: Any = None,
         timeout: float | None = None,
     ) -> Call[Handle]:
-        """Set some rows, given as (keys, Gaussian), and add known triples. Returns a handle on the new version.
+        """Make one change, whole or not at all, and return a handle on the new version.
 
-        With `add`, new labels make new rows; in a table without labels, so do ids that carry on from its end.
+        Rows are given as (keys, Gaussian). With `add`, new labels make new rows; in a table without labels, so do ids
+        that carry on from its end. `known` adds triples. `remove` takes out entities with their known triples; adding
+        one again gives it its old id. `tag` and `untag` map names of tags to keys, and None in `untag` deletes a tag.
         """
         request, packer = pb.UpdateModelRequest(model=self._ref, add=bool(add)), Packer()
         for name, rows in (("entities", entities), ("relations", relations)):
@@ -99,6 +105,12 @@ class ModelHandle(ModelQueries, Generic[Handle]):
                 put_gaussian(packer, getattr(request, name).gaussians, gaussian, name)
         if known is not None:
             put_known(packer, request.known, request.more_known, known)
+        if remove is not None:
+            put_keys(packer, request.remove, as_key_list(remove, "remove"), "remove")
+        if tag is not None:
+            put_tags(packer, request.tag, tag, "tag")
+        if untag is not None:
+            put_untag(packer, request, untag)
 
         def read(response: pb.UpdateModelResponse, _: Buffer) -> Any:
             info = read_info(response.model)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from gausscore._tags import read_tags
 from gausscore.gaussian import Gaussian
 from gausscore.results import Group, Intervals, ModelContents, ModelInfo, Report, SideMetrics, TopK
 from gausscore.v1 import evaluation_pb2, model_service_pb2, query_service_pb2, scoring_pb2, tensor_pb2
@@ -63,6 +64,7 @@ def _read_settings(message: model_service_pb2.ModelSettings) -> dict[str, Any]:
 def read_info(message: model_service_pb2.ModelInfo) -> ModelInfo:
     values = {field.name: getattr(message, field.name, None) for field in dataclasses.fields(ModelInfo)}
     storage = enum_name(model_service_pb2.Storage, message.storage, "storage")
+    values["tags"] = dict(sorted(message.tags.items()))
     return ModelInfo(**{**values, **_read_settings(message.settings), "storage": storage})
 
 
@@ -76,6 +78,8 @@ def read_contents(message: model_service_pb2.ModelContents, buffer: Buffer) -> M
         entity_labels=labels("entity_labels"),
         relation_labels=labels("relation_labels"),
         known=read_array(message.known, buffer) if message.HasField("known") else None,
+        tags=read_tags(message.tags, buffer) or None,
+        removed=read_array(message.removed, buffer) if message.HasField("removed") else None,
         **_read_settings(message.settings),
     )
 

@@ -14,7 +14,10 @@ from gausscore.metrics import Metrics
 
 @dataclass(frozen=True)
 class ModelInfo:
-    """One version of a resident model. `storage` is "disk", "memory" or "temporary"."""
+    """One version of a resident model. `storage` is "disk", "memory" or "temporary".
+
+    `entities` counts every id, including those of the `removed` entities. `tags` has the size of each tag.
+    """
 
     name: str
     version: str
@@ -32,6 +35,8 @@ class ModelInfo:
     device: str
     storage: str
     lease_seconds: float
+    removed: int = 0
+    tags: dict[str, int] = field(default_factory=dict, hash=False)
 
 
 class ModelList(list[ModelInfo]):
@@ -58,6 +63,9 @@ class ModelContents:
     entity_labels: list[str] | None
     relation_labels: list[str] | None
     known: NDArray[np.int64] | None
+    tags: dict[str, NDArray[np.int64]] | None = None
+    removed: NDArray[np.int64] | None = None
+    """The ids of removed entities. Each keeps its label, and its row has the mean 0 and the variance 1."""
 
 
 class Scores(np.ndarray[Any, np.dtype[np.float32]]):

@@ -107,6 +107,39 @@ class ModelSettings(google.protobuf.message.Message):
 global___ModelSettings = ModelSettings
 
 @typing.final
+class Tags(google.protobuf.message.Message):
+    """Named sets of entities. One message holds ids or labels, so a request can have several."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: builtins.int
+    LENGTHS_FIELD_NUMBER: builtins.int
+    KEYS_FIELD_NUMBER: builtins.int
+    @property
+    def names(self) -> gausscore.v1.tensor_pb2.Tensor:
+        """The names, (t,), each of 1 to 256 bytes. A name that comes twice gets the keys of both."""
+
+    @property
+    def lengths(self) -> gausscore.v1.tensor_pb2.Tensor:
+        """How many keys each tag has, (t,)."""
+
+    @property
+    def keys(self) -> gausscore.v1.tensor_pb2.Tensor:
+        """The keys of all tags, one tag after another."""
+
+    def __init__(
+        self,
+        *,
+        names: gausscore.v1.tensor_pb2.Tensor | None = ...,
+        lengths: gausscore.v1.tensor_pb2.Tensor | None = ...,
+        keys: gausscore.v1.tensor_pb2.Tensor | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["keys", b"keys", "lengths", b"lengths", "names", b"names"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["keys", b"keys", "lengths", b"lengths", "names", b"names"]) -> None: ...
+
+global___Tags = Tags
+
+@typing.final
 class ModelContents(google.protobuf.message.Message):
     """All that a model consists of."""
 
@@ -118,6 +151,8 @@ class ModelContents(google.protobuf.message.Message):
     ENTITY_LABELS_FIELD_NUMBER: builtins.int
     RELATION_LABELS_FIELD_NUMBER: builtins.int
     KNOWN_FIELD_NUMBER: builtins.int
+    TAGS_FIELD_NUMBER: builtins.int
+    REMOVED_FIELD_NUMBER: builtins.int
     @property
     def settings(self) -> global___ModelSettings:
         """How it scores."""
@@ -142,6 +177,14 @@ class ModelContents(google.protobuf.message.Message):
     def known(self) -> gausscore.v1.tensor_pb2.Tensor:
         """True triples, (k, 3) keys, which top-k and filtered evaluation leave out; optional."""
 
+    @property
+    def tags(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tags]:
+        """Sets of entities that a query can filter by; optional."""
+
+    @property
+    def removed(self) -> gausscore.v1.tensor_pb2.Tensor:
+        """The ids of removed entities, whose rows are ignored; optional. In a payload it must come before the entities."""
+
     def __init__(
         self,
         *,
@@ -151,9 +194,11 @@ class ModelContents(google.protobuf.message.Message):
         entity_labels: gausscore.v1.tensor_pb2.Tensor | None = ...,
         relation_labels: gausscore.v1.tensor_pb2.Tensor | None = ...,
         known: gausscore.v1.tensor_pb2.Tensor | None = ...,
+        tags: collections.abc.Iterable[global___Tags] | None = ...,
+        removed: gausscore.v1.tensor_pb2.Tensor | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["entities", b"entities", "entity_labels", b"entity_labels", "known", b"known", "relation_labels", b"relation_labels", "relations", b"relations", "settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["entities", b"entities", "entity_labels", b"entity_labels", "known", b"known", "relation_labels", b"relation_labels", "relations", b"relations", "settings", b"settings"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["entities", b"entities", "entity_labels", b"entity_labels", "known", b"known", "relation_labels", b"relation_labels", "relations", b"relations", "removed", b"removed", "settings", b"settings"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["entities", b"entities", "entity_labels", b"entity_labels", "known", b"known", "relation_labels", b"relation_labels", "relations", b"relations", "removed", b"removed", "settings", b"settings", "tags", b"tags"]) -> None: ...
 
 global___ModelContents = ModelContents
 
@@ -162,6 +207,22 @@ class ModelInfo(google.protobuf.message.Message):
     """One version of a resident model."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class TagsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
     NAME_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
@@ -176,12 +237,14 @@ class ModelInfo(google.protobuf.message.Message):
     DEVICE_FIELD_NUMBER: builtins.int
     STORAGE_FIELD_NUMBER: builtins.int
     LEASE_SECONDS_FIELD_NUMBER: builtins.int
+    REMOVED_FIELD_NUMBER: builtins.int
+    TAGS_FIELD_NUMBER: builtins.int
     name: builtins.str
     """The model's name."""
     version: builtins.str
     """A hash of its content, the same on every server."""
     entities: builtins.int
-    """The number of entities or items."""
+    """The number of ids of entities or items, including those that were removed."""
     relations: builtins.int
     """The number of relations, not counting inverses."""
     dimension: builtins.int
@@ -200,9 +263,15 @@ class ModelInfo(google.protobuf.message.Message):
     """Where it is kept."""
     lease_seconds: builtins.float
     """For a temporary model, how long it stays without a call."""
+    removed: builtins.int
+    """How many of the entities were removed."""
     @property
     def settings(self) -> global___ModelSettings:
         """How it scores."""
+
+    @property
+    def tags(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """How many entities each tag has. Only GetModel and ListModels fill this in."""
 
     def __init__(
         self,
@@ -220,9 +289,11 @@ class ModelInfo(google.protobuf.message.Message):
         device: builtins.str = ...,
         storage: global___Storage.ValueType = ...,
         lease_seconds: builtins.float = ...,
+        removed: builtins.int = ...,
+        tags: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["settings", b"settings"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "device", b"device", "dimension", b"dimension", "entities", b"entities", "has_entity_labels", b"has_entity_labels", "has_relation_labels", b"has_relation_labels", "known_triples", b"known_triples", "lease_seconds", b"lease_seconds", "name", b"name", "relations", b"relations", "settings", b"settings", "storage", b"storage", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "device", b"device", "dimension", b"dimension", "entities", b"entities", "has_entity_labels", b"has_entity_labels", "has_relation_labels", b"has_relation_labels", "known_triples", b"known_triples", "lease_seconds", b"lease_seconds", "name", b"name", "relations", b"relations", "removed", b"removed", "settings", b"settings", "storage", b"storage", "tags", b"tags", "version", b"version"]) -> None: ...
 
 global___ModelInfo = ModelInfo
 
@@ -248,7 +319,7 @@ class PutModelRequest(google.protobuf.message.Message):
 
     @property
     def like(self) -> global___ModelRef:
-        """A resident model whose labels and known triples stand in for those left out of `contents`."""
+        """A resident model whose labels, known triples, tags and removed entities stand in for those left out of `contents`."""
 
     @property
     def more_known(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[gausscore.v1.tensor_pb2.Tensor]:
@@ -323,7 +394,7 @@ global___RowUpdate = RowUpdate
 
 @typing.final
 class UpdateModelRequest(google.protobuf.message.Message):
-    """A change to a model."""
+    """A change to a model, made whole or not at all."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -333,9 +404,13 @@ class UpdateModelRequest(google.protobuf.message.Message):
     KNOWN_FIELD_NUMBER: builtins.int
     ADD_FIELD_NUMBER: builtins.int
     MORE_KNOWN_FIELD_NUMBER: builtins.int
+    REMOVE_FIELD_NUMBER: builtins.int
+    TAG_FIELD_NUMBER: builtins.int
+    UNTAG_FIELD_NUMBER: builtins.int
+    DELETE_TAGS_FIELD_NUMBER: builtins.int
     PAYLOAD_FIELD_NUMBER: builtins.int
     add: builtins.bool
-    """Let new labels add rows; in a table without labels, ids that carry on from its end."""
+    """Let new or removed labels add rows; in a table without labels, removed ids and those that carry on from its end."""
     @property
     def model(self) -> global___ModelRef:
         """The model to change."""
@@ -357,6 +432,22 @@ class UpdateModelRequest(google.protobuf.message.Message):
         """More known triples, each (k, 3) keys, so that some can be ids and others labels."""
 
     @property
+    def remove(self) -> gausscore.v1.tensor_pb2.Tensor:
+        """Keys of entities to remove, with their known triples and their places in tags."""
+
+    @property
+    def tag(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tags]:
+        """Entities to add to tags, which are created if they are new. This comes after `untag` and `delete_tags`."""
+
+    @property
+    def untag(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tags]:
+        """Entities to take out of tags."""
+
+    @property
+    def delete_tags(self) -> gausscore.v1.tensor_pb2.Tensor:
+        """The names of tags to delete."""
+
+    @property
     def payload(self) -> gausscore.v1.tensor_pb2.Payload:
         """The bytes of large tensors."""
 
@@ -369,10 +460,14 @@ class UpdateModelRequest(google.protobuf.message.Message):
         known: gausscore.v1.tensor_pb2.Tensor | None = ...,
         add: builtins.bool = ...,
         more_known: collections.abc.Iterable[gausscore.v1.tensor_pb2.Tensor] | None = ...,
+        remove: gausscore.v1.tensor_pb2.Tensor | None = ...,
+        tag: collections.abc.Iterable[global___Tags] | None = ...,
+        untag: collections.abc.Iterable[global___Tags] | None = ...,
+        delete_tags: gausscore.v1.tensor_pb2.Tensor | None = ...,
         payload: gausscore.v1.tensor_pb2.Payload | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["entities", b"entities", "known", b"known", "model", b"model", "payload", b"payload", "relations", b"relations"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["add", b"add", "entities", b"entities", "known", b"known", "model", b"model", "more_known", b"more_known", "payload", b"payload", "relations", b"relations"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["delete_tags", b"delete_tags", "entities", b"entities", "known", b"known", "model", b"model", "payload", b"payload", "relations", b"relations", "remove", b"remove"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["add", b"add", "delete_tags", b"delete_tags", "entities", b"entities", "known", b"known", "model", b"model", "more_known", b"more_known", "payload", b"payload", "relations", b"relations", "remove", b"remove", "tag", b"tag", "untag", b"untag"]) -> None: ...
 
 global___UpdateModelRequest = UpdateModelRequest
 
@@ -631,7 +726,7 @@ class ReadModelResponse(google.protobuf.message.Message):
     """The version that answered."""
     @property
     def contents(self) -> global___ModelContents:
-        """All of it; known triples as ids."""
+        """All of it; known triples and tags as ids. A removed row has the mean 0 and the variance 1."""
 
     @property
     def payload(self) -> gausscore.v1.tensor_pb2.Payload:

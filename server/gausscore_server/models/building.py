@@ -7,21 +7,25 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
+from pyroaring import FrozenBitMap
 
 from gausscore.errors import InvalidArgument
 from gausscore_server.kernels.interface import MEAN, VARIANCE, Floats, Table
 from gausscore_server.kernels.keys import LAST_ID
+from gausscore_server.models import id_sets
 from gausscore_server.models.known import NO_KNOWN, Known
 from gausscore_server.models.labels import Labels
 from gausscore_server.models.model import Catalogue, Settings
-from gausscore_server.models.pages import PAGE_ROWS, PageStats
-from gausscore_server.models.triple_keys import TripleKeys, add_triples
+from gausscore_server.models.pages import PAGE_ROWS, PageStats, TableStats
+from gausscore_server.models.tags import NO_TAGS, TagKeys, Tags, tag_sets
+from gausscore_server.models.triple_keys import TripleKeys, triple_ids
 from gausscore_server.models.vocabulary import Vocabulary
 from gausscore_server.ops.gaussians import BFLOAT16, Array, refuse, to_mean, to_variance
 from gausscore_server.ops.similarities import SIMILARITIES
 from gausscore_server.ops.steps import Steps
 
 MAX_DIMENSION = 16384
+_REMOVED_VALUES = {"mean": 0, "variance": 1, "log_variance": 0, "std": 1}  # what a removed row holds
 _BLOCK_VALUES = 1 << 20
 _BLOCK_VALUE_BYTES = 32  # two blocks in float64, one of them also as variances, in float32 and as it is stored
 
@@ -105,7 +109,7 @@ def check_shapes(settings: Settings, columns: list[Column]) -> dict[str, tuple[i
 class Builder:
     """Checks and hashes a model's rows, and writes them to `tables` if it has been given any.
 
-    `catalogue_bytes` is the memory that its labels and known triples will take.
+    `catalogue_bytes` is the memory that its labels, known triples and tags will take.
     """
 
     def __init__(self, settings: Settings, columns: list[Column], catalogue_bytes: int = 0) -> None:
@@ -114,6 +118,7 @@ class Builder:
         self.host_bytes = catalogue_bytes + sum(working_bytes(*shape) for shape in self.shapes.values())
         self.tables: dict[str, Table] = {}
         self.counts = self.shapes["entities"][0], self.shapes.get("relations", (0,))[0] // settings.rows_per_relation
+        self.removed = id_sets.NO_IDS
 
     @cached_property
     def page_stats(self) -> dict[str, PageStats]:
@@ -127,8 +132,17 @@ class Builder:
         """The blocks of rows in which a column must be passed to `add`."""
         return blocks(*self.shapes[column.table])
 
+    def remove(self, ids: Array) -> None:
+        """Name the entities that are removed, before any row is added. The values given for them are ignored."""
+        if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
+            raise InvalidArgument("removed must be a list of entity ids", "removed")
+        self.removed = id_sets.to_set(Vocabulary("entity", self.counts[0]).resolve(ids, "removed"))
+
     def add(self, column: Column, rows: range, values: Array) -> Array:
         """Take in one block of a column. Returns it as a model file stores it."""
+        if column.table == "entities" and (removed := self.removed & FrozenBitMap(rows)):
+            values = values.copy()
+            values[id_sets.to_ids(removed) - rows.start] = _REMOVED_VALUES[column.name]
         if column.name not in ("mean", "variance"):
             values = to_variance(values, column.name, column.stored_dtype, column.field, rows.start)
         served = check_rows(self.settings, self.shapes, column, values, rows.start)
@@ -138,14 +152,25 @@ class Builder:
         return values.astype(column.stored_dtype, copy=False)
 
     def finish(
-        self, entity_labels: Labels | None, relation_labels: Labels | None, known: Sequence[TripleKeys] | Known
+        self,
+        entity_labels: Labels | None,
+        relation_labels: Labels | None,
+        known: Sequence[TripleKeys] | Known,
+        tags: Sequence[TagKeys] | Tags = (),
     ) -> Steps[Catalogue]:
-        """The catalogue, once all rows are in. A `Known` must be that of a model with as many ids."""
-        entities = _vocabulary("entity", self.counts[0], entity_labels)
+        """The catalogue, once all rows are in. A `Known` or a `Tags` must be that of a model with as many ids."""
+        entities = _vocabulary("entity", self.counts[0], entity_labels).toggling(self.removed)
         relations = _vocabulary("relation", self.counts[1], relation_labels)
-        if not isinstance(known, Known):
-            known = yield from add_triples(NO_KNOWN, known, entities, relations)
-        return (yield from Catalogue.build(self.settings, entities, relations, known, self.page_stats))
+        if isinstance(known, Known):
+            known = yield from known.without(id_sets.to_ids(self.removed))
+        else:
+            known = yield from NO_KNOWN.adding((yield from triple_ids(known, entities, relations)))
+        if isinstance(tags, Tags):
+            tags = yield from tags.changing({}, {}, self.removed)
+        else:
+            tags = yield from NO_TAGS.changing((yield from tag_sets(tags, entities)), {}, id_sets.NO_IDS)
+        page_stats = {table: TableStats.of(stats) for table, stats in self.page_stats.items()}
+        return Catalogue(self.settings, entities, relations, known, tags, page_stats)
 
 
 def check_rows(

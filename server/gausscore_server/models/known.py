@@ -1,161 +1,92 @@
-"""Known triples, indexed so that a query finds its known answers."""
+"""A model's known triples: an index for each side, which an update changes without copying it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gausscore_server.kernels.cpu.merging import merge_indexes
+from gausscore_server.kernels.cpu.digests import digest_pairs
 from gausscore_server.kernels.interface import Ints, Lists
+from gausscore_server.models.answers import (
+    BLOCK_TRIPLES,
+    COLUMNS,
+    Answers,
+    ChangedAnswers,
+    code_ids,
+    query_codes,
+    split,
+)
 from gausscore_server.ops import lists
 from gausscore_server.ops.steps import Steps, parts
 
-COLUMNS = {"tail": (0, 1, 2), "head": (2, 1, 0), "relation": (0, 2, 1)}
-"""For each side that can be asked for: the two columns of a triple that make the query, and the answer's."""
+__all__ = ["INDEXING_BYTES", "NO_KNOWN", "NO_TRIPLES", "Answers", "Known", "query_codes"]
 NO_TRIPLES: Ints = np.empty((0, 3), np.int64)
 INDEXING_BYTES = 96
 """The most memory that indexing takes for each triple: 24 bytes for each side, and 24 of temporary arrays."""
-_LOW = 0xFFFFFFFF
-_BLOCK_TRIPLES = 1 << 16
+_CHANGING_BYTES = 2 * INDEXING_BYTES + 24  # the triple's own copy and index, and then its place in the merged index
+_MOST_TOGGLED = 1 << 14  # an update copies the changed triples, so beyond this many they are folded into the base
 _MANY = 1.5  # answers per query, from which a side of a relation counts as N (Bordes et al., 2013)
-
-
-def query_codes(first: Ints, second: Ints) -> Ints:
-    """Each query's code: its two ids in one integer."""
-    return first << 32 | second
-
-
-def split(triples: Ints, side: str) -> tuple[Ints, Ints]:
-    """The query codes and the answers of triples."""
-    first, second, answer = COLUMNS[side]
-    return query_codes(triples[:, first], triples[:, second]), triples[:, answer]
-
-
-class Answers(NamedTuple):
-    """The sorted, distinct answers of each query code."""
-
-    keys: Ints  # the query codes, sorted
-    lists: Lists  # one more than there are codes: the last, for any other code, is empty
-
-    @staticmethod
-    def build(codes: Ints, answers: Ints) -> "Answers":
-        return _index(codes >> 32, codes & _LOW, answers)
-
-    def _slots(self, codes: Ints) -> Ints:
-        slots = self.keys.searchsorted(codes)
-        if len(self.keys):
-            slots[self.keys.take(slots, mode="clip") != codes] = len(self.keys)
-        return slots
-
-    def of(self, codes: Ints) -> Lists:
-        return self.lists.select(self._slots(codes))
-
-    def lengths(self, codes: Ints) -> Ints:
-        """How many answers each query has."""
-        slots = self._slots(codes)
-        return self.lists.offsets[slots + 1] - self.lists.offsets[slots]
-
-    def contains(self, codes: Ints, ids: Ints) -> NDArray[np.bool_]:
-        """Which of (n, K) ids are answers of their row's query."""
-        return self.lists.holds(self._slots(codes).repeat(ids.shape[1]), ids.ravel()).reshape(ids.shape)
-
-    def pairs(self) -> Iterator[tuple[Ints, Ints]]:
-        """Every query code with each of its answers, in order, a block at a time."""
-        offsets, ids = self.lists
-        for part in parts(len(ids), _BLOCK_TRIPLES):
-            first, last = offsets.searchsorted([part.start, part.stop - 1], "right") - 1
-            lengths = np.diff(offsets[first : last + 2].clip(part.start, part.stop))
-            yield self.keys[first : last + 1].repeat(lengths), ids[part]
-
-    def union(self, other: "Answers") -> "Answers":
-        """The answers of both, merged in one pass."""
-        most_codes, most_ids = len(self.keys) + len(other.keys), len(self.lists.ids) + len(other.lists.ids)
-        codes, offsets, ids = (np.empty(size, np.int64) for size in (most_codes, most_codes + 2, most_ids))
-        count = merge_indexes(self.keys, *self.lists, other.keys, *other.lists, codes, offsets, ids)
-        offsets[count + 1] = size = offsets[count]
-        return Answers(codes[:count], Lists(offsets[: count + 2], ids[:size]))
-
-
-def _index(first: Ints, second: Ints, answers: Ints) -> Answers:
-    """Pack each triple into one integer and sort those, which is several times faster than an argsort."""
-    first_bits, second_bits, answer_bits = (int(ids.max(initial=0)).bit_length() for ids in (first, second, answers))
-    if first_bits + second_bits + answer_bits > 63:  # then each query's place among the distinct ones stands in for it
-        codes = lists.distinct(all_codes := query_codes(first.astype(np.int64, copy=False), second))
-        places = codes.searchsorted(all_codes)
-        del all_codes
-        return Answers(codes, _group(places, answers, answer_bits)[1])
-    queries = np.left_shift(first, second_bits, dtype=np.int64)
-    queries |= second
-    codes, grouped = _group(queries, answers, answer_bits)
-    seconds = codes & ((1 << second_bits) - 1)
-    codes >>= second_bits
-    codes <<= 32
-    codes |= seconds
-    return Answers(codes, grouped)
-
-
-def _group(packed: Ints, answers: Ints, answer_bits: int) -> tuple[Ints, Lists]:
-    """The distinct queries in `packed`, and the answers of each. `packed` is overwritten, to save memory."""
-    packed <<= answer_bits
-    packed |= answers
-    packed.sort()
-    if not (is_first := _is_first(packed)).all():
-        packed = packed[is_first]
-    queries = packed >> answer_bits
-    packed &= (1 << answer_bits) - 1
-    offsets = np.flatnonzero(np.append(_is_first(queries), [True, True]))
-    offsets[-1] = len(packed)
-    return queries[offsets[:-2]], Lists(offsets, packed)
-
-
-def _is_first(values: Ints) -> NDArray[np.bool_]:
-    """Which of the sorted values differ from the one before."""
-    is_first = np.ones(len(values), bool)
-    np.not_equal(values[1:], values[:-1], out=is_first[1:])
-    return is_first
-
-
-def _index_side(triples: Ints, side: str) -> Answers:
-    return _index(*(triples[:, column] for column in COLUMNS[side]))
 
 
 @dataclass(frozen=True, eq=False)
 class Known:
-    """A set of triples of ids, kept as an index for each side. Make one with `NO_KNOWN.adding`."""
+    """A set of triples of ids. Make one with `NO_KNOWN.adding`."""
 
-    answers: dict[str, Answers]
+    answers: dict[str, ChangedAnswers]
     counts: Ints
-    """For each relation: its triples, its distinct tails and its distinct heads; shape (3, highest relation + 1)."""
+    """For each relation: its triples, its distinct tails and its distinct heads; shape (3, relations so far)."""
+    digest: int
+    """A hash of the set."""
 
     def __len__(self) -> int:
-        return len(self.answers["tail"].lists.ids)
+        return self.answers["tail"].size
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for index in self.answers.values() for array in (index.keys, *index.lists))
+        return sum(index.nbytes for index in self.answers.values())
 
     def blocks(self) -> Iterator[Ints]:
         """The triples, sorted and without repeats, in arrays of shape (a few thousand, 3)."""
-        return (np.stack([codes >> 32, codes & _LOW, tails], axis=1) for codes, tails in self.answers["tail"].pairs())
+        return self.answers["tail"].triples()
 
     def triples(self) -> Ints:
         return np.concatenate([NO_TRIPLES, *self.blocks()])
 
-    def adding(self, triples: Ints) -> Steps["Known"]:
-        """This set with more (n, 3) triples. Only those are sorted; they are then merged into a copy of each index.
+    def changing_bytes(self, added: int, entities: Ints) -> int:
+        """The most memory that it takes to add so many triples, and to remove those that name some entities."""
+        count = added
+        for _, index, starts, stops in self._runs_naming(entities):
+            count += int((index.lists.offsets[stops] - index.lists.offsets[starts]).sum())
+        copied = self.nbytes * (1 + bool(added and len(entities))) if self._is_due_to_fold(count) else 0
+        return _CHANGING_BYTES * count + copied
 
-        It takes up to `nbytes`, and INDEXING_BYTES for each new triple, or twice that if this set is not empty.
-        """
+    def adding(self, triples: Ints) -> Steps["Known"]:
+        """This set with more (n, 3) triples. If it is empty, that takes INDEXING_BYTES for each."""
+        if self and len(triples):
+            triples = triples[~(yield from _holds(self.answers["tail"], triples))]
         if not len(triples):
             return self
-        added, merged = {}, {}
-        for side, own in self.answers.items():
+        answers, added, digest = yield from self._toggling(triples)
+        return Known(answers, (yield from self._counts_with(added, int(triples[:, 1].max()) + 1)), digest)
+
+    def without(self, entities: Ints) -> Steps["Known"]:
+        """This set without the triples that name any of these entities."""
+        found = [NO_TRIPLES]
+        for side, index, starts, stops in self._runs_naming(entities):
             yield
-            added[side] = _index_side(triples, side)
-            merged[side] = own.union(added[side]) if self else added[side]
-        return Known(merged, (yield from self._counts_with(added, int(triples[:, 1].max()) + 1)))
+            runs = lists.from_lengths(stops - starts, starts)
+            slots = np.arange(runs.offsets[-1]) + (starts - runs.offsets[:-1]).repeat(runs.lengths())
+            for part in parts(len(slots), BLOCK_TRIPLES):
+                yield
+                codes = index.keys[slots[part]]
+                found.append(_as_triples(codes, self.answers[side].of(codes), side))
+        if not len(triples := np.concatenate(found)):
+            return self
+        del found
+        answers, removed, digest = yield from self._toggling(triples)
+        lost = yield from Known(answers, np.zeros_like(self.counts), digest)._counts_with(removed, 0)
+        return Known(answers, self.counts - lost, digest)
 
     def relation_types(self, extra: Ints, relations: Ints) -> Steps[list[str]]:
         """The type of each of `relations`, "1-1", "1-N", "N-1" or "N-N", over these triples and the `extra` ones.
@@ -165,25 +96,71 @@ class Known:
         added = {}
         for side in ("head", "tail"):
             yield
-            added[side] = _index_side(extra, side)
+            added[side] = Answers.of_triples(extra, side)
         count = int(max(extra[:, 1].max(initial=0), relations.max(initial=0))) + 1
         counts = (yield from self._counts_with(added, count))[:, relations]
         heads, tails = np.where(counts[0] >= _MANY * counts[1:], "N", "1").tolist()
         return [f"{head}-{tail}" for head, tail in zip(heads, tails, strict=True)]
 
+    def _runs_naming(self, entities: Ints) -> Iterator[tuple[str, Answers, Ints, Ints]]:
+        """The runs of query codes that begin with these entities, in each index that may hold their triples."""
+        for part in parts(len(entities) if self else 0, BLOCK_TRIPLES):
+            for side in ("head", "tail"):
+                for index in (self.answers[side].base, self.answers[side].toggled):
+                    yield side, index, *index.slots_starting(entities[part])
+
+    def _is_due_to_fold(self, more: int) -> bool:
+        index = self.answers["tail"]
+        return more > 0 and index.toggled.size + more > min(_MOST_TOGGLED, index.base.size // 4)
+
+    def _toggling(self, triples: Ints) -> Steps[tuple[dict[str, ChangedAnswers], dict[str, Answers], int]]:
+        """The indexes once the triples have all joined or all left, the triples' own indexes, and the new digest."""
+        answers, changed, digest, folds = {}, {}, self.digest, self._is_due_to_fold(len(triples))
+        in_base = NO_TRIPLES if folds else triples[(yield from _holds(self.answers["tail"].base, triples))]
+        for side, own in self.answers.items():
+            yield
+            changed[side] = Answers.of_triples(triples, side)
+            toggled = own.toggled.toggling(changed[side])
+            if folds:
+                answers[side] = ChangedAnswers(own.base.toggling(toggled))
+            else:
+                removed = own.removed.toggling(Answers.of_triples(in_base, side)) if len(in_base) else own.removed
+                answers[side] = ChangedAnswers(own.base, toggled, removed)
+        for codes, tails in changed["tail"].pairs():
+            digest ^= digest_pairs(codes, tails)
+        return answers, changed, digest
+
     def _counts_with(self, added: dict[str, Answers], relations: int) -> Steps[Ints]:
         """What `counts` would be with the triples of these indexes, whose relations are below `relations`."""
-        counts = np.pad(self.counts, [(0, 0), (0, max(0, relations - self.counts.shape[1]))])
+        counts = np.zeros((3, max(relations, self.counts.shape[1])), np.int64)
+        counts[:, : self.counts.shape[1]] = self.counts
         for codes, tails in added["tail"].pairs():
             yield
             new = codes[~self.answers["tail"].contains(codes, tails[:, None])[:, 0]] if self else codes
-            np.add.at(counts[0], new & _LOW, 1)
+            np.add.at(counts[0], code_ids(new)[1], 1)
         for row, side in ((1, "head"), (2, "tail")):
-            for part in parts(len(added[side].keys), _BLOCK_TRIPLES):
+            for part in parts(len(added[side].keys), BLOCK_TRIPLES):
                 yield
                 codes = added[side].keys[part]
-                np.add.at(counts[row], (codes[self.answers[side].lengths(codes) == 0] if self else codes) & _LOW, 1)
+                np.add.at(counts[row], code_ids(codes[self.answers[side].lengths(codes) == 0] if self else codes)[1], 1)
         return counts
 
 
-NO_KNOWN = Known({side: _index_side(NO_TRIPLES, side) for side in COLUMNS}, np.zeros((3, 0), np.int64))
+def _holds(tails: Answers | ChangedAnswers, triples: Ints) -> Steps[NDArray[np.bool_]]:
+    """Which of the triples are in an index of tails."""
+    held = np.empty(len(triples), bool)
+    for part in parts(len(triples), BLOCK_TRIPLES):
+        yield
+        codes, answers = split(triples[part].astype(np.int64), "tail")
+        held[part] = tails.contains(codes, np.ascontiguousarray(answers)[:, None])[:, 0]
+    return held
+
+
+def _as_triples(codes: Ints, answers: Lists, side: str) -> Ints:
+    triples = np.empty((len(answers.ids), 3), np.int64)
+    for column, ids in zip(COLUMNS[side], (*code_ids(codes.repeat(answers.lengths())), answers.ids), strict=True):
+        triples[:, column] = ids
+    return triples
+
+
+NO_KNOWN = Known({side: ChangedAnswers() for side in COLUMNS}, np.zeros((3, 0), np.int64), 0)

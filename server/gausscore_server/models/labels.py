@@ -3,9 +3,11 @@
 import itertools
 import unicodedata
 from collections.abc import Iterable
-from typing import Literal
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from gausscore.errors import InvalidArgument, quote
@@ -15,46 +17,111 @@ from gausscore_server.models.texts import Texts
 
 Bytes = NDArray[np.uint8]
 _AT_ONCE = 1 << 13  # work on Python strings holds the GIL, so it is done in pieces
+_MOST_ADDED, _MOST_ADDED_BYTES = 1 << 14, 1 << 21  # an update copies the added labels, so beyond this they are folded
 _FORMS: tuple[Literal["NFC", "NFD"], ...] = ("NFC", "NFD")
 _LONGEST_NORMALISED = 2000  # in bytes; normalising a run of accents takes time that grows with its square
 _LONGEST_COMPARED = 200
 _SHORTLIST, _LEAST_LIKENESS = 20, 0.6
 
 
-class Labels:
-    """Distinct labels; label i is `data[offsets[i]:offsets[i + 1]]`."""
+class Run(NamedTuple):
+    """Distinct labels with their index; label i is `data[offsets[i]:offsets[i + 1]]`."""
 
-    def __init__(self, data: Bytes, offsets: Ints, field: str) -> None:
-        self.data, self.offsets = data, offsets
-        self._slots = np.full(2 * len(offsets) + 1, -1, np.int32)
-        first, second = kernels.build_index(data, offsets, self._slots)
+    data: Bytes
+    offsets: Ints
+    slots: NDArray[np.int32]
+
+    @staticmethod
+    def index(data: Bytes, offsets: Ints, field: str) -> "Run":
+        slots = np.full(2 * len(offsets) + 1, -1, np.int32)
+        first, second = kernels.build_index(data, offsets, slots)
         if second >= 0:
-            label = quote(self.texts(np.array([first]))[0])
+            label = quote(str(data.data[offsets[first] : offsets[first + 1]], "utf-8", "replace"))
             raise InvalidArgument(
                 f"{field}[{second}] is {label}, as is [{first}]; labels must be distinct", field, (second,)
             )
+        return Run(data, offsets, slots)
+
+    @property
+    def size(self) -> int:
+        return len(self.offsets) - 1
+
+    def followed_by(self, other: "Run") -> "Run":
+        if not (self.size and other.size):
+            return self if self.size else other
+        offsets = np.concatenate([self.offsets, len(self.data) + other.offsets[1:]])
+        return Run.index(np.concatenate([self.data, other.data]), offsets, "labels")
+
+
+_NO_RUN = Run.index(np.empty(0, np.uint8), np.zeros(1, np.int64), "labels")
+
+
+@dataclass(frozen=True, eq=False)
+class Labels:
+    """The labels of a table in the order of their ids: a long run that versions share, then those added since."""
+
+    base: Run
+    added: Run
+    _hashes: tuple[xxhash.xxh3_128, xxhash.xxh3_128]  # of the bytes so far, and of where each label ends
 
     @staticmethod
-    def of(texts: Iterable[str], field: str, after: "Labels | None" = None) -> "Labels":
-        """Labels from text, following those of `after`."""
+    def of_bytes(data: Bytes, offsets: Ints, field: str) -> "Labels":
+        hashes = xxhash.xxh3_128(), xxhash.xxh3_128()
+        hashes[0].update(data.data)
+        hashes[1].update(offsets[1:].data)
+        return Labels(Run.index(data, offsets, field), _NO_RUN, hashes)
+
+    @staticmethod
+    def of(texts: Iterable[str], field: str) -> "Labels":
         # Both grow in place: the allocator would keep the memory of many small pieces long after they were joined.
-        new_data, new_offsets, rest = bytearray(), bytearray(8), iter(texts)
+        data, offsets, rest = bytearray(), bytearray(8), iter(texts)
         while some := list(itertools.islice(rest, _AT_ONCE)):
             more = Texts.of(some)
-            new_offsets += (len(new_data) + more.spans["stop"]).data
-            new_data += more.data.data
-        data, offsets = np.frombuffer(new_data, np.uint8), np.frombuffer(new_offsets, np.int64)
-        if after:
-            data = np.concatenate([after.data, data])
-            offsets = np.concatenate([after.offsets, after.offsets[-1] + offsets[1:]])
-        return Labels(data, offsets, field)
+            offsets += (len(data) + more.spans["stop"]).data
+            data += more.data.data
+        return Labels.of_bytes(np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64), field)
 
     def __len__(self) -> int:
-        return len(self.offsets) - 1
+        return self.base.size + self.added.size
 
     @property
     def nbytes(self) -> int:
-        return self.data.nbytes + self.offsets.nbytes + self._slots.nbytes
+        return sum(array.nbytes for array in (*self.base, *self.added))
+
+    @property
+    def digest(self) -> str:
+        """A hash of the labels in their order."""
+        return "".join(each.hexdigest() for each in self._hashes)
+
+    def byte_blocks(self) -> list[Bytes]:
+        """The UTF-8 bytes of all labels, in pieces."""
+        return [self.base.data, self.added.data]
+
+    def offset_blocks(self) -> list[Ints]:
+        """Where each label starts in those bytes, and where the last one ends, in pieces."""
+        return [self.base.offsets, len(self.base.data) + self.added.offsets[1:]]
+
+    def followed_by(self, new: Run) -> "Labels":
+        """These labels and some new ones. The cost follows the labels added since the last fold."""
+        hashes = self._hashes[0].copy(), self._hashes[1].copy()
+        hashes[0].update(new.data.data)
+        hashes[1].update((len(self.base.data) + len(self.added.data) + new.offsets[1:]).data)
+        return Labels(self.base, self.added.followed_by(new), hashes)
+
+    def growing_bytes(self, new: Run) -> int:
+        """The most memory that `followed_by` and then `folded_if_due` take."""
+        added = 2 * sum(array.nbytes for array in (*self.added, *new))
+        return added + self.nbytes * self._is_due_to_fold(new)
+
+    def folded_if_due(self) -> "Labels":
+        """The same labels, in one run if many have been added."""
+        if not self._is_due_to_fold(_NO_RUN):
+            return self
+        return Labels(self.base.followed_by(self.added), _NO_RUN, self._hashes)
+
+    def _is_due_to_fold(self, new: Run) -> bool:
+        is_many = self.added.size + new.size > min(_MOST_ADDED, self.base.size // 4)
+        return is_many or len(self.added.data) + len(new.data) > _MOST_ADDED_BYTES
 
     def find(self, texts: NDArray[np.object_] | Texts) -> Ints:
         """The ids of labels, in their shape; −1 for an unknown one.
@@ -73,7 +140,12 @@ class Labels:
 
     def _find_exactly(self, texts: Texts, ids: Ints) -> int:
         spans = np.ascontiguousarray(texts.spans).view(np.int64).reshape(-1, 2)
-        return kernels.find(self.data, self.offsets, self._slots, texts.data, spans, ids)[0]
+        accented = kernels.find(*self.base, texts.data, spans, ids)[0]
+        if self.added.size and len(missing := np.flatnonzero(ids < 0)):
+            found = np.empty(len(missing), np.int64)
+            accented = kernels.find(*self.added, texts.data, spans[missing], found)[0]
+            ids[missing] = np.where(found < 0, found, self.base.size + found)
+        return accented
 
     def _find_respelled(self, texts: list[str]) -> Ints:
         """The id of each text's composed or decomposed spelling; −1 if the table has neither, or has both."""
@@ -83,21 +155,29 @@ class Labels:
         return np.where((found.min(0) >= 0) & (composed != decomposed), -1, found.max(0).clip(-1))
 
     def texts(self, ids: Ints) -> NDArray[np.object_]:
-        data, texts = self.data.data, np.empty(len(ids), object)
+        texts = np.empty(len(ids), object)
         for start in range(0, len(ids), _AT_ONCE):
-            part = ids[start : start + _AT_ONCE]
-            spans = zip(self.offsets[part].tolist(), self.offsets[part + 1].tolist(), strict=True)
-            texts[start : start + _AT_ONCE] = [str(data[first:stop], "utf-8", "replace") for first, stop in spans]
+            part = texts[start : start + _AT_ONCE]
+            for run, places, own in self._by_run(ids[start : start + _AT_ONCE]):
+                data, spans = run.data.data, zip(run.offsets[own].tolist(), run.offsets[own + 1].tolist(), strict=True)
+                part[places] = [str(data[first:stop], "utf-8", "replace") for first, stop in spans]
         return texts
 
     def text_bytes(self, ids: Ints) -> int:
         """The length of these labels together."""
-        return int((self.offsets[1:][ids] - self.offsets[ids]).sum())
+        return sum(int((run.offsets[1:][own] - run.offsets[own]).sum()) for run, _, own in self._by_run(ids))
+
+    def _by_run(self, ids: Ints) -> list[tuple[Run, slice | NDArray[np.bool_], Ints]]:
+        """Each run, with the places of those ids that it holds, and its own numbers for them."""
+        if not (self.added.size and (is_added := ids >= self.base.size).any()):
+            return [(self.base, slice(None), ids)]
+        return [(self.base, ~is_added, ids[~is_added]), (self.added, is_added, ids[is_added] - self.base.size)]
 
     def near(self, text: str, reach: int) -> list[str]:
         """Up to three labels that a text may be a misspelling of, among the first `reach`."""
         text, differing = text[:_LONGEST_COMPARED], np.empty(min(len(self), reach), np.int64)
-        kernels.count_differing(self.data, self.offsets, np.frombuffer(text.encode(), np.uint8), differing)
+        for run, own in ((self.base, differing[: self.base.size]), (self.added, differing[self.base.size :])):
+            kernels.count_differing(run.data, run.offsets, np.frombuffer(text.encode(), np.uint8), own)
         ranked = differing << 32 | np.arange(len(differing))
         shortlist = np.sort(np.partition(ranked, min(_SHORTLIST, len(ranked) - 1))[:_SHORTLIST]) & 0xFFFFFFFF
         likeness = {label: _likeness(text, label[:_LONGEST_COMPARED]) for label in self.texts(shortlist)}

@@ -1,24 +1,21 @@
 """One immutable version of a model, resident on a device."""
 
-import itertools
-import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
-import xxhash
 
 from gausscore.errors import InvalidArgument
 from gausscore_server.kernels.interface import VARIANCE, Ints, Table
 from gausscore_server.kernels.ranges import LARGEST
 from gausscore_server.models.known import Known
-from gausscore_server.models.pages import PageStats
+from gausscore_server.models.pages import TableStats
+from gausscore_server.models.tags import Tags
+from gausscore_server.models.versions import Hasher
 from gausscore_server.models.vocabulary import Vocabulary
-from gausscore_server.ops.gaussians import Array, Gaussians
+from gausscore_server.ops.gaussians import Gaussians
 from gausscore_server.ops.similarities import SIMILARITIES, Scoring
-from gausscore_server.ops.steps import Steps, parts
-
-_HASHED_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -40,7 +37,7 @@ class Settings(Scoring):
         return 2 if self.inverse_relations else 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Catalogue:
     """Everything in a model except its rows. `page_stats` has "entities" and, if the model has any, "relations"."""
 
@@ -48,31 +45,26 @@ class Catalogue:
     entities: Vocabulary
     relations: Vocabulary
     known: Known
-    page_stats: dict[str, PageStats]
-    version: str
-    """A hash of all that can affect an answer."""
+    tags: Tags
+    page_stats: dict[str, TableStats]
+    hasher: Hasher = field(default_factory=Hasher)
+    """Passed on from each version of a model to the next."""
 
-    @staticmethod
-    def build(
-        settings: Settings, entities: Vocabulary, relations: Vocabulary, known: Known, page_stats: dict[str, PageStats]
-    ) -> Steps["Catalogue"]:
-        """Check and hash the parts of a new version."""
-        _check_scores_are_finite(settings, page_stats)
-        scoring = [settings.similarity, bool(settings.exact), float(settings.scale), bool(settings.inverse_relations)]
-        counts = np.array([entities.count, relations.count])
-        arrays: list[Array] = [page_stats[name].digests for name in sorted(page_stats)]
-        for labels in (entities.labels, relations.labels):
-            arrays += [labels.offsets, labels.data] if labels else [np.empty(0), np.empty(0)]
-        sizes = [counts.size, 3 * len(known), *(array.size for array in arrays)]
-        state = xxhash.xxh3_128(json.dumps([scoring, sizes]).encode())
-        for values in map(np.ravel, itertools.chain([counts], known.blocks(), arrays)):
-            for part in parts(len(values), _HASHED_AT_ONCE):
-                yield
-                state.update(values[part].data)
-        return Catalogue(settings, entities, relations, known, page_stats, state.hexdigest()[:24])
+    def __post_init__(self) -> None:
+        _check_scores_are_finite(self.settings, self.page_stats)
+
+    @property
+    def format(self) -> int:
+        """The oldest format of model file that can hold it."""
+        return 2 if self.tags or self.entities.removed else 1
+
+    @cached_property
+    def version(self) -> str:
+        """A hash of all that can affect an answer. The first use computes it, so that must be on a worker thread."""
+        return self.hasher.version(self)
 
 
-def _check_scores_are_finite(settings: Settings, page_stats: dict[str, PageStats]) -> None:
+def _check_scores_are_finite(settings: Settings, page_stats: dict[str, TableStats]) -> None:
     """Refuse a model in which some query could divide by zero, or leave float32's range."""
     entities = page_stats["entities"].extent.astype(np.float64)
     others = page_stats.get("relations", page_stats["entities"]).extent.astype(np.float64)
@@ -117,7 +109,8 @@ class Model:
     def nbytes(self) -> int:
         """The model's memory, which grows when a table gets its screen."""
         tables = sum(8 * math.prod(table.shape) + table.screen_bytes for table in self.tables.values())
-        extras = (self.catalogue.entities.labels, self.catalogue.relations.labels, self.catalogue.known)
+        catalogue = self.catalogue
+        extras = (catalogue.entities.labels, catalogue.relations.labels, catalogue.known, catalogue.tags)
         return tables + sum(each.nbytes for each in extras if each)
 
     def gather(self, table: str, rows: Ints) -> Gaussians:

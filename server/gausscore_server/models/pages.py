@@ -4,21 +4,31 @@ Pages are recorded one by one. So a table is checked and hashed as it streams in
 that it changes. The result depends on the float32 values alone.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from gausscore_server.kernels.interface import Floats
+from gausscore_server.kernels.interface import Floats, Ints
 from gausscore_server.kernels.ranges import Extent, empty_extent, widen
+from gausscore_server.ops.steps import Steps
 
+T = TypeVar("T", bound=np.generic)
 PAGE_ROWS = 1024
+_GROUP_PAGES = 64
+
+
+def digest_page(values: Floats) -> int:
+    return xxhash.xxh3_64_intdigest(values.data)
 
 
 @dataclass
 class PageStats:
+    """The statistics of a table while it is being written."""
+
     digests: NDArray[np.uint64]  # (pages, 2): of the means and of the variances
     extents: Floats  # (pages, 2, 2, d)
 
@@ -31,21 +41,62 @@ class PageStats:
     def bytes_for(count: int, dimension: int) -> int:
         return 16 * (1 + dimension) * -(-count // PAGE_ROWS)
 
-    def grown(self, count: int) -> "PageStats":
-        """A copy with space for `count` rows."""
-        stats = PageStats.blank(count, self.extents.shape[-1])
-        stats.digests[: len(self.digests)], stats.extents[: len(self.digests)] = self.digests, self.extents
-        return stats
-
     def record(self, part: int, first_row: int, values: Floats) -> None:
         """Record the MEAN or VARIANCE of whole pages. Only the table's last page may be short."""
         for start in range(0, len(values), PAGE_ROWS):
             page, rows = (first_row + start) // PAGE_ROWS, values[start : start + PAGE_ROWS]
-            self.digests[page, part] = xxhash.xxh3_64_intdigest(rows.data)
+            self.digests[page, part] = digest_page(rows)
             self.extents[page, part] = empty_extent(values.shape[1])[part]
             widen(self.extents[page, part], rows)
 
-    @cached_property
+    @property
     def extent(self) -> Extent:
         """The extent of the whole table, once every page is recorded."""
-        return np.stack([self.extents[:, :, 0].min(0), self.extents[:, :, 1].max(0)], axis=1)
+        return _joined(self.extents)
+
+
+@dataclass(frozen=True, eq=False)
+class TableStats:
+    """The statistics of one version of a table. Its pages are in groups, and versions share the unchanged groups."""
+
+    digests: NDArray[np.uint64]  # (pages, 2)
+    groups: list[Floats]  # the extents of each group's pages
+    group_extents: Floats
+    extent: Extent
+
+    @staticmethod
+    def of(stats: PageStats) -> "TableStats":
+        groups = np.split(stats.extents, range(_GROUP_PAGES, len(stats.extents), _GROUP_PAGES))
+        group_extents = np.stack([_joined(group) for group in groups])
+        return TableStats(stats.digests, groups, group_extents, _joined(group_extents))
+
+    def changing(self, pages: Ints, count: int, gather: Callable[[Ints], tuple[Floats, Floats]]) -> Steps["TableStats"]:
+        """The statistics of a table of `count` rows in which these sorted pages are changed or new."""
+        digests = _resized(self.digests, -(-count // PAGE_ROWS))
+        group_extents = _resized(self.group_extents, -(-len(digests) // _GROUP_PAGES))
+        groups = self.groups + [self.groups[0][:0]] * (len(group_extents) - len(self.groups))
+        for members in np.split(pages, np.flatnonzero(np.diff(pages // _GROUP_PAGES)) + 1):
+            group = int(members[0]) // _GROUP_PAGES
+            own = digests[group * _GROUP_PAGES :][:_GROUP_PAGES]
+            stats = PageStats(own, _resized(groups[group], len(own)))
+            for first in (members * PAGE_ROWS).tolist():
+                yield
+                for part, values in enumerate(gather(np.arange(first, min(first + PAGE_ROWS, count)))):
+                    stats.record(part, first % (_GROUP_PAGES * PAGE_ROWS), values)
+            groups[group], group_extents[group] = stats.extents, stats.extent
+        return TableStats(digests, groups, group_extents, _joined(group_extents))
+
+    def changing_bytes(self, rows: int) -> int:
+        """The most memory that `changing` takes for so many changed or new rows, wherever they lie."""
+        dimension, groups = self.extent.shape[-1], min(rows, len(self.groups)) + 1
+        copied = self.digests.nbytes + self.group_extents.nbytes + 16 * PAGE_ROWS * dimension
+        return copied + PageStats.bytes_for(rows + groups * _GROUP_PAGES * PAGE_ROWS, dimension)
+
+
+def _joined(extents: Floats) -> Extent:
+    return np.stack([extents[:, :, 0].min(0), extents[:, :, 1].max(0)], axis=1)
+
+
+def _resized(values: NDArray[T], length: int) -> NDArray[T]:
+    """A copy with space for more."""
+    return np.concatenate([values, np.empty((length - len(values), *values.shape[1:]), values.dtype)])

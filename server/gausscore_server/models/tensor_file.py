@@ -7,6 +7,7 @@ any failure to do so as a missing file. So the header is read and checked here.
 
 import contextlib
 import fcntl
+import io
 import json
 import math
 import os
@@ -27,7 +28,7 @@ _TYPES: dict[str, np.dtype[Any]] = {
     "U8": np.dtype("u1"),
 }
 _CODES = {dtype: code for code, dtype in _TYPES.items()}
-_HEADER_BYTES = 4088  # 4 KiB with its length, which is ample for a model's nine tensors
+_HEADER_BYTES = 4088  # 4 KiB with its length, which is ample for a model's fourteen tensors
 _MAX_HEADER_BYTES = 10**8  # the format's own limit
 _PARTIAL = ".partial"
 
@@ -57,10 +58,36 @@ class StoredTensor:
             raise InvalidArgument("it became shorter while it was read")
         return values
 
+    def copied_from(self, whole_file: Array) -> Array:
+        size = math.prod(self.shape) * self.dtype.itemsize
+        return whole_file[self._start : self._start + size].copy().view(self.dtype).reshape(self.shape)
+
 
 def read_header(file: BinaryIO) -> tuple[dict[str, str], dict[str, StoredTensor]]:
     """An open file's metadata, and its tensors of the types that a model can use."""
-    file_size = os.fstat(file.fileno()).st_size
+    return _read_header(file, os.fstat(file.fileno()).st_size)
+
+
+def pack_tensors(metadata: dict[str, str], arrays: dict[str, Array]) -> memoryview:
+    """The bytes of a file of these arrays. Unlike the library, this lets other threads run while it copies."""
+    entries, end = {}, 0
+    for name, array in arrays.items():
+        entries[name] = {"dtype": _CODES[array.dtype], "shape": array.shape, "data_offsets": [end, end + array.nbytes]}
+        end += array.nbytes
+    header = json.dumps({"__metadata__": metadata, **entries}).encode()
+    start = np.frombuffer(struct.pack("<Q", len(header)) + header, np.uint8)
+    return np.concatenate([start, *(np.ravel(array).view(np.uint8) for array in arrays.values())]).data
+
+
+def unpack_tensors(data: bytes | memoryview) -> tuple[dict[str, str], dict[str, Array]]:
+    """The metadata and a copy of the arrays in the bytes of a file."""
+    whole = np.frombuffer(data, np.uint8)
+    header = io.BytesIO(data[: 8 + int.from_bytes(data[:8], "little")])
+    metadata, tensors = _read_header(header, len(whole))
+    return metadata, {name: tensor.copied_from(whole) for name, tensor in tensors.items()}
+
+
+def _read_header(file: BinaryIO, file_size: int) -> tuple[dict[str, str], dict[str, StoredTensor]]:
     try:
         (size,) = struct.unpack("<Q", file.read(8))
         if size > min(_MAX_HEADER_BYTES, file_size - 8):

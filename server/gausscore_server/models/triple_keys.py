@@ -1,4 +1,4 @@
-"""A model's new known triples, from the keys that a caller or a file gives to their index, a block at a time."""
+"""A model's new known triples, from the keys that a caller or a file gives to checked ids, a block at a time."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gausscore.errors import InvalidArgument
-from gausscore_server.models.known import INDEXING_BYTES, Known
+from gausscore_server.models.known import INDEXING_BYTES
 from gausscore_server.models.tensor_file import Sliceable
 from gausscore_server.models.vocabulary import Vocabulary, resolve_triples
 from gausscore_server.ops.gaussians import Array
@@ -29,8 +29,8 @@ class TripleKeys(NamedTuple):
         return math.prod(self.keys.shape) // 3
 
 
-def add_triples(known: Known, given: Sequence[TripleKeys], entities: Vocabulary, relations: Vocabulary) -> Steps[Known]:
-    """`known` with the given triples, all of whose keys must be in the vocabularies."""
+def triple_ids(given: Sequence[TripleKeys], entities: Vocabulary, relations: Vocabulary) -> Steps[Array]:
+    """(n, 3) ids in int32 for the given triples, all of whose keys must be in the vocabularies."""
     ids: Array = np.empty((sum(each.rows for each in given), 3), np.int32)
     start = 0
     for each in given:
@@ -43,4 +43,4 @@ def add_triples(known: Known, given: Sequence[TripleKeys], entities: Vocabulary,
             block = resolve_triples(each.keys[rows], entities, relations, each.field, first_row=rows.start)[0]
             ids[start + rows.start : start + rows.stop] = block
         start += each.rows
-    return (yield from known.adding(ids))
+    return ids

@@ -1,11 +1,14 @@
 """Turning a caller's keys, which are ids or labels, into checked ids."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
+from pyroaring import FrozenBitMap
 
-from gausscore.errors import InvalidArgument
+from gausscore.errors import InvalidArgument, quote
 from gausscore_server.kernels.interface import Ints
+from gausscore_server.models import id_sets
 from gausscore_server.models.labels import Labels
 from gausscore_server.models.unknown import unknown_label
 from gausscore_server.ops.gaussians import Array, locate
@@ -17,14 +20,45 @@ _QUERY_REACH, _TRIPLE_REACH = 1 << 16, 1 << 20
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """A model's entities or its relations: how many there are, and their labels if they have any."""
+    """A model's entities or its relations: how many ids there are, and their labels if they have any.
+
+    A removed entity keeps its id and its label, so that it gets the same id if it is added again.
+    """
 
     noun: str
     count: int
     labels: Labels | None = None
+    removed: FrozenBitMap = id_sets.NO_IDS
+    removed_digest: int = 0
+
+    def toggling(self, ids: FrozenBitMap) -> "Vocabulary":
+        """With those of the ids that are present removed, and those that are removed present again."""
+        if not ids:
+            return self
+        if len(removed := self.removed ^ ids) == self.count:
+            raise InvalidArgument("that would remove every entity, and a model needs one; delete the model instead")
+        return replace(self, removed=removed, removed_digest=self.removed_digest ^ id_sets.digest_members(0, ids))
+
+    def sample(self, random: np.random.Generator, count: int) -> Ints:
+        """The ids of some present entities, chosen at random."""
+        places = random.integers(self.count - len(self.removed), size=count)
+        present = self.removed.flip(0, self.count) if self.removed else range(self.count)
+        return np.array([present[place] for place in places.tolist()], np.int64)
+
+    def lacks(self, ids: Ints) -> NDArray[np.bool_]:
+        """Which ids are out of range or removed."""
+        lacking: NDArray[np.bool_] = ids.view(np.uint64) >= self.count
+        return lacking | id_sets.contains(self.removed, ids) if self.removed else lacking
 
     def find(self, keys: Array, field: str) -> Ints:
-        """The ids of keys, in their shape; −1 for an unknown label. Ids are not checked."""
+        """The ids of keys, in their shape; −1 for an unknown or removed label. Ids are not checked."""
+        ids = self.find_with_removed(keys, field)
+        if self.removed and keys.dtype == object:
+            ids[id_sets.contains(self.removed, ids)] = -1
+        return ids
+
+    def find_with_removed(self, keys: Array, field: str) -> Ints:
+        """Like `find`, but a removed label gives the id that it had."""
         if not keys.size:
             return np.empty(keys.shape, np.int64)
         if keys.dtype.kind in "iu":
@@ -37,26 +71,36 @@ class Vocabulary:
 
     def find_labels(self, labels: Array) -> Ints:
         """Like `find` for labels, but in a table without labels each of them is simply unknown."""
-        return self.labels.find(labels) if self.labels else np.full(labels.shape, -1, np.int64)
+        return self.find(labels, "labels") if self.labels else np.full(labels.shape, -1, np.int64)
 
     def suggest(self, label: str, reach: int = _TRIPLE_REACH) -> list[str]:
         """The labels that an unknown one may be a misspelling of."""
-        return self.labels.near(label, reach) if self.labels else []
+        near = self.labels.near(label, reach) if self.labels else []
+        return [each for each in near if not self._is_removed(each)]
 
     def resolve(self, keys: Array, field: str) -> Ints:
-        """The ids of keys, in their shape. An unknown key is an error."""
+        """The ids of keys, in their shape. An unknown or removed key is an error."""
         ids = self.find(keys, field)
-        if not (0 <= ids.item() < self.count if ids.size == 1 else ids.view(np.uint64).max(initial=0) < self.count):
-            index = np.unravel_index((ids.view(np.uint64) >= self.count).argmax(), ids.shape)
+        in_range = 0 <= ids.item() < self.count if ids.size == 1 else ids.view(np.uint64).max(initial=0) < self.count
+        if not in_range or (self.removed and keys.dtype != object and id_sets.contains(self.removed, ids).any()):
+            index = np.unravel_index(self.lacks(ids).argmax(), ids.shape)
             raise self.unknown(keys[index], field, tuple(map(int, index)))
         return ids
 
     def unknown(self, key: int | str, field: str, index: tuple[int, ...], reach: int = _QUERY_REACH) -> InvalidArgument:
-        if isinstance(key, str) and self.labels:
+        if self._is_removed(key):
+            problem = f"{quote(key) if isinstance(key, str) else key}, which was removed from the model"
+        elif isinstance(key, str) and self.labels:
             problem = unknown_label(key, self.noun, self.suggest(key, reach))
         else:
             problem = f"{key}; the model's {self.noun} ids run from 0 to {self.count - 1}"
         return InvalidArgument(f"{locate(field, index)} is {problem}", field, index)
+
+    def _is_removed(self, key: int | str) -> bool:
+        if not self.removed:
+            return False
+        ids = self.labels.find(np.array([key], object)) if isinstance(key, str) and self.labels else np.array([key])
+        return bool(id_sets.contains(self.removed, ids)[0])
 
     def names(self, ids: Ints) -> list[str]:
         """Labels or, without them, ids as text."""
@@ -66,7 +110,7 @@ class Vocabulary:
 def resolve_triples(
     keys: Array, entities: Vocabulary, relations: Vocabulary, field: str, skip_unknown: bool = False, first_row: int = 0
 ) -> tuple[Ints, Ints]:
-    """(n, 3) keys as ids, and the positions of those that were skipped for an unknown label.
+    """(n, 3) keys as ids, and the positions of those that were skipped for an unknown label or a removed id.
 
     `first_row` is where these triples start in the caller's array, for the position in an error.
     """
@@ -79,9 +123,12 @@ def resolve_triples(
     columns = (entities, relations, entities)
     ids = np.stack([column.find(keys[:, i], field) for i, column in enumerate(columns)], axis=1)
     unknown = ids.view(np.uint64) >= np.array([column.count for column in columns], np.uint64)
+    can_skip = skip_unknown and (keys.dtype == object or not unknown.any())
+    if entities.removed and keys.dtype != object:
+        unknown[:, ::2] |= id_sets.contains(entities.removed, ids[:, ::2])
     if not unknown.any():
         return ids, np.empty(0, np.int64)
-    if skip_unknown and keys.dtype == object:
+    if can_skip:
         return ids[~unknown.any(1)], np.flatnonzero(unknown.any(1))
     row, column = divmod(int(unknown.argmax()), 3)
     raise columns[column].unknown(keys[row, column], field, (first_row + row, column), _TRIPLE_REACH)

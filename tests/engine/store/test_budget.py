@@ -46,17 +46,18 @@ def test_known_triples_that_the_host_has_no_memory_for_are_refused(inside, monke
     assert model.info().known_triples == 0
 
 
-@pytest.mark.parametrize("change", ["upload", "rows", "known"])
+@pytest.mark.parametrize("change", ["upload", "rows", "known", "remove"])
 def test_a_change_takes_no_more_memory_than_it_reserved(inside, monkeypatch, change):
     graph, reserved = Graph.random(entities=20_000, dimension=16, known=150_000), []
-    model, rows = graph.put(inside, "measured"), Gaussian(np.ones((20_000, 16), np.int8), 1)
+    model, rows = graph.put(inside, "measured"), Gaussian(np.ones((20_000, 16), np.float16), 1)
     grant, reserve = MemoryBudget.grant, Ticket.reserve_working
     monkeypatch.setattr(MemoryBudget, "grant", lambda *a, **k: reserved.append(a[2]) or grant(*a, **k))
     monkeypatch.setattr(Ticket, "reserve_working", lambda *a: reserved.append(a[1]) or reserve(*a))
     changes = {
         "upload": lambda: graph.put(inside, "measured"),
         "rows": lambda: model.update(entities=(np.arange(20_000), rows)),
-        "known": lambda: model.update(known=[[0, 0, 1]]),
+        "known": lambda: model.update(known=graph.triples(50_000, 5)),
+        "remove": lambda: model.update(remove=np.arange(5000)),
     }
     tracemalloc.start()
     try:
@@ -68,11 +69,11 @@ def test_a_change_takes_no_more_memory_than_it_reserved(inside, monkeypatch, cha
 
 
 def test_an_expired_update_stops_early_and_holds_its_lock_and_claim_until_then(inside, monkeypatch):
-    model, apply = Graph.random().put(inside, "slow"), drafts.apply_patches
+    model, apply = Graph.random().put(inside, "slow"), drafts.apply
     events, began, go_on, claims = [], threading.Event(), threading.Event(), []
 
     def endless(*_):
-        monkeypatch.setattr(drafts, "apply_patches", lambda *given: events.append("second") or apply(*given))
+        monkeypatch.setattr(drafts, "apply", lambda *given: events.append("second") or apply(*given))
         try:
             began.set()
             go_on.wait(60)
@@ -83,7 +84,7 @@ def test_an_expired_update_stops_early_and_holds_its_lock_and_claim_until_then(i
 
     init = budget.Claim.__init__
     monkeypatch.setattr(budget.Claim, "__init__", lambda self, owner: claims.append(owner) or init(self, owner))
-    monkeypatch.setattr(drafts, "apply_patches", endless)
+    monkeypatch.setattr(drafts, "apply", endless)
     while not began.is_set():
         with pytest.raises(DeadlineExceeded):
             model.update(known=[[0, 0, 1]], timeout=0.1)

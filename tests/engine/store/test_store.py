@@ -92,7 +92,7 @@ def test_an_update_gives_the_version_of_the_whole_new_model(device_client, inver
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({}, "needs entities, relations or known"),
+        ({}, "needs entities, relations, known"),
         ({"entities": ([3, 3], Gaussian(np.ones((2, 5)), 1.0))}, "given twice"),
         ({"entities": ([12], Gaussian(np.ones((1, 5)), 1.0))}, "ids run from 0 to 11"),
         ({"entities": ([13], Gaussian(np.ones((1, 5)), 1.0)), "add": True}, "ids run from 0 to 12"),

@@ -13,7 +13,7 @@ from gausscore_server import embedded
 from gausscore_server.engine.store import following, swapping
 from gausscore_server.engine.store.folder import Folder
 from gausscore_server.engine.store.locking import FileLock
-from gausscore_server.models import tensor_file, updating
+from gausscore_server.models import rewriting, tensor_file
 from tests.callers import eventually
 from tests.graphs import Graph
 
@@ -58,7 +58,7 @@ def test_two_servers_that_update_one_model_keep_each_other_s_rows(strict, second
         eventually(lambda client=client: (client.model("shared").embeddings(entities=range(20)).mean == 1).all())
 
 
-@pytest.mark.parametrize(("owner", "step"), [(updating, "blocks"), (swapping, "replace_if"), (swapping, "_rename")])
+@pytest.mark.parametrize(("owner", "step"), [(rewriting, "blocks"), (swapping, "replace_if"), (swapping, "_rename")])
 @pytest.mark.parametrize("pinned", [False, True])
 def test_a_file_published_during_an_update_wins_or_gets_the_update(unwatched, folder, monkeypatch, owner, step, pinned):
     model, theirs = Graph.random(0).put(unwatched, "raced"), Graph.random(1, entities=13)

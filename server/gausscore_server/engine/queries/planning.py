@@ -8,7 +8,7 @@ from gausscore.errors import InvalidArgument
 from gausscore_server.engine.queries.bootstrap import Bootstrap
 from gausscore_server.engine.queries.ranking import Ranking
 from gausscore_server.kernels.interface import Ints
-from gausscore_server.models.known import COLUMNS, Answers, split
+from gausscore_server.models.answers import COLUMNS, Answers, split
 from gausscore_server.models.model import Model
 from gausscore_server.models.queries import QueryBatch
 from gausscore_server.models.vocabulary import resolve_triples
@@ -160,7 +160,7 @@ class Plan:
         if not len(self.skipped):
             return entities.resolve(keys, field)
         ids = entities.find(keys, field)
-        unknown = (ids < 0) | (ids >= entities.count)
+        unknown = entities.lacks(ids)
         unknown[self.skipped] = False
         if unknown.any():
             index = divmod(int(unknown.argmax()), keys.shape[1])

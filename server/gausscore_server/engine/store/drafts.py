@@ -10,14 +10,19 @@ import numpy as np
 from gausscore_server.engine.scheduling.workers import Lane, Workers, until_done
 from gausscore_server.engine.store.budget import Claim
 from gausscore_server.engine.store.warming import warm
+from gausscore_server.index.changed.table import with_removed
 from gausscore_server.kernels.interface import Backend, Table
+from gausscore_server.models import id_sets
 from gausscore_server.models.building import Builder, Column
-from gausscore_server.models.file import ModelWriter, load_model
+from gausscore_server.models.change import Change, apply
+from gausscore_server.models.file import ModelWriter, disk_errors, load_model
 from gausscore_server.models.known import Known
 from gausscore_server.models.labels import Labels
 from gausscore_server.models.model import Model
+from gausscore_server.models.rewriting import rewrite_file, rewriting_bytes
+from gausscore_server.models.tags import TagKeys, Tags
 from gausscore_server.models.triple_keys import TripleKeys
-from gausscore_server.models.updating import Update, apply_patches, plan_patches, rewrite_file
+from gausscore_server.models.updating import Update, resolve
 from gausscore_server.ops.gaussians import Array
 from gausscore_server.ops.steps import Steps
 
@@ -26,7 +31,13 @@ class Draft:
     """A whole model on its way in. One block is taken in on a worker thread while the next arrives."""
 
     def __init__(
-        self, name: str, temporary: bool, builder: Builder, writer: ModelWriter | None, workers: Workers, backend: Backend
+        self,
+        name: str,
+        temporary: bool,
+        builder: Builder,
+        writer: ModelWriter | None,
+        workers: Workers,
+        backend: Backend,
     ) -> None:
         self.name, self.temporary, self.builder, self.writer = name, temporary, builder, writer
         self._workers, self._backend = workers, backend
@@ -59,10 +70,14 @@ class Draft:
         self.builder.tables = tables
 
     def finish(
-        self, entity_labels: Labels | None, relation_labels: Labels | None, known: Sequence[TripleKeys] | Known
+        self,
+        entity_labels: Labels | None,
+        relation_labels: Labels | None,
+        known: Sequence[TripleKeys] | Known,
+        tags: Sequence[TagKeys] | Tags = (),
     ) -> Steps[Model]:
-        catalogue = yield from self.builder.finish(entity_labels, relation_labels, known)
-        model = warm(Model(catalogue, self.builder.tables))
+        catalogue = yield from self.builder.finish(entity_labels, relation_labels, known, tags)
+        model = yield from _served(Model(catalogue, self.builder.tables), self._backend)
         if self.writer:
             yield from self.writer.finish(catalogue)
         return model
@@ -74,15 +89,39 @@ class Draft:
 
 
 def loaded_model(path: Path, claim: Claim) -> Steps[Model]:
-    return warm((yield from load_model(path, claim.allocate)))
+    return (yield from _served((yield from load_model(path, claim.allocate)), claim.backend))
+
+
+def _served(model: Model, backend: Backend) -> Steps[Model]:
+    """A model whose tables have just been written, with its removed rows hidden from scans, and warmed."""
+    removed = id_sets.to_ids(model.catalogue.entities.removed)
+    table = yield from with_removed(model.tables["entities"], backend, removed)
+    return warm(Model(model.catalogue, {**model.tables, "entities": table}))
+
+
+def resolved_change(old: Model, update: Update, claim: Claim) -> Steps[Change]:
+    claim.take_host(update.host_bytes, "the update")
+    return (yield from resolve(old, update))
+
+
+def changed_model(old: Model, change: Change, claim: Claim) -> Steps[Model]:
+    """The next version of a model. Its `version` is yet to be hashed."""
+    if change.rows:
+        claim.check_tables(sum(8 * change.row_count(old, table) * old.dimension for table in old.tables))
+    claim.take_host(change.host_bytes(old), "the update")
+    if size := change.device_bytes(old):
+        claim.take(size, "the changed rows")
+    return (yield from apply(old, change, claim.backend))
 
 
 def updated_model(old: Model, update: Update, claim: Claim, writer: ModelWriter | None) -> Steps[Model]:
     """The next version of a model. With a `writer`, its file is written too, from the old version's file."""
-    claim.take_host(update.host_bytes(old), "the update")
-    patches = yield from plan_patches(old, update)
-    claim.take_tables(sum(8 * patch.count * old.dimension for patch in patches.values()))
-    model = warm((yield from apply_patches(old, patches, update.known)))
+    model = yield from changed_model(old, (yield from resolved_change(old, update, claim)), claim)
+    _ = model.version
     if writer:
-        yield from rewrite_file(writer, old, model, patches)
+        claim.take_host(rewriting_bytes(model), "the update")
+        with disk_errors("read the model's file"):
+            source = writer.path.open("rb")
+        with source:
+            yield from rewrite_file(writer, model, source)
     return model

@@ -65,7 +65,7 @@ def typical_queries(model: Model) -> Queries:
     """Queries made of a model's own rows, chosen at random, for its table of entities."""
     random, catalogue = np.random.default_rng(0), model.catalogue
     count = min(_TYPICAL, scans.queries_per_scan(model.tables["entities"]))
-    entities = random.integers(catalogue.entities.count, size=count)
+    entities = catalogue.entities.sample(random, count)
     if not catalogue.relations.count:
         return QueryBatch.ask(model, items=entities).prepare()
     relations = random.integers(catalogue.relations.count, size=count)

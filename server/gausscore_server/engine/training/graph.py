@@ -60,6 +60,12 @@ def reading_bytes(keys: Array, start: Model | None) -> int:
 def read_graph(keys: Array, labels: tuple[Labels | None, Labels | None], start: Model | None) -> Steps[Graph]:
     """A table has the rows that its `labels` name. Otherwise it has those of `start`, and more for new keys."""
     _check_shape(keys, "triples")
+    if start and (removed := len(start.catalogue.entities.removed)):
+        raise InvalidArgument(
+            f"start has {removed:,} removed entities, which training would bring back;"
+            " upload a model of the remaining rows, and start from that",
+            "start",
+        )
     if start and any(labels):
         field = "entity_labels" if labels[0] else "relation_labels"
         raise InvalidArgument(
@@ -125,7 +131,8 @@ def _number(texts: Texts, columns: slice, table: Vocabulary, grows: bool, ids: A
         ids[rows, columns] = found
     if not count:
         return table
-    labels = Labels.of(_decode(texts.data, distinct[:count]), "triples", after=table.labels)
+    labels = Labels.of(_decode(texts.data, distinct[:count]), "triples")
+    labels = table.labels.followed_by(labels.base).folded_if_due() if table.labels else labels
     return replace(table, count=len(labels), labels=labels)
 
 

@@ -125,12 +125,20 @@ def find_strings(message: Bytes, tag: int, spans: Ints) -> tuple[int, int]:
     return len(spans), end
 
 
-@kernel(reads(uint8), reads(int64), reads(int64), int64, writes(uint8))
-def write_strings(data: Bytes, offsets: Ints, ids: Ints, tag: int, message: Bytes) -> int:
-    """Write labels as `find_strings` reads them, and return the length. Each takes up to six bytes beyond its text."""
-    at = 0
+@kernel(*[reads(uint8), reads(int64)] * 2, reads(int64), int64, writes(uint8))
+def write_strings(
+    data: Bytes, offsets: Ints, more_data: Bytes, more_offsets: Ints, ids: Ints, tag: int, message: Bytes
+) -> int:
+    """Write labels as `find_strings` reads them, and return the length. Each takes up to six bytes beyond its text.
+
+    The ids of the labels in `more_data` follow those of the labels in `data`.
+    """
+    at, count = 0, len(offsets) - 1
     for each in ids:
-        label = data[offsets[each] : offsets[each + 1]]
+        if each < count:
+            label = data[offsets[each] : offsets[each + 1]]
+        else:
+            label = more_data[more_offsets[each - count] : more_offsets[each - count + 1]]
         message[at], length = tag, len(label)
         while length >= 128:
             at += 1

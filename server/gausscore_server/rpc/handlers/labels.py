@@ -91,5 +91,6 @@ def put_labels(packer: Packer, tensor: tensor_pb2.Tensor, labels: Labels, ids: I
         packer.put(tensor, labels.texts(ids))
         return
     message = np.empty(written_bytes(labels, ids), np.uint8)
-    length = write_strings(labels.data, labels.offsets, np.ascontiguousarray(ids, np.int64), STRING_TAG, message)
+    base, added = labels.base[:2], labels.added[:2]
+    length = write_strings(*base, *added, np.ascontiguousarray(ids, np.int64), STRING_TAG, message)
     packer.put_serialised_strings(tensor, ids.shape, message[:length])

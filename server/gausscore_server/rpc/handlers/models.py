@@ -17,13 +17,16 @@ from gausscore_server.engine.scheduling.admission import INLINE_BYTES
 from gausscore_server.engine.scheduling.workers import Lane
 from gausscore_server.engine.store.registry import Resident
 from gausscore_server.kernels.interface import MEAN, VARIANCE, Floats, Table
+from gausscore_server.models import id_sets
 from gausscore_server.models.labels import Labels
 from gausscore_server.models.model import Settings, relation_rows
 from gausscore_server.ops.steps import parts
 from gausscore_server.rpc.exchange import Exchange
 from gausscore_server.rpc.handlers.labels import put_labels, read_keys
+from gausscore_server.rpc.handlers.tags import put_tags
 
 _DESCRIPTION_BYTES = 1024  # describing a model takes about as long as decoding this much of a request
+_TAG_BYTES = 128  # likewise for describing one tag
 _VALUES_AT_ONCE = 1 << 18
 
 
@@ -34,6 +37,7 @@ def describe(engine: Engine, resident: Resident) -> pb.ModelInfo:
         version=model.version,
         settings=_write_settings(catalogue.settings),
         entities=catalogue.entities.count,
+        removed=len(catalogue.entities.removed),
         relations=catalogue.relations.count,
         dimension=model.dimension,
         known_triples=len(catalogue.known),
@@ -46,6 +50,18 @@ def describe(engine: Engine, resident: Resident) -> pb.ModelInfo:
     )
 
 
+def _describe_fully(engine: Engine, resident: Resident) -> pb.ModelInfo:
+    """With the size of each tag. The reply to a change leaves those out, as there may be many thousands."""
+    info = describe(engine, resident)
+    for name, members in resident.model.catalogue.tags.items():
+        info.tags[name] = len(members)
+    return info
+
+
+def _describing_bytes(resident: Resident) -> int:
+    return _DESCRIPTION_BYTES + _TAG_BYTES * len(resident.model.catalogue.tags)
+
+
 def _write_settings(settings: Settings) -> pb.ModelSettings:
     similarity = enum_code(scoring_pb2.Similarity, settings.similarity, "similarity")
     return pb.ModelSettings(**{**vars(settings), "similarity": similarity})
@@ -53,7 +69,11 @@ def _write_settings(settings: Settings) -> pb.ModelSettings:
 
 async def get_model(exchange: Exchange, request: pb.GetModelRequest) -> pb.GetModelResponse:
     resident = exchange.engine.registry.get(request.model.name, request.model.version)
-    return pb.GetModelResponse(model=describe(exchange.engine, resident))
+
+    def write() -> pb.GetModelResponse:
+        return pb.GetModelResponse(model=_describe_fully(exchange.engine, resident))
+
+    return await exchange.offload(write, _describing_bytes(resident))
 
 
 async def list_models(exchange: Exchange, _: pb.ListModelsRequest) -> pb.ListModelsResponse:
@@ -63,9 +83,10 @@ async def list_models(exchange: Exchange, _: pb.ListModelsRequest) -> pb.ListMod
     problems = {name.encode(errors="replace").decode(): reason for name, reason in registry.problems.items()}
 
     def write() -> pb.ListModelsResponse:
-        return pb.ListModelsResponse(models=[describe(exchange.engine, each) for each in residents], problems=problems)
+        models = [_describe_fully(exchange.engine, each) for each in residents]
+        return pb.ListModelsResponse(models=models, problems=problems)
 
-    return await exchange.offload(write, _DESCRIPTION_BYTES * len(residents))
+    return await exchange.offload(write, sum(map(_describing_bytes, residents)))
 
 
 async def delete_model(exchange: Exchange, request: pb.DeleteModelRequest) -> pb.DeleteModelResponse:
@@ -99,7 +120,7 @@ async def get_embeddings(exchange: Exchange, request: pb.GetEmbeddingsRequest) -
 
 
 async def read_model(exchange: Exchange, request: pb.ReadModelRequest) -> pb.ReadModelResponse:
-    """The tables and the known triples are read a block at a time as they are sent, so only the labels are held."""
+    """Tables, known triples and tags are read a block at a time as they are sent, so only the labels are held."""
     model, packer = exchange.model(request.model), exchange.packer
     catalogue, response = model.catalogue, pb.ReadModelResponse(version=model.version)
     contents, known = response.contents, catalogue.known
@@ -111,6 +132,11 @@ async def read_model(exchange: Exchange, request: pb.ReadModelRequest) -> pb.Rea
             await exchange.offload(partial(_put_all_labels, packer, tensor, labels), labels.nbytes)
     if known:
         packer.put_blocks(contents.known, np.dtype(np.int64), (len(known), 3), 24 * len(known), known.blocks())
+    if tags := catalogue.tags:
+        await exchange.offload(partial(put_tags, packer, contents.tags.add(), tags), _TAG_BYTES * len(tags))
+    if removed := catalogue.entities.removed:
+        ids = id_sets.id_blocks(removed)
+        packer.put_blocks(contents.removed, np.dtype(np.int64), (len(removed),), 8 * len(removed), ids)
     for name, table in model.tables.items():
         for part, tensor in ((MEAN, getattr(contents, name).mean), (VARIANCE, getattr(contents, name).variance)):
             size = 4 * math.prod(table.shape)

@@ -19,7 +19,7 @@ from gausscore_server.rpc.handlers.fields import read_selection
 from gausscore_server.rpc.handlers.labels import read_keys
 from gausscore_server.rpc.handlers.models import describe
 from gausscore_server.rpc.handlers.progress import with_progress
-from gausscore_server.rpc.handlers.uploads import _read_labels
+from gausscore_server.rpc.handlers.uploads import read_labels
 from gausscore_server.training.trainer import Progress
 
 
@@ -85,7 +85,7 @@ async def _read_graph(exchange: Exchange, request: pb.CreateTrainerRequest, star
             return None
         tensor = getattr(request, field)
         data = np.frombuffer(raw_bytes(tensor, exchange.buffer, field), np.uint8) if tensor.HasField("range") else None
-        return _read_labels(tensor, field, data)
+        return read_labels(tensor, field, data)
 
     def read() -> tuple[Array, tuple[Labels | None, Labels | None]]:
         keys = read_keys(request.triples, exchange.buffer, "triples")

@@ -11,18 +11,21 @@ from gausscore.v1 import model_service_pb2 as pb
 from gausscore.v1.messages import enum_name
 from gausscore.v1.tensor_pb2 import DATA_TYPE_STRING, Tensor
 from gausscore_server.engine.store.drafts import Draft
+from gausscore_server.models import id_sets
 from gausscore_server.models.building import Builder, Column, label_bytes
 from gausscore_server.models.labels import Bytes, Labels
 from gausscore_server.models.model import Catalogue, Model, Settings
+from gausscore_server.models.tags import TagKeys, check_names, tag_bytes
 from gausscore_server.models.triple_keys import TRIPLE_BYTES, TripleKeys
 from gausscore_server.models.updating import Update
-from gausscore_server.ops.gaussians import spread_shape
+from gausscore_server.ops.gaussians import Array, spread_shape
 from gausscore_server.ops.steps import Steps
 from gausscore_server.rpc.exchange import Exchange, PayloadReader
 from gausscore_server.rpc.footprint import check_ranges
 from gausscore_server.rpc.handlers.fields import read_gaussians, spread_name
 from gausscore_server.rpc.handlers.labels import decode_labels, read_keys
 from gausscore_server.rpc.handlers.models import describe
+from gausscore_server.rpc.handlers.tags import read_tags, tag_tensors
 
 _MOST_KNOWN_PARTS = 1024
 _SPAN_BYTES = 16  # where a label starts and stops in its tensor
@@ -33,24 +36,36 @@ async def put_model(exchange: Exchange, request: pb.PutModelRequest) -> pb.PutMo
     like = exchange.model(request.like).catalogue if request.HasField("like") else None
     labels = {name: getattr(contents, name) for name in ("entity_labels", "relation_labels") if contents.HasField(name)}
     known = _known_fields(contents.known if contents.HasField("known") else None, request.more_known)
-    builder, tensors = await exchange.offload(lambda: _plan_upload(request, labels, known))
-    exchange.ticket.check_request(sum(tensor.range.length for tensor in (labels | known).values()))
+    sets = tag_tensors(contents.tags, "tags") | ({"removed": contents.removed} if contents.HasField("removed") else {})
+    builder, tensors = await exchange.offload(lambda: _plan_upload(request, labels, known, sets))
+    exchange.ticket.check_request(sum(tensor.range.length for tensor in (labels | known | sets).values()))
     _check_like(builder, like)
+    builder.removed = like.entities.removed if like else id_sets.NO_IDS
     reader = PayloadReader(exchange.wire, request.payload.size)
     received: dict[str, Bytes] = {}
 
+    def read(tensor: Tensor, field: str) -> Array:
+        if (data := received.pop(field, None)) is not None:  # it holds this tensor alone, and not the whole payload
+            tensor.range.offset = 0
+        return read_keys(tensor, data, field)
+
     def finish(draft: Draft) -> Steps[Model]:
-        indexed = {name: _read_labels(tensor, name, received.pop(name, None)) for name, tensor in labels.items()}
-        triples = [_read_triples(tensor, field, received.pop(field, None)) for field, tensor in known.items()]
-        return (yield from _finish(draft, indexed, triples, like))
+        indexed = {name: read_labels(tensor, name, received.pop(name, None)) for name, tensor in labels.items()}
+        triples = [TripleKeys(field, read(tensor, field)) for field, tensor in known.items()]
+        return (yield from _finish(draft, indexed, triples, read_tags(contents.tags, "tags", read), like))
+
+    def remove() -> None:
+        builder.remove(read(contents.removed, "removed"))
 
     async with store.draft(request.name, builder, request.temporary) as draft:
-        for key, tensor in sorted(tensors.items(), key=lambda item: item[1].range.offset):
+        for key, tensor in sorted(tensors.items(), key=_arrival):
             if isinstance(key, Column):
                 await _add_column(exchange, draft, key, tensor, reader)
             elif tensor.HasField("range"):
                 exchange.ticket.reserve_request(tensor.range.length)
                 received[key] = await reader.read(tensor.range.offset, tensor.range.length)
+            if key == "removed":
+                await exchange.offload(remove, 8 * _sent_bytes(tensor))
         resident = await store.commit(draft, finish(draft))
     return pb.PutModelResponse(model=describe(exchange.engine, resident))
 
@@ -58,9 +73,12 @@ async def put_model(exchange: Exchange, request: pb.PutModelRequest) -> pb.PutMo
 async def update_model(exchange: Exchange, request: pb.UpdateModelRequest) -> pb.UpdateModelResponse:
     given = {name: getattr(request, name) for name in ("entities", "relations") if request.HasField(name)}
     known = _known_fields(request.known if request.HasField("known") else None, request.more_known)
-    if not (given or known):
-        raise InvalidArgument("an update needs entities, relations or known triples")
+    if not (given or known or request.tag or request.untag or any(map(request.HasField, ("remove", "delete_tags")))):
+        raise InvalidArgument("an update needs entities, relations, known triples, entities to remove, or tags")
     buffer = exchange.buffer
+
+    def keys(tensor: Tensor, field: str) -> Array:
+        return read_keys(tensor, buffer, field) if tensor.ByteSize() else np.empty(0, np.int64)
 
     def read() -> Update:
         rows = {
@@ -68,7 +86,16 @@ async def update_model(exchange: Exchange, request: pb.UpdateModelRequest) -> pb
             for name, each in given.items()
         }
         triples = [TripleKeys(field, read_keys(tensor, buffer, field)) for field, tensor in known.items()]
-        return Update(rows, triples, request.add, sum(_sent_bytes(each.keys) for each in given.values()))
+        return Update(
+            rows,
+            triples,
+            request.add,
+            sum(_sent_bytes(each.keys) for each in given.values()),
+            keys(request.remove, "remove"),
+            read_tags(request.tag, "tag", keys),
+            read_tags(request.untag, "untag", keys),
+            check_names(keys(request.delete_tags, "delete_tags"), "delete_tags"),
+        )
 
     update = await exchange.decode(request, read)
     resident = await exchange.engine.store.update(request.model.name, request.model.version, update)
@@ -76,22 +103,36 @@ async def update_model(exchange: Exchange, request: pb.UpdateModelRequest) -> pb
 
 
 def _plan_upload(
-    request: pb.PutModelRequest, labels: dict[str, Tensor], known: dict[str, Tensor]
+    request: pb.PutModelRequest, labels: dict[str, Tensor], known: dict[str, Tensor], sets: dict[str, Tensor]
 ) -> tuple[Builder, dict[Column | str, Tensor]]:
     """Check all that an upload declares, before any memory is claimed for it. Returns its builder and its tensors."""
     columns = _read_columns(request.contents)
-    tensors: dict[Column | str, Tensor] = {**columns, **labels, **known}  # type: ignore[dict-item]
+    tensors: dict[Column | str, Tensor] = {**columns, **labels, **known, **sets}  # type: ignore[dict-item]
     for key, tensor in tensors.items():
         if tensor.HasField("range"):
             field = key if isinstance(key, str) else key.field
             codec.check_range(tensor, request.payload.size, field)
             codec.check_length(tensor.range.length, *codec.layout(tensor, field), field)
     check_ranges(request)
+    order = [key if isinstance(key, str) else key.table for key, _ in sorted(tensors.items(), key=_arrival)]
+    if "removed" in order[order.index("entities") :]:
+        raise InvalidArgument("in the payload, removed must come before the entities", "removed")
     size = sum(label_bytes(_sent_bytes(tensor), _value_count(tensor, field)) for field, tensor in labels.items())
     for field, tensor in known.items():
         is_text = tensor.dtype == DATA_TYPE_STRING
         size += (TRIPLE_BYTES // 3 + _SPAN_BYTES * is_text) * _value_count(tensor, field)
+    for field, tensor in sets.items():
+        count = _value_count(tensor, field)
+        size += _SPAN_BYTES * count if tensor.dtype == DATA_TYPE_STRING or field == "removed" else 0
+    for each in request.contents.tags:
+        size += tag_bytes(_value_count(each.names, "tags"), _value_count(each.keys, "tags"))
     return Builder(_read_settings(request.contents.settings), list(columns), size), tensors
+
+
+def _arrival(item: tuple[Column | str, Tensor]) -> float:
+    """The order in which tensors are taken in. Tables in the request itself wait until `removed` has come."""
+    key, tensor = item
+    return tensor.range.offset if tensor.HasField("range") else math.inf if isinstance(key, Column) else -1
 
 
 def _known_fields(first: Tensor | None, more: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -133,17 +174,11 @@ def _read_columns(contents: pb.ModelContents) -> dict[Column, Tensor]:
     return columns
 
 
-def _read_labels(tensor: Tensor, field: str, data: Bytes | None) -> Labels:
+def read_labels(tensor: Tensor, field: str, data: Bytes | None) -> Labels:
     dtype, shape = codec.layout(tensor, field)
     if dtype.kind != "O" or len(shape) != 1:
         raise InvalidArgument(f"{field} must be a list of text, not {dtype} of shape {shape}", field)
     return Labels.of(codec.unpack(tensor, None, field), field) if data is None else decode_labels(data, shape[0], field)
-
-
-def _read_triples(tensor: Tensor, field: str, data: Bytes | None) -> TripleKeys:
-    if data is not None:  # it holds this tensor alone, and not the whole payload
-        tensor.range.offset = 0
-    return TripleKeys(field, read_keys(tensor, data, field))
 
 
 async def _add_column(exchange: Exchange, draft: Draft, column: Column, tensor: Tensor, reader: PayloadReader) -> None:
@@ -173,8 +208,11 @@ def _check_like(builder: Builder, like: Catalogue | None) -> None:
         )
 
 
-def _finish(draft: Draft, labels: dict[str, Labels], known: list[TripleKeys], like: Catalogue | None) -> Steps[Model]:
+def _finish(
+    draft: Draft, labels: dict[str, Labels], known: list[TripleKeys], tags: list[TagKeys], like: Catalogue | None
+) -> Steps[Model]:
     entities, relations = labels.get("entity_labels"), labels.get("relation_labels")
     if like is None:
-        return draft.finish(entities, relations, known)
-    return draft.finish(entities or like.entities.labels, relations or like.relations.labels, known or like.known)
+        return draft.finish(entities, relations, known, tags)
+    entities, relations = entities or like.entities.labels, relations or like.relations.labels
+    return draft.finish(entities, relations, known or like.known, tags or like.tags)

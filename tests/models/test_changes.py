@@ -1,0 +1,219 @@
+"""Updates, removals and tags through a real server, against a plain NumPy copy of the model."""
+
+import asyncio
+from dataclasses import dataclass, field
+
+import numpy as np
+import pytest
+
+from gausscore import AsyncClient, Gaussian, InvalidArgument
+from tests import oracle
+from tests.graphs import Graph, is_interpreted
+
+ROW = Gaussian(np.zeros((1, 5)), np.ones((1, 5)))
+
+
+@dataclass
+class Copy:
+    """What the model should hold. `change` makes a random update of it, and returns the arguments for the server."""
+
+    graph: Graph
+    tags: dict = field(default_factory=dict)
+    removed: set = field(default_factory=set)
+
+    @property
+    def present(self):
+        return sorted(set(range(self.graph.counts[0])) - self.removed)
+
+    def put(self, client, name):
+        tags = {name: self.graph.keys(sorted(ids)) for name, ids in self.tags.items()}
+        return self.graph.put(client, name, tags=tags, removed=sorted(self.removed))
+
+    def change(self, random):
+        def some(ids, most):
+            return random.permutation(sorted(ids))[: random.integers(most + 1)].astype(int).tolist()
+
+        graph, count, update = self.graph, self.graph.counts[0], {}
+        gone = some(self.present[1:], 2 * (random.random() < 0.5))
+        new = list(range(count, count + random.integers(3)))
+        if ids := some(set(self.present) - set(gone), 2) + some(self.removed, 2) + new:
+            rows = oracle.gaussians(random, len(ids), graph.entities.mean.shape[1])
+            parts = [np.concatenate([old, old[: len(new)]]) for old in (graph.entities.mean, graph.entities.spread)]
+            parts[0][ids], parts[1][ids] = rows.mean, rows.spread
+            graph.entities = Gaussian(*parts)
+            graph.entity_labels = graph.entity_labels and graph.entity_labels + [f"new {i}" for i in new]
+            update |= {"entities": (graph.keys(ids), rows), "add": True}
+        self.removed = self.removed - set(ids) | set(gone)
+        triples = graph.triples(random.integers(5), random.integers(2**31))
+        triples = triples[~np.isin(triples[:, ::2], list(self.removed)).any(1)]
+        graph.known = np.concatenate([graph.known[~np.isin(graph.known[:, ::2], gone).any(1)], triples])
+        untag = {name: some(set(self.present) | set(gone), 9) or None for name in self.tags if random.random() < 0.5}
+        tag = {name: some(self.present, 6) for name in "abc" if random.random() < 0.2}
+        for name, ids in untag.items():
+            self.tags[name] = ids and self.tags[name] - set(ids)
+        self.tags = {name: ids - set(gone) for name, ids in self.tags.items() if ids is not None}
+        self.tags |= {name: self.tags.get(name, set()) | set(ids) for name, ids in tag.items()}
+        return update | {
+            "known": graph.triple_keys(triples),
+            "remove": graph.keys(gone),
+            "tag": {name: graph.keys(ids) for name, ids in tag.items()},
+            "untag": {name: ids and graph.keys(ids) for name, ids in untag.items()},
+        }
+
+    def check(self, model):
+        graph, present, contents, info = self.graph, self.present, model.read(), model.info()
+        known = np.unique(graph.known, axis=0)
+        assert np.array_equal(contents.entities.mean[present], graph.entities.mean[present].astype(np.float32))
+        assert contents.entity_labels == graph.entity_labels
+        assert np.array_equal(known[:0] if contents.known is None else contents.known, known)
+        assert {name: set(ids) for name, ids in (contents.tags or {}).items()} == self.tags
+        assert set(() if contents.removed is None else contents.removed) == self.removed
+        assert (info.entities, info.removed, info.known_triples) == (graph.counts[0], len(self.removed), len(known))
+        assert info.tags == {name: len(ids) for name, ids in self.tags.items()}
+
+    def check_answers(self, model):
+        graph, heads = self.graph, self.present[-3:]
+        best = model.top_k(heads=graph.keys(heads), relations=0, k=graph.counts[0])
+        for place, head in enumerate(heads):
+            known = {tail for first, relation, tail in graph.known.tolist() if (first, relation) == (head, 0)}
+            ids = best.ids[place]
+            assert sorted(ids) == sorted(set(self.present) - known)
+            assert not graph.entity_labels or list(best.labels[place]) == list(graph.keys(ids))
+            graph.check(best.scores[place], head, 0, ids)
+
+
+def follow_random_changes(client, graph, changes):
+    """The same content must have the same version, whether it came from updates, from an upload or from `read`."""
+    random, plain = np.random.default_rng(graph.counts[0]), Copy(graph)
+    model = plain.put(client, "changing")
+    for _ in range(changes):
+        model = model.update(**plain.change(random))
+        plain.check(model)
+        plain.check_answers(model)
+        assert plain.put(client, "uploaded").version == model.version
+    plain.check_answers(client.model("uploaded"))
+    assert client.put_model("uploaded", **vars(model.read())).version == model.version
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_random_changes_leave_the_model_that_a_plain_copy_holds(device_client, labelled):
+    graph = Graph.random(entities=20, known=150, labelled=labelled)
+    follow_random_changes(device_client, graph, 2 if is_interpreted(device_client) else 25)
+
+
+def test_changes_that_reach_many_pages_give_the_version_of_an_upload(client):
+    graph = Graph.random(entities=64 * 1024 - 1, dimension=1, known=3000, labelled=True)
+    plain, random = Copy(graph), np.random.default_rng(0)
+    model = plain.put(client, "paged")
+    while graph.counts[0] <= 64 * 1024:
+        model = model.update(**plain.change(random))
+    plain.check(model)
+    assert plain.put(client, "uploaded").version == model.version
+
+
+def test_undoing_every_change_gives_back_the_first_version(client):
+    graph = Graph.random(known=60, labelled=True)
+    first = graph.put(client, "undone")
+    changed = first.update(remove="é 3", tag={"sale": ["é 1"], "empty": []})
+    assert changed.info().tags == {"empty": 0, "sale": 1}
+    assert changed.update(untag={"empty": None}).version != changed.version
+    row = oracle.rows(graph.entities, [3])
+    back = client.model("undone").update(entities=(["é 3"], row), add=True, known=graph.known, untag={"sale": None})
+    assert back.version == first.version
+
+
+@pytest.fixture(scope="module")
+def shop(client):
+    graph = Graph.random(known=40, labelled=True)
+    return graph.put(client, "shop", tags={"sale": [1, 3], "shoes": ["é 3", "é 4"]}).update(remove=["é 3"])
+
+
+@pytest.mark.parametrize("key", [3, "é 3"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda model, key: model.score(key, 0, 0),
+        lambda model, key: model.score([0] * 50, 0, [key] * 50),
+        lambda model, key: model.embeddings(entities=[key]),
+        lambda model, key: model.top_k(heads=key, relations=0, k=1),
+        lambda model, key: model.top_k(heads=0, relations=0, k=1, candidates=[key]),
+        lambda model, key: model.score_candidates(heads=0, relations=0, candidates=[key]),
+        lambda model, key: model.evaluate([[key, "r0", key] if key != 3 else [0, 0, key]]),
+        lambda model, key: model.evaluate([[0, 0, 1]], candidates=[key]),
+        lambda model, key: model.evaluate([[0, 0, 1]], tail_negatives=[[key]]),
+        lambda model, key: model.update(entities=([key], ROW)),
+        lambda model, key: model.update(known=[[key, "r0", key] if key != 3 else [key, 0, 0]]),
+        lambda model, key: model.update(remove=[key]),
+        lambda model, key: model.update(tag={"sale": [key]}),
+        lambda model, key: model.update(untag={"sale": [key]}),
+    ],
+)
+def test_naming_a_removed_entity_is_an_error_that_says_so(shop, call, key):
+    with pytest.raises(InvalidArgument, match=r"3'?, which was removed from the model"):
+        call(shop, key)
+
+
+def test_a_removed_entity_is_unknown_to_look_ups_and_can_be_skipped(shop):
+    assert shop.look_up(["é 3", "é 4"]).entities.tolist() == [-1, 4]
+    assert "é 3" not in shop.look_up("é 3 ", suggest=True).near_entities
+    report = shop.evaluate([[0, 0, 3], [0, 0, 1]], skip_unknown=True, filtered=False)
+    assert report.skipped.tolist() == [0]
+
+
+@pytest.mark.parametrize(
+    ("update", "message"),
+    [
+        ({"remove": ["é 1", "sock"]}, r"remove\[1\] is 'sock', which is no entity"),
+        ({"remove": [1], "entities": ([1], ROW)}, "the same update also gives it new values"),
+        ({"remove": [1], "tag": {"sale": [2, 1]}}, r"tag\['sale'\]\[1\] is 1, which was removed"),
+        ({"remove": [0, 1, 2, *range(4, 12)]}, "that would remove every entity"),
+        ({"remove": [[0, 1], [2, 4]]}, "it must be a list of keys"),
+        ({"entities": ([3], ROW), "add": True}, "needs a label, not an id"),
+        ({"tag": {"new": [1], "shoes": ["é 1", "sock"]}}, r"tag\['shoes'\]\[1\] is 'sock'"),
+        ({"tag": {"new": np.ones(12, bool)}}, "flatnonzero"),
+        ({"tag": {"": [1]}}, "a name must have 1 to 256 bytes"),
+        ({"tag": {7: [1]}}, "names are text"),
+        ({"tag": ["sale"]}, "must map the name of each tag to its keys"),
+        ({"untag": {"sael": [1]}}, "'sael', which is no tag of the model"),
+        ({"untag": {"sael": None}}, "'sael', which is no tag of the model"),
+    ],
+)
+def test_a_bad_update_names_its_cause_and_changes_nothing(shop, update, message):
+    with pytest.raises(InvalidArgument, match=message):
+        shop.update(**update)
+    assert shop.info().tags == {"sale": 1, "shoes": 1}
+
+
+def test_an_upload_like_another_model_keeps_its_tags_and_removals_unless_it_gives_its_own(client, shop):
+    tables = Graph.random(1)
+    tables.entities.mean[3] = np.nan  # the row of a removed entity is ignored
+    kept = tables.put(client, "alike", like=shop).read()
+    assert (kept.removed.tolist(), kept.tags["shoes"].tolist()) == ([3], [4])
+    own = tables.put(client, "alike", like=shop, removed=[3, 4]).read()
+    assert (own.tags["shoes"].tolist(), np.isin(own.known[:, ::2], [3, 4]).any()) == ([], False)
+    assert Graph.random(1).put(client, "alike", like=shop, removed=[], tags={}).read().tags is None
+
+
+def test_tags_and_removals_too_large_for_one_message_come_back_whole(client):
+    count = 300_000
+    tags = {f"tag {i}": np.arange(i, count // 2, 2000) for i in range(2000)} | {"most": np.arange(count // 2)}
+    items = Gaussian(np.zeros((count, 1), np.float16), np.ones((1, 1)))
+    model = client.put_model("tagged", entities=items, similarity="kl", tags=tags, removed=np.arange(count // 2, count))
+    contents = model.read()
+    assert contents.tags.keys() == tags.keys()
+    assert all(np.array_equal(contents.tags[name], ids) for name, ids in tags.items())
+    assert np.array_equal(contents.removed, np.arange(count // 2, count))
+    client.delete_model("tagged")
+
+
+def test_the_asynchronous_client_changes_a_model_in_the_same_way(server, client):
+    plain = Copy(Graph.random(known=30, labelled=True), {"a": {1, 2}}, {11})
+    plain.graph.known = plain.graph.known[(plain.graph.known != 11).all(1)]
+
+    async def change():
+        async with AsyncClient(server.target) as connected:
+            model = await plain.put(connected, "awaited")
+            await model.update(**plain.change(np.random.default_rng(3)))
+
+    asyncio.run(change())
+    plain.check(client.model("awaited"))
