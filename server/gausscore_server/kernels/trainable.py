@@ -122,4 +122,4 @@ def parameter_bytes(rows: int, dimension: int) -> int:
 def batch_bytes(queries: int, listed: int, shared: int, dimension: int) -> int:
     """A bound on the memory that a step takes besides, for a batch with `listed` and `shared` ids in all."""
     row = 8 * (dimension + 32)  # a mean and a variance, padded to whole vectors
-    return queries * (5 * row + 5000) + listed * 24 + shared * (row + 24)
+    return queries * (5 * row + 5000) + listed * 48 + shared * (row + 24)

@@ -95,7 +95,7 @@ def _defaults(size: GraphSize, chosen: dict[str, Any]) -> dict[str, Any]:
 
 def default_epochs(size: GraphSize) -> int:
     """How many epochs a graph takes by default. A small graph's epochs have few steps, so it needs more of them."""
-    return max(8, min(100, round(6000 / math.sqrt(size.triples))))
+    return max(8, min(50, round(6000 / math.sqrt(size.triples))))
 
 
 def _inherit(start: model.Model, chosen: dict[str, Any]) -> None:
