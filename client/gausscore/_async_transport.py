@@ -16,6 +16,7 @@ from gausscore._forks import PING, starting_asyncio
 from gausscore._retries import Failure, Retries, whole
 
 T = TypeVar("T")
+_STUCK_SECONDS = 2.0  # a call that outlives its deadline by this much is behind a connection that takes no more
 
 
 class AsyncTransport(Channels):
@@ -116,7 +117,7 @@ class AsyncTransport(Channels):
         # A round trip on each channel gives it that moment.
         pings = asyncio.gather(*(self._ping(channel, CLOSING_SECONDS) for channel in channels))
         with contextlib.suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(pings, CLOSING_SECONDS + OVERDUE_SECONDS)
+            await asyncio.wait_for(pings, _STUCK_SECONDS)
         for channel in channels:
             await channel.grpc.close()
 

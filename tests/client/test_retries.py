@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import gausscore
-from gausscore import _connection, _retries
+from gausscore import _async_transport, _connection, _retries
 from gausscore_server.rpc import server as server_module
 from tests.client.balancer import Balancer
 from tests.operating import contents
@@ -155,6 +155,7 @@ def test_a_call_to_a_silent_server_ends_at_its_deadline(replicas, connect, kind)
 def test_calls_behind_a_full_connection_end_at_their_deadlines(replicas, connect, monkeypatch):
     for name in [name for name in _connection._OPTIONS if "timeout" in name]:
         monkeypatch.setitem(_connection._OPTIONS, name, 1_000_000)  # so that the connection outlasts the test
+    monkeypatch.setattr(_async_transport, "_STUCK_SECONDS", 0.1)
     # A server that offers a large window lets the client write more than the sockets hold.
     monkeypatch.setitem(server_module._OPTIONS, "grpc.http2.lookahead_bytes", 1 << 26)
     monkeypatch.setitem(server_module._OPTIONS, "grpc.http2.bdp_probe", 0)
