@@ -16,6 +16,7 @@ from gausscore._forks import PING, starting_asyncio
 from gausscore._retries import Failure, Retries, whole
 
 T = TypeVar("T")
+_SETTLE_SECONDS = 0.025
 _STUCK_SECONDS = 2.0  # a call that outlives its deadline by this much is behind a connection that takes no more
 
 
@@ -24,6 +25,7 @@ class AsyncTransport(Channels):
         super().__init__(connection, affinity)
         self.blocking = BlockingTransport(connection, self.affinity)
         """For calls from a thread, which must go on while the event loop is busy."""
+        self.has_cancelled = False
         self._interrupts: dict[Callable[[], None], object] = {}  # of the calls in flight, with their event loops
 
     def _owner(self) -> object:
@@ -54,6 +56,7 @@ class AsyncTransport(Channels):
         try:
             return await self._send(call.as_sent(), retries)
         except asyncio.CancelledError:
+            self.has_cancelled = True
             if not interrupted or getattr(task, "cancelling", int)() > 1:  # Python counts cancellations from 3.11 on
                 raise
             self.check_open()
@@ -113,8 +116,11 @@ class AsyncTransport(Channels):
         for interrupt, loop in self._interrupts.copy().items():
             if loop is self._owner():
                 interrupt()
+                self.has_cancelled = True
         # gRPC reports the end of a cancelled call a moment later, and logs an error if the event loop has gone by then.
-        # A round trip on each channel gives it that moment.
+        # It has no way to wait for that, so a pause and a round trip on each channel give it the time.
+        if self.has_cancelled:
+            await asyncio.sleep(_SETTLE_SECONDS)
         pings = asyncio.gather(*(self._ping(channel, CLOSING_SECONDS) for channel in channels))
         with contextlib.suppress(asyncio.TimeoutError):
             await asyncio.wait_for(pings, _STUCK_SECONDS)

@@ -173,6 +173,7 @@ class AsyncStream(_Stream):
         return await self._transport.send(call, retries)  # type: ignore[no-any-return]
 
     def close(self) -> None:
+        self._transport.has_cancelled = True
         self._close_all()
 
     def _open(self, channel: Channel, arguments: dict[str, Any]) -> _OpenStream:

@@ -201,23 +201,30 @@ def test_closing_a_client_ends_its_calls_with_an_error_of_ours(replicas):
     assert [type(each) for each in outcomes] == [gausscore.Cancelled] * 6
 
 
-def test_an_async_client_closed_after_cancelled_calls_leaves_nothing_for_the_next_loop(server, client, caplog):
+CANCELLING = """
+import asyncio, sys, numpy, gausscore
+
+async def cancel(turns):
+    async with gausscore.AsyncClient(sys.argv[1]) as client, client.model("cancelled").stream() as model:
+        await model.score(0, 0, 0)
+        calls = [model.top_k(heads=0, relations=0), model.evaluate(numpy.zeros((300, 3), int)), model.read()]
+        tasks = [asyncio.ensure_future(call) for call in calls]
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+for turns in range(1, 13):
+    asyncio.run(cancel(turns))
+"""
+
+
+def test_an_async_client_closed_after_cancelled_calls_leaves_nothing_for_the_next_loop(server, client):
+    """It runs in a process of its own, because all the event loops of a process share gRPC's events."""
     client.put_model("cancelled", **contents(3000), temporary=True)
-
-    async def cancel(turns):
-        async with gausscore.AsyncClient(server.target) as awaited, awaited.model("cancelled").stream() as model:
-            await model.score(0, 0, 0)
-            calls = [model.top_k(heads=0, relations=0), model.evaluate(np.zeros((300, 3), int)), model.read()]
-            tasks = [asyncio.ensure_future(call) for call in calls]
-            for _ in range(turns):
-                await asyncio.sleep(0)
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
-
-    for turns in range(1, 13):
-        asyncio.run(cancel(turns))
-    assert [record.getMessage() for record in caplog.records if record.name == "asyncio"] == []
+    done = subprocess.run([sys.executable, "-c", CANCELLING, server.target], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def test_a_loopback_address_in_any_spelling_takes_a_token_and_no_proxy(replicas, monkeypatch):
