@@ -6,7 +6,20 @@ import sys
 
 from benchmarks import MALLOC
 
-SUITES = ["exact", "screened", "stateless", "online", "training", "files", "wide", "memory", "limits", "sharded", "gpu"]
+SUITES = [
+    "exact",
+    "screened",
+    "stateless",
+    "online",
+    "live",
+    "training",
+    "files",
+    "wide",
+    "memory",
+    "limits",
+    "sharded",
+    "gpu",
+]
 
 if __name__ == "__main__":
     if unknown := set(sys.argv[1:]) - set(SUITES):

@@ -117,7 +117,7 @@ def screen(
             break
         for tile in range(begin, min(begin + run, (stop + LANES - 1) // LANES)):
             row, screened_count, direct_count = tile * LANES, 0, 0
-            real = bits_within(tile, first, stop) & (np.int64(allowed[tile]) if len(allowed) else -1)
+            real = bits_within(tile, first, stop) & (int(allowed[tile]) if len(allowed) else -1)
             if not real:
                 continue
             for q in range(count):
