@@ -5,6 +5,8 @@ import tracemalloc
 
 import ml_dtypes
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
 import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
@@ -63,6 +65,40 @@ def test_settings_labels_and_known_triples_are_stored(run, write, tmp_path):
         assert settings.items() <= file.metadata().items()
         assert sorted(file.get_tensor("known").tolist()) == [[1, 0, 2], [2, 0, 0]]
         assert file.get_tensor("entity_label_bytes").tobytes() == b"NA0077"
+
+
+def stored_tags(path):
+    file = load_file(path)
+    names = np.split(file["tag_name_bytes"], file["tag_name_offsets"][1:-1])
+    members = np.split(file["tag_members"], file["tag_offsets"][1:-1])
+    return {name.tobytes().decode(): ids.tolist() for name, ids in zip(names, members, strict=True)}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "a\tin stock\nc\tin stock\nc\t2024\n",
+        "\ufeffsku,tag\r\nc, in stock\r\nb,\r\na,in stock\r\nc,2024\r\nc,2024\r\n",
+        "in stock;a\n2024;c\nin stock;c\n",
+        ",Tag,price,item\n0,in stock,1.5,a\n1,in stock,2,c\n2,2024,2,c\n",
+        {"category": ["in stock", None, "2024", "in stock"], "item": [0, 1, 2, 2]},
+    ],
+)
+def test_tags_are_stored_however_their_file_is_written(run, write, tmp_path, content):
+    path = write("tags", content if isinstance(content, str) else "")
+    if isinstance(content, dict):
+        pyarrow.parquet.write_table(pa.table(content), path)
+    assert ", 2 tags;" in run("--entities", write("e.txt", "a\nb\nc\n"), "--tags", path, **tables()).out
+    assert stored_tags(tmp_path / "out.safetensors") == {"2024": [2], "in stock": [0, 2]}
+
+
+def test_a_bad_file_of_tags_is_explained_and_unknown_entities_can_be_skipped(run, write, tmp_path):
+    options = "--entities", write("e.txt", "a\nb\nc\n"), "--tags", write("t.csv", "a,new\nz,old\nb,new\n")
+    assert "t.csv, line 2: the entity is 'z', which is no entity" in run(*options, **tables()).error
+    assert "has 3 columns; it needs two" in run(*options[:3], write("wide.csv", "a,new,old\nb,new,old\n")).error
+    assert "has no tag" in run(*options[:3], write("bare.txt", "a\nb\n")).error
+    assert "skipped 1 row" in run(*options, "--tags", write("more.csv", "c,new\n"), "--skip-unknown").err
+    assert stored_tags(tmp_path / "out.safetensors") == {"new": [0, 1, 2], "old": []}
 
 
 def test_relations_without_a_label_file_are_labelled_by_id(run, write):

@@ -7,6 +7,7 @@ from benchmarks import wn18rr as data
 from gausscore import Gaussian
 from tests import oracle
 from tests.callers import calling, eventually
+from tests.copies import follow_random_changes
 from tests.graphs import Graph
 
 GRAPHS = {
@@ -105,3 +106,7 @@ def test_wn18rr_has_the_same_ranks_and_lists(sharded, client, wn18rr):
     found, expected = (model.top_k(heads=test[:, 0], relations=test[:, 1], k=10) for model in models)
     assert np.array_equal(found.ids, expected.ids)
     assert np.array_equal(found.scores, expected.scores)
+
+
+def test_updates_removals_and_tags_leave_the_model_that_a_plain_copy_holds(sharded):
+    follow_random_changes(sharded, Graph.random(entities=2047, known=3000, labelled=True), 4)

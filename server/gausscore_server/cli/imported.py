@@ -26,9 +26,10 @@ def announce(out: Path, catalogue: "Catalogue", as_json: bool, **more: int) -> N
     if out.suffix != ".safetensors":
         note("`gausscore serve` only loads files whose names end in .safetensors")
     if as_json:
-        sizes = {"entities": entities, "relations": relations, "known_triples": known}
+        sizes = {"entities": entities, "relations": relations, "known_triples": known, "tags": len(catalogue.tags)}
         print_json({"path": str(out), "version": catalogue.version, **settings, **sizes, **more})
         return
     graph = [counted(entities, "entity", "entities"), counted(relations, "relation"), counted(known, "known triple")]
     contents = ", ".join(graph) if relations else counted(entities, "item")
+    contents += f", {counted(len(catalogue.tags), 'tag')}" if catalogue.tags else ""
     say(f"Wrote {out}: {contents}; {describe_scoring(**settings)}; version {catalogue.version}")

@@ -3,7 +3,7 @@
 import enum
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import numpy as np
 import typer
@@ -15,6 +15,10 @@ from gausscore_server.cli.imported import announce
 from gausscore_server.cli.options import panel
 from gausscore_server.cli.output import AsJson, note, progress
 from gausscore_server.cli.reading import FileOptions, reading
+
+if TYPE_CHECKING:
+    from gausscore_server.formats.tabular import Lookup
+    from gausscore_server.models.tags import TagKeys
 
 
 class Similarity(str, enum.Enum):
@@ -61,8 +65,11 @@ def import_tables(
     entities: Annotated[Path | None, typer.Option(help="The entities' labels, one a line.")] = None,
     relations: Annotated[Path | None, typer.Option(help="The relations' labels, one a line.")] = None,
     known: Annotated[list[Path] | None, typer.Option(help="True triples to keep in the model; repeatable.")] = None,
+    tags: Annotated[
+        list[Path] | None, typer.Option(help="Rows of an entity and a tag, to filter by; repeatable.")
+    ] = None,
     skip_unknown: Annotated[
-        bool, typer.Option("--skip-unknown", help="Skip and count known triples with a label that the model lacks.")
+        bool, typer.Option("--skip-unknown", help="Skip known triples and tags with a label that the model lacks.")
     ] = False,
     exact: Annotated[bool, typer.Option("--exact/--no-exact", help="Whether scores include the constant term.")] = True,
     scale: Annotated[float, typer.Option(help="A factor on every score; a negative one reverses the order.")] = 1.0,
@@ -76,7 +83,7 @@ def import_tables(
 ) -> None:
     """Make a model file from tables of means and spreads. Without relations, it is a table of items."""
     sources, out = _source_files(paths[:-1], names), paths[-1]
-    output = ModelOutput(out, [*sources, entities, relations, *(known or ())], overwrite)
+    output = ModelOutput(out, [*sources, entities, relations, *(known or ()), *(tags or ())], overwrite)
     from gausscore_server.formats.tables import open_tables
     from gausscore_server.models.building import Builder
     from gausscore_server.models.file import columns_of, save_model
@@ -93,9 +100,11 @@ def import_tables(
         if not counts[1] and (relations or known):
             raise InvalidArgument("there is no relation_mean, so the model takes no --relations or --known")
         labels = _read_labels([entities, relations], counts, files)
-        triples, skipped = _read_known(known, labels, counts, files, skip_unknown) if known else (NO_TRIPLES, 0)
+        triples, skipped, tagged = NO_TRIPLES, 0, list["TagKeys"]()
+        if known or tags:
+            triples, skipped, tagged = _read_keys(known or [], tags or [], _lookup(labels, counts), files, skip_unknown)
         with output.writing() as path, progress(f"Writing {out}"), tables.explaining():
-            catalogue = save_model(path, settings, tensors, labels[0], labels[1], triples)
+            catalogue = save_model(path, settings, tensors, labels[0], labels[1], triples, tagged)
     announce(out, catalogue, as_json, skipped_known=skipped)
 
 
@@ -128,11 +137,8 @@ def _read_labels(paths: list[Path | None], counts: tuple[int, int], files: FileO
     return labels
 
 
-def _read_known(
-    paths: list[Path], labels: list[list[str] | None], counts: tuple[int, int], files: FileOptions, skip_unknown: bool
-) -> tuple[NDArray[np.int64], int]:
-    """The files' triples as ids, and how many were skipped."""
-    from gausscore_server.formats.tabular import Lookup, read_triples
+def _lookup(labels: list[list[str] | None], counts: tuple[int, int]) -> "Lookup":
+    from gausscore_server.formats.tabular import Lookup
     from gausscore_server.models.labels import Labels
     from gausscore_server.models.vocabulary import Vocabulary
 
@@ -140,6 +146,19 @@ def _read_known(
         Vocabulary(noun, count, None if texts is None else Labels.of(texts, noun))
         for noun, count, texts in zip(("entity", "relation"), counts, labels, strict=True)
     )
-    with reading(files, Lookup.of(entities, relations)) as reader:
-        parts = [read_triples(reader, path, skip_unknown) for path in paths]
-    return np.concatenate([part.ids for part in parts], dtype=np.int64), sum(len(part.skipped) for part in parts)
+    return Lookup.of(entities, relations)
+
+
+def _read_keys(
+    known: list[Path], tags: list[Path], lookup: "Lookup", files: FileOptions, skip_unknown: bool
+) -> tuple[NDArray[np.int64], int, list["TagKeys"]]:
+    """The known triples as ids, how many of them were skipped, and the tags."""
+    from gausscore_server.formats.tabular import read_tags, read_triples
+    from gausscore_server.models.known import NO_TRIPLES
+    from gausscore_server.models.tags import TagKeys
+
+    with reading(files, lookup) as reader:
+        parts = [read_triples(reader, path, skip_unknown) for path in known]
+        tagged = [TagKeys(str(path), *read_tags(reader, path, skip_unknown)) for path in tags]
+    triples = np.concatenate([NO_TRIPLES, *(part.ids for part in parts)], dtype=np.int64)
+    return triples, sum(len(part.skipped) for part in parts), tagged

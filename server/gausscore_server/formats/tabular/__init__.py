@@ -1,7 +1,8 @@
-"""The reader of users' tabular files: triples, labels, candidates, negatives, queries. docs/files.md gives its rules.
+"""The reader of users' tabular files: triples, labels, candidates, negatives, queries, tags.
 
 A file is opened as a `Sheet`, whatever its format. Its first rows tell where the data starts and what each column
 is. Then the wanted columns are read as `Cells`, which hold each distinct text once, and those become ids.
+docs/files.md gives the rules.
 """
 
 from gausscore_server.formats.tabular.graph import Graph, read_graph
@@ -10,6 +11,7 @@ from gausscore_server.formats.tabular.lists import read_candidates, read_list, r
 from gausscore_server.formats.tabular.lookup import Lookup
 from gausscore_server.formats.tabular.queries import read_queries
 from gausscore_server.formats.tabular.reader import Keys, Layout, Reader
+from gausscore_server.formats.tabular.tags import read_tags
 from gausscore_server.formats.tabular.triples import read_triples
 
 __all__ = [
@@ -25,5 +27,6 @@ __all__ = [
     "read_negatives",
     "read_queries",
     "read_relation_candidates",
+    "read_tags",
     "read_triples",
 ]
