@@ -148,19 +148,14 @@ class TensorCalls:
     ) -> Call[Metrics]:
         """The ranking metrics of (B, N) scores, whose positives are column 0 unless there are `labels`.
 
-        `labels` is a vector with the column of each row's positive, or a matrix with a 1 for each positive.
-        With `per_row` the metrics also have each row's `ranks`, NaN where it has no positive, and `candidates`.
+        `labels` is a vector with the column of each row's positive, or a matrix with a 1 or another grade above 0
+        for each positive. With `per_row` the metrics also have each row's `ranks`, NaN where it has no positive, and
+        `candidates`; and, if `labels` is a matrix, each row's value of every metric in `per_row`.
         """
         request = pb.MetricsRequest(**_ranking(ks, ties), per_row=bool(per_row))
-
-        def read(response: pb.MetricsResponse, buffer: Buffer) -> Metrics:
-            found = read_metrics(response.metrics)
-            if not per_row:
-                return found
-            ranks, candidates = read_array(response.ranks, buffer), read_array(response.candidates, buffer)
-            return replace(found, ranks=ranks, candidates=candidates)
-
-        return Call(METHODS["Metrics"], request, read, _put_matrix(request, scores, labels), timeout)
+        packer = _put_matrix(request, scores, labels)
+        request.row_metrics = request.per_row and len(request.labels.shape) == 2
+        return Call(METHODS["Metrics"], request, read_ranked_rows, packer, timeout)
 
     @operation
     def train_step(
@@ -212,6 +207,16 @@ class TensorCalls:
         return Call(METHODS["TrainStep"], request, read, packer, timeout, rows * negatives > _SHORT_SCORES)
 
 
+def read_ranked_rows(response: Any, buffer: Buffer) -> Metrics:
+    """A response's metrics, with the values for each row if it has them."""
+    found = read_metrics(response.metrics)
+    if not response.HasField("ranks"):
+        return found
+    ranks, candidates = read_array(response.ranks, buffer), read_array(response.candidates, buffer)
+    per_row = {name: read_array(response.per_row[name], buffer) for name in sorted(response.per_row)}
+    return replace(found, ranks=ranks, candidates=candidates, per_row=per_row or None)
+
+
 def _scoring(kind: str, exact: bool) -> dict[str, Any]:
     return {"kind": enum_code(scoring_pb2.Similarity, kind, "kind"), "exact": bool(exact)}
 
@@ -236,9 +241,10 @@ def _put_matrix(request: Any, scores: Any, labels: Any) -> Packer:
     if labels is not None:
         labels = as_numbers(labels, "labels")
         if labels.ndim == 2 and labels.dtype.kind in "if":
-            # Marks of 0 and 1 need only a byte each. Bad ones are sent as they are, so that the server names them.
-            ones = labels == 1
-            labels = np.asarray(ones).view(np.uint8) if np.array_equal(ones, labels != 0) else labels
+            # Marks and small whole grades need only a byte each. Bad ones go as they are, for the server to name.
+            with np.errstate(invalid="ignore"):
+                narrow = labels.astype(np.uint8)
+            labels = narrow if np.array_equal(narrow, labels) else labels
         packer.put(request.labels, labels)
     return packer
 

@@ -1,12 +1,15 @@
 """Ranking metrics, kept as sums so that batches and workers merge with `+`."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import KW_ONLY, dataclass, field, fields
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from gausscore.errors import InvalidArgument
+
+_SHOWN = ("mrr", "map", "mean_rank", "adjusted_mean_rank_index", "mean_positive_score", "mean_negative_score", "rows")
+_AT_K = ("hits", "recall", "precision", "ndcg", "mrr_at")
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,6 +31,17 @@ class Metrics:
     """Each row's rank, or None if the call did not return them."""
     candidates: NDArray[np.int64] | None = field(default=None, compare=False)
     """Each row's number of candidates, likewise."""
+    _: KW_ONLY
+    per_row: dict[str, NDArray[np.float64]] | None = field(default=None, compare=False)
+    """Each row's value of every metric, by a name such as "map" or "ndcg@10"; NaN for a skipped row."""
+    # The sums of the list metrics are None in the results of calls that have one right answer by definition.
+    recall_sums: dict[int, float] | None = None
+    precision_sums: dict[int, float] | None = None
+    ndcg_sums: dict[int, float] | None = None
+    reciprocal_rank_sums: dict[int, float] | None = None
+    average_precision_sum: float | None = None
+    skipped_positives: int = 0
+    """Relevant items that were left out because they were not among the candidates."""
 
     @property
     def mrr(self) -> float:
@@ -40,7 +54,32 @@ class Metrics:
     @property
     def hits(self) -> dict[int, float]:
         """For each k, the share of rows with a rank of at most k."""
-        return {k: total / self.rows for k, total in self.hit_sums.items()}
+        return self._means(self.hit_sums)
+
+    @property
+    def recall(self) -> dict[int, float]:
+        """For each k, the mean share of a row's positives that are among its first k."""
+        return self._means(self.recall_sums)
+
+    @property
+    def precision(self) -> dict[int, float]:
+        """For each k, the mean number of positives among a row's first k, divided by k."""
+        return self._means(self.precision_sums)
+
+    @property
+    def ndcg(self) -> dict[int, float]:
+        """For each k, the mean normalised discounted cumulative gain, in which a positive's gain is its grade."""
+        return self._means(self.ndcg_sums)
+
+    @property
+    def mrr_at(self) -> dict[int, float]:
+        """For each k, the MRR if a rank above k counts as 0."""
+        return self._means(self.reciprocal_rank_sums)
+
+    @property
+    def map(self) -> float | None:
+        """The mean average precision, over whole rows."""
+        return None if self.average_precision_sum is None else self.average_precision_sum / self.rows
 
     @property
     def adjusted_mean_rank_index(self) -> float | None:
@@ -57,11 +96,17 @@ class Metrics:
         return self.negative_score_sum / self.negatives if self.negatives else None
 
     def as_dict(self) -> dict[str, Any]:
-        """The metrics that have a value, and `skipped_rows` if there are any, ready for JSON."""
-        names = ["mrr", "mean_rank", "adjusted_mean_rank_index", "mean_positive_score", "mean_negative_score", "rows"]
-        values = {name: value for name in names if (value := getattr(self, name)) is not None}
-        skipped = {"skipped_rows": self.skipped_rows} if self.skipped_rows else {}
-        return {**values, **skipped, "hits": {str(k): share for k, share in self.hits.items()}}
+        """The metrics that have a value, and the numbers of skipped rows and positives if any, ready for JSON."""
+        values = {name: value for name in _SHOWN if (value := getattr(self, name)) is not None}
+        skipped = {name: count for name in ("skipped_rows", "skipped_positives") if (count := getattr(self, name))}
+        at_k = {name: {str(k): value for k, value in means.items()} for name, means in self._at_k().items()}
+        return {**values, **skipped, **at_k}
+
+    def _means(self, sums: dict[int, float] | None) -> dict[int, float]:
+        return {k: total / self.rows for k, total in sums.items()} if sums else {}
+
+    def _at_k(self) -> dict[str, dict[int, float]]:
+        return {name: means for name in _AT_K if (means := getattr(self, name))}
 
     def __add__(self, other: "Metrics") -> "Metrics":
         if not isinstance(other, Metrics):
@@ -77,7 +122,7 @@ class Metrics:
         return self if other == 0 else NotImplemented
 
     def __repr__(self) -> str:
-        shown = {**self.as_dict(), "hits": self.hits, "ties": self.ties}  # the keys of `hits` are text only in JSON
+        shown = {**self.as_dict(), **self._at_k(), "ties": self.ties}  # each k is text only in JSON
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
 
 
@@ -87,5 +132,5 @@ def _merge(ours: Any, theirs: Any) -> Any:
     if isinstance(ours, np.ndarray):
         return np.concatenate([ours, theirs])
     if isinstance(ours, dict):
-        return {k: ours[k] + theirs[k] for k in ours}
+        return {key: _merge(ours[key], theirs[key]) for key in ours}
     return ours if isinstance(ours, str) else ours + theirs

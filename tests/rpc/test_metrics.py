@@ -69,7 +69,8 @@ def test_cases_that_other_tools_get_wrong(client, scores, labels, expected):
 
 def test_a_summary_shows_the_rows_that_were_skipped_and_the_keys_that_hits_has(client):
     found = client.metrics([[3, 2, 1]] * 4, [[1, 0, 0]] + [[0, 0, 0]] * 3, ks=[1])
-    assert "rows=1, skipped_rows=3, hits={1: 1.0}, ties='realistic'" in repr(found)
+    assert "rows=1, skipped_rows=3, hits={1: 1.0}, " in repr(found)
+    assert repr(found).endswith("ties='realistic')")
     assert {"mrr": 1, "rows": 1, "skipped_rows": 3, "hits": {"1": 1}}.items() <= found.as_dict().items()
 
 
@@ -109,9 +110,7 @@ def test_a_matrix_of_many_slices_is_counted_exactly(client, shape, dtype):
         ([[1, np.inf]], [[1, 0]], r"scores\[0, 1\] is inf"),
         ([[PADDING, 1]], None, r"scores\[0, 0\] is -inf; only a negative can be padding"),
         ([[1, PADDING]], [[0, 1]], r"scores\[0, 1\] is -inf"),
-        ([[1, 2]], [[1, 0.5]], r"labels\[0, 1\] is 0.5; labels must be 0 or 1"),
-        ([[1, 2]], [[1, 256]], r"labels\[0, 1\] is 256"),
-        ([[1, 2]], np.array([[1, 2]], np.uint8), r"labels\[0, 1\] is 2"),
+        ([[1, 2]], [[1, -1]], r"labels\[0, 1\] is -1"),
         ([[1, 2]], [0, 1], r"labels has shape \(2,\); it must be the scores' \(1, 2\) .* or \(1,\)"),
         ([[1, 2], [1, 2]], [1, 2], r"labels\[1\] is 2; a column index must be from 0 to 1"),
         ([[1, 2]], [-1], r"labels\[0\] is -1"),
@@ -127,6 +126,12 @@ def test_a_matrix_of_many_slices_is_counted_exactly(client, shape, dtype):
 def test_a_bad_matrix_is_refused_with_its_place(client, call, scores, labels, message):
     with pytest.raises(InvalidArgument, match=message):
         getattr(client, call)(scores, labels)
+
+
+@pytest.mark.parametrize("labels", [[[1, 0.5]], [[1, 256]], [[0, 2]], np.array([[1, 2]], np.uint8)])
+def test_a_loss_takes_no_grades(client, labels):
+    with pytest.raises(InvalidArgument, match=rf"labels\[0, 1\] is {labels[0][1]}; labels must be 0 or 1"):
+        client.loss([[1, 2]], labels)
 
 
 @pytest.mark.parametrize(

@@ -3,15 +3,18 @@
 import dataclasses
 import operator
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from gausscore import errors
 from gausscore.metrics import Metrics
 from gausscore.v1 import query_service_pb2, scoring_pb2
+from gausscore.v1.codec import Packer
 
+Response = TypeVar("Response")
 FAILURE_TRAILER = "gausscore-failure-bin"
 _MESSAGE_BYTES = 1000  # gRPC drops a status whose trailers pass a few kilobytes
 _TOTALS = [field.name for field in dataclasses.fields(Metrics) if field.compare and field.name != "ties"]
+_TOTALS_AT_K = [name for name in _TOTALS if name.endswith("_sums")]
 
 
 @cache
@@ -59,13 +62,33 @@ def write_metrics(metrics: Metrics) -> scoring_pb2.RankMetrics:
         adjusted_mean_rank_index=metrics.adjusted_mean_rank_index,
         mean_positive_score=metrics.mean_positive_score,
         mean_negative_score=metrics.mean_negative_score,
+        recall=metrics.recall,
+        precision=metrics.precision,
+        ndcg=metrics.ndcg,
+        mrr_at=metrics.mrr_at,
+        map=metrics.map,
         totals=totals,
     )
 
 
+def put_metrics(packer: Packer, response: Response, metrics: Metrics) -> Response:
+    """Fill a response's `metrics` and, if there are values for each row, its `ranks`, `candidates` and `per_row`."""
+    message: Any = response
+    message.metrics.CopyFrom(write_metrics(metrics))
+    if metrics.ranks is not None and metrics.candidates is not None:
+        packer.put(message.ranks, metrics.ranks)
+        packer.put(message.candidates, metrics.candidates)
+    for name, values in (metrics.per_row or {}).items():
+        packer.put(message.per_row[name], values)
+    return response
+
+
 def read_metrics(message: scoring_pb2.RankMetrics) -> Metrics:
     totals = {name: getattr(message.totals, name) for name in _TOTALS}
-    totals["hit_sums"] = dict(sorted(totals["hit_sums"].items()))
+    for name in _TOTALS_AT_K:
+        totals[name] = {k: totals[name][k] for k in sorted(totals[name])} or None
+    if not message.totals.HasField("average_precision_sum"):
+        totals["average_precision_sum"] = None
     return Metrics(ties=enum_name(scoring_pb2.Ties, message.totals.ties, "ties"), **totals)
 
 

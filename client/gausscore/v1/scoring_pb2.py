@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1agausscore/v1/scoring.proto\x12\x0cgausscore.v1\"\xef\x02\n\x0bRankMetrics\x12\x0b\n\x03mrr\x18\x01 \x01(\x01\x12\x11\n\tmean_rank\x18\x02 \x01(\x01\x12\x31\n\x04hits\x18\x03 \x03(\x0b\x32#.gausscore.v1.RankMetrics.HitsEntry\x12%\n\x18\x61\x64justed_mean_rank_index\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12 \n\x13mean_positive_score\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12 \n\x13mean_negative_score\x18\x06 \x01(\x01H\x02\x88\x01\x01\x12(\n\x06totals\x18\x07 \x01(\x0b\x32\x18.gausscore.v1.RankTotals\x1a+\n\tHitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x1b\n\x19_adjusted_mean_rank_indexB\x16\n\x14_mean_positive_scoreB\x16\n\x14_mean_negative_score\"\xe1\x02\n\nRankTotals\x12 \n\x04ties\x18\x01 \x01(\x0e\x32\x12.gausscore.v1.Ties\x12\x0c\n\x04rows\x18\x02 \x01(\x03\x12\x14\n\x0cskipped_rows\x18\x03 \x01(\x03\x12\x10\n\x08rank_sum\x18\x04 \x01(\x01\x12\x1b\n\x13reciprocal_rank_sum\x18\x05 \x01(\x01\x12\x17\n\x0f\x63hance_rank_sum\x18\x06 \x01(\x01\x12\x37\n\x08hit_sums\x18\x07 \x03(\x0b\x32%.gausscore.v1.RankTotals.HitSumsEntry\x12\x11\n\tpositives\x18\x08 \x01(\x03\x12\x1a\n\x12positive_score_sum\x18\t \x01(\x01\x12\x11\n\tnegatives\x18\n \x01(\x03\x12\x1a\n\x12negative_score_sum\x18\x0b \x01(\x01\x1a.\n\x0cHitSumsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01*\x96\x01\n\nSimilarity\x12\x1a\n\x16SIMILARITY_UNSPECIFIED\x10\x00\x12\x11\n\rSIMILARITY_KL\x10\x01\x12\"\n\x1eSIMILARITY_EXPECTED_LIKELIHOOD\x10\x02\x12\x19\n\x15SIMILARITY_REVERSE_KL\x10\x03\x12\x1a\n\x16SIMILARITY_WASSERSTEIN\x10\x04*n\n\x04Ties\x12\x14\n\x10TIES_UNSPECIFIED\x10\x00\x12\x12\n\x0eTIES_REALISTIC\x10\x01\x12\x13\n\x0fTIES_OPTIMISTIC\x10\x02\x12\x14\n\x10TIES_PESSIMISTIC\x10\x03\x12\x11\n\rTIES_EXPECTED\x10\x04\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1agausscore/v1/scoring.proto\x12\x0cgausscore.v1\"\xa2\x06\n\x0bRankMetrics\x12\x0b\n\x03mrr\x18\x01 \x01(\x01\x12\x11\n\tmean_rank\x18\x02 \x01(\x01\x12\x31\n\x04hits\x18\x03 \x03(\x0b\x32#.gausscore.v1.RankMetrics.HitsEntry\x12%\n\x18\x61\x64justed_mean_rank_index\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12 \n\x13mean_positive_score\x18\x05 \x01(\x01H\x01\x88\x01\x01\x12 \n\x13mean_negative_score\x18\x06 \x01(\x01H\x02\x88\x01\x01\x12(\n\x06totals\x18\x07 \x01(\x0b\x32\x18.gausscore.v1.RankTotals\x12\x35\n\x06recall\x18\x08 \x03(\x0b\x32%.gausscore.v1.RankMetrics.RecallEntry\x12;\n\tprecision\x18\t \x03(\x0b\x32(.gausscore.v1.RankMetrics.PrecisionEntry\x12\x31\n\x04ndcg\x18\n \x03(\x0b\x32#.gausscore.v1.RankMetrics.NdcgEntry\x12\x34\n\x06mrr_at\x18\x0b \x03(\x0b\x32$.gausscore.v1.RankMetrics.MrrAtEntry\x12\x10\n\x03map\x18\x0c \x01(\x01H\x03\x88\x01\x01\x1a+\n\tHitsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a-\n\x0bRecallEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x30\n\x0ePrecisionEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a+\n\tNdcgEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a,\n\nMrrAtEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x1b\n\x19_adjusted_mean_rank_indexB\x16\n\x14_mean_positive_scoreB\x16\n\x14_mean_negative_scoreB\x06\n\x04_map\"\x9e\x07\n\nRankTotals\x12 \n\x04ties\x18\x01 \x01(\x0e\x32\x12.gausscore.v1.Ties\x12\x0c\n\x04rows\x18\x02 \x01(\x03\x12\x14\n\x0cskipped_rows\x18\x03 \x01(\x03\x12\x10\n\x08rank_sum\x18\x04 \x01(\x01\x12\x1b\n\x13reciprocal_rank_sum\x18\x05 \x01(\x01\x12\x17\n\x0f\x63hance_rank_sum\x18\x06 \x01(\x01\x12\x37\n\x08hit_sums\x18\x07 \x03(\x0b\x32%.gausscore.v1.RankTotals.HitSumsEntry\x12\x11\n\tpositives\x18\x08 \x01(\x03\x12\x1a\n\x12positive_score_sum\x18\t \x01(\x01\x12\x11\n\tnegatives\x18\n \x01(\x03\x12\x1a\n\x12negative_score_sum\x18\x0b \x01(\x01\x12=\n\x0brecall_sums\x18\x0c \x03(\x0b\x32(.gausscore.v1.RankTotals.RecallSumsEntry\x12\x43\n\x0eprecision_sums\x18\r \x03(\x0b\x32+.gausscore.v1.RankTotals.PrecisionSumsEntry\x12\x39\n\tndcg_sums\x18\x0e \x03(\x0b\x32&.gausscore.v1.RankTotals.NdcgSumsEntry\x12N\n\x14reciprocal_rank_sums\x18\x0f \x03(\x0b\x32\x30.gausscore.v1.RankTotals.ReciprocalRankSumsEntry\x12\"\n\x15\x61verage_precision_sum\x18\x10 \x01(\x01H\x00\x88\x01\x01\x12\x19\n\x11skipped_positives\x18\x11 \x01(\x03\x1a.\n\x0cHitSumsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x31\n\x0fRecallSumsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x34\n\x12PrecisionSumsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a/\n\rNdcgSumsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x39\n\x17ReciprocalRankSumsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x18\n\x16_average_precision_sum*\x96\x01\n\nSimilarity\x12\x1a\n\x16SIMILARITY_UNSPECIFIED\x10\x00\x12\x11\n\rSIMILARITY_KL\x10\x01\x12\"\n\x1eSIMILARITY_EXPECTED_LIKELIHOOD\x10\x02\x12\x19\n\x15SIMILARITY_REVERSE_KL\x10\x03\x12\x1a\n\x16SIMILARITY_WASSERSTEIN\x10\x04*n\n\x04Ties\x12\x14\n\x10TIES_UNSPECIFIED\x10\x00\x12\x12\n\x0eTIES_REALISTIC\x10\x01\x12\x13\n\x0fTIES_OPTIMISTIC\x10\x02\x12\x14\n\x10TIES_PESSIMISTIC\x10\x03\x12\x11\n\rTIES_EXPECTED\x10\x04\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,18 +23,50 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_RANKMETRICS_HITSENTRY']._options = None
   _globals['_RANKMETRICS_HITSENTRY']._serialized_options = b'8\001'
+  _globals['_RANKMETRICS_RECALLENTRY']._options = None
+  _globals['_RANKMETRICS_RECALLENTRY']._serialized_options = b'8\001'
+  _globals['_RANKMETRICS_PRECISIONENTRY']._options = None
+  _globals['_RANKMETRICS_PRECISIONENTRY']._serialized_options = b'8\001'
+  _globals['_RANKMETRICS_NDCGENTRY']._options = None
+  _globals['_RANKMETRICS_NDCGENTRY']._serialized_options = b'8\001'
+  _globals['_RANKMETRICS_MRRATENTRY']._options = None
+  _globals['_RANKMETRICS_MRRATENTRY']._serialized_options = b'8\001'
   _globals['_RANKTOTALS_HITSUMSENTRY']._options = None
   _globals['_RANKTOTALS_HITSUMSENTRY']._serialized_options = b'8\001'
-  _globals['_SIMILARITY']._serialized_start=771
-  _globals['_SIMILARITY']._serialized_end=921
-  _globals['_TIES']._serialized_start=923
-  _globals['_TIES']._serialized_end=1033
+  _globals['_RANKTOTALS_RECALLSUMSENTRY']._options = None
+  _globals['_RANKTOTALS_RECALLSUMSENTRY']._serialized_options = b'8\001'
+  _globals['_RANKTOTALS_PRECISIONSUMSENTRY']._options = None
+  _globals['_RANKTOTALS_PRECISIONSUMSENTRY']._serialized_options = b'8\001'
+  _globals['_RANKTOTALS_NDCGSUMSENTRY']._options = None
+  _globals['_RANKTOTALS_NDCGSUMSENTRY']._serialized_options = b'8\001'
+  _globals['_RANKTOTALS_RECIPROCALRANKSUMSENTRY']._options = None
+  _globals['_RANKTOTALS_RECIPROCALRANKSUMSENTRY']._serialized_options = b'8\001'
+  _globals['_SIMILARITY']._serialized_start=1779
+  _globals['_SIMILARITY']._serialized_end=1929
+  _globals['_TIES']._serialized_start=1931
+  _globals['_TIES']._serialized_end=2041
   _globals['_RANKMETRICS']._serialized_start=45
-  _globals['_RANKMETRICS']._serialized_end=412
-  _globals['_RANKMETRICS_HITSENTRY']._serialized_start=292
-  _globals['_RANKMETRICS_HITSENTRY']._serialized_end=335
-  _globals['_RANKTOTALS']._serialized_start=415
-  _globals['_RANKTOTALS']._serialized_end=768
-  _globals['_RANKTOTALS_HITSUMSENTRY']._serialized_start=722
-  _globals['_RANKTOTALS_HITSUMSENTRY']._serialized_end=768
+  _globals['_RANKMETRICS']._serialized_end=847
+  _globals['_RANKMETRICS_HITSENTRY']._serialized_start=531
+  _globals['_RANKMETRICS_HITSENTRY']._serialized_end=574
+  _globals['_RANKMETRICS_RECALLENTRY']._serialized_start=576
+  _globals['_RANKMETRICS_RECALLENTRY']._serialized_end=621
+  _globals['_RANKMETRICS_PRECISIONENTRY']._serialized_start=623
+  _globals['_RANKMETRICS_PRECISIONENTRY']._serialized_end=671
+  _globals['_RANKMETRICS_NDCGENTRY']._serialized_start=673
+  _globals['_RANKMETRICS_NDCGENTRY']._serialized_end=716
+  _globals['_RANKMETRICS_MRRATENTRY']._serialized_start=718
+  _globals['_RANKMETRICS_MRRATENTRY']._serialized_end=762
+  _globals['_RANKTOTALS']._serialized_start=850
+  _globals['_RANKTOTALS']._serialized_end=1776
+  _globals['_RANKTOTALS_HITSUMSENTRY']._serialized_start=1491
+  _globals['_RANKTOTALS_HITSUMSENTRY']._serialized_end=1537
+  _globals['_RANKTOTALS_RECALLSUMSENTRY']._serialized_start=1539
+  _globals['_RANKTOTALS_RECALLSUMSENTRY']._serialized_end=1588
+  _globals['_RANKTOTALS_PRECISIONSUMSENTRY']._serialized_start=1590
+  _globals['_RANKTOTALS_PRECISIONSUMSENTRY']._serialized_end=1642
+  _globals['_RANKTOTALS_NDCGSUMSENTRY']._serialized_start=1644
+  _globals['_RANKTOTALS_NDCGSUMSENTRY']._serialized_end=1691
+  _globals['_RANKTOTALS_RECIPROCALRANKSUMSENTRY']._serialized_start=1693
+  _globals['_RANKTOTALS_RECIPROCALRANKSUMSENTRY']._serialized_end=1750
 # @@protoc_insertion_point(module_scope)

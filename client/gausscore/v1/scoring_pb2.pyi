@@ -105,6 +105,70 @@ class RankMetrics(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class RecallEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class PrecisionEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class NdcgEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class MrrAtEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     MRR_FIELD_NUMBER: builtins.int
     MEAN_RANK_FIELD_NUMBER: builtins.int
     HITS_FIELD_NUMBER: builtins.int
@@ -112,6 +176,11 @@ class RankMetrics(google.protobuf.message.Message):
     MEAN_POSITIVE_SCORE_FIELD_NUMBER: builtins.int
     MEAN_NEGATIVE_SCORE_FIELD_NUMBER: builtins.int
     TOTALS_FIELD_NUMBER: builtins.int
+    RECALL_FIELD_NUMBER: builtins.int
+    PRECISION_FIELD_NUMBER: builtins.int
+    NDCG_FIELD_NUMBER: builtins.int
+    MRR_AT_FIELD_NUMBER: builtins.int
+    MAP_FIELD_NUMBER: builtins.int
     mrr: builtins.float
     """The mean of 1 / rank."""
     mean_rank: builtins.float
@@ -122,6 +191,8 @@ class RankMetrics(google.protobuf.message.Message):
     """The mean over all positive cells; absent in link prediction."""
     mean_negative_score: builtins.float
     """The mean over all negative cells but padding; absent if there are none, and in link prediction."""
+    map: builtins.float
+    """The mean average precision, over whole rows."""
     @property
     def hits(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
         """For each k, the share of rows with a rank of at most k."""
@@ -129,6 +200,24 @@ class RankMetrics(google.protobuf.message.Message):
     @property
     def totals(self) -> global___RankTotals:
         """The sums that the means come from."""
+
+    @property
+    def recall(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
+        """For each k, the mean share of a row's positives among its first k. This and the next four are list metrics,
+        which only Metrics and EvaluateItems give.
+        """
+
+    @property
+    def precision(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
+        """For each k, the mean number of positives among a row's first k, divided by k."""
+
+    @property
+    def ndcg(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
+        """For each k, the mean normalised discounted cumulative gain; a positive's gain is its grade."""
+
+    @property
+    def mrr_at(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
+        """For each k, the mean of 1 / rank where a rank above k counts as 0."""
 
     def __init__(
         self,
@@ -140,11 +229,18 @@ class RankMetrics(google.protobuf.message.Message):
         mean_positive_score: builtins.float | None = ...,
         mean_negative_score: builtins.float | None = ...,
         totals: global___RankTotals | None = ...,
+        recall: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
+        precision: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
+        ndcg: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
+        mrr_at: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
+        map: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_adjusted_mean_rank_index", b"_adjusted_mean_rank_index", "_mean_negative_score", b"_mean_negative_score", "_mean_positive_score", b"_mean_positive_score", "adjusted_mean_rank_index", b"adjusted_mean_rank_index", "mean_negative_score", b"mean_negative_score", "mean_positive_score", b"mean_positive_score", "totals", b"totals"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_adjusted_mean_rank_index", b"_adjusted_mean_rank_index", "_mean_negative_score", b"_mean_negative_score", "_mean_positive_score", b"_mean_positive_score", "adjusted_mean_rank_index", b"adjusted_mean_rank_index", "hits", b"hits", "mean_negative_score", b"mean_negative_score", "mean_positive_score", b"mean_positive_score", "mean_rank", b"mean_rank", "mrr", b"mrr", "totals", b"totals"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_adjusted_mean_rank_index", b"_adjusted_mean_rank_index", "_map", b"_map", "_mean_negative_score", b"_mean_negative_score", "_mean_positive_score", b"_mean_positive_score", "adjusted_mean_rank_index", b"adjusted_mean_rank_index", "map", b"map", "mean_negative_score", b"mean_negative_score", "mean_positive_score", b"mean_positive_score", "totals", b"totals"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_adjusted_mean_rank_index", b"_adjusted_mean_rank_index", "_map", b"_map", "_mean_negative_score", b"_mean_negative_score", "_mean_positive_score", b"_mean_positive_score", "adjusted_mean_rank_index", b"adjusted_mean_rank_index", "hits", b"hits", "map", b"map", "mean_negative_score", b"mean_negative_score", "mean_positive_score", b"mean_positive_score", "mean_rank", b"mean_rank", "mrr", b"mrr", "mrr_at", b"mrr_at", "ndcg", b"ndcg", "precision", b"precision", "recall", b"recall", "totals", b"totals"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_adjusted_mean_rank_index", b"_adjusted_mean_rank_index"]) -> typing.Literal["adjusted_mean_rank_index"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_map", b"_map"]) -> typing.Literal["map"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_mean_negative_score", b"_mean_negative_score"]) -> typing.Literal["mean_negative_score"] | None: ...
     @typing.overload
@@ -174,6 +270,70 @@ class RankTotals(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class RecallSumsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class PrecisionSumsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class NdcgSumsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class ReciprocalRankSumsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     TIES_FIELD_NUMBER: builtins.int
     ROWS_FIELD_NUMBER: builtins.int
     SKIPPED_ROWS_FIELD_NUMBER: builtins.int
@@ -185,6 +345,12 @@ class RankTotals(google.protobuf.message.Message):
     POSITIVE_SCORE_SUM_FIELD_NUMBER: builtins.int
     NEGATIVES_FIELD_NUMBER: builtins.int
     NEGATIVE_SCORE_SUM_FIELD_NUMBER: builtins.int
+    RECALL_SUMS_FIELD_NUMBER: builtins.int
+    PRECISION_SUMS_FIELD_NUMBER: builtins.int
+    NDCG_SUMS_FIELD_NUMBER: builtins.int
+    RECIPROCAL_RANK_SUMS_FIELD_NUMBER: builtins.int
+    AVERAGE_PRECISION_SUM_FIELD_NUMBER: builtins.int
+    SKIPPED_POSITIVES_FIELD_NUMBER: builtins.int
     ties: global___Ties.ValueType
     """The tie policy; only totals under the same one may be added."""
     rows: builtins.int
@@ -205,9 +371,29 @@ class RankTotals(google.protobuf.message.Message):
     """The number of negative cells that are not padding."""
     negative_score_sum: builtins.float
     """The sum of their scores."""
+    average_precision_sum: builtins.float
+    """The sum of the rows' average precision."""
+    skipped_positives: builtins.int
+    """Relevant items that were left out because they were not among the candidates."""
     @property
     def hit_sums(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
         """For each k, the rows with a rank of at most k; fractional under TIES_EXPECTED."""
+
+    @property
+    def recall_sums(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
+        """For each k, the sum of the rows' recall."""
+
+    @property
+    def precision_sums(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
+        """For each k, the sum of the rows' precision."""
+
+    @property
+    def ndcg_sums(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
+        """For each k, the sum of the rows' nDCG."""
+
+    @property
+    def reciprocal_rank_sums(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
+        """For each k, the sum of 1 / rank over the rows with a rank of at most k."""
 
     def __init__(
         self,
@@ -223,7 +409,15 @@ class RankTotals(google.protobuf.message.Message):
         positive_score_sum: builtins.float = ...,
         negatives: builtins.int = ...,
         negative_score_sum: builtins.float = ...,
+        recall_sums: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
+        precision_sums: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
+        ndcg_sums: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
+        reciprocal_rank_sums: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
+        average_precision_sum: builtins.float | None = ...,
+        skipped_positives: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["chance_rank_sum", b"chance_rank_sum", "hit_sums", b"hit_sums", "negative_score_sum", b"negative_score_sum", "negatives", b"negatives", "positive_score_sum", b"positive_score_sum", "positives", b"positives", "rank_sum", b"rank_sum", "reciprocal_rank_sum", b"reciprocal_rank_sum", "rows", b"rows", "skipped_rows", b"skipped_rows", "ties", b"ties"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_average_precision_sum", b"_average_precision_sum", "average_precision_sum", b"average_precision_sum"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_average_precision_sum", b"_average_precision_sum", "average_precision_sum", b"average_precision_sum", "chance_rank_sum", b"chance_rank_sum", "hit_sums", b"hit_sums", "ndcg_sums", b"ndcg_sums", "negative_score_sum", b"negative_score_sum", "negatives", b"negatives", "positive_score_sum", b"positive_score_sum", "positives", b"positives", "precision_sums", b"precision_sums", "rank_sum", b"rank_sum", "recall_sums", b"recall_sums", "reciprocal_rank_sum", b"reciprocal_rank_sum", "reciprocal_rank_sums", b"reciprocal_rank_sums", "rows", b"rows", "skipped_positives", b"skipped_positives", "skipped_rows", b"skipped_rows", "ties", b"ties"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_average_precision_sum", b"_average_precision_sum"]) -> typing.Literal["average_precision_sum"] | None: ...
 
 global___RankTotals = RankTotals

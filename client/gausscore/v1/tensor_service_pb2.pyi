@@ -403,24 +403,27 @@ class MetricsRequest(google.protobuf.message.Message):
     KS_FIELD_NUMBER: builtins.int
     TIES_FIELD_NUMBER: builtins.int
     PER_ROW_FIELD_NUMBER: builtins.int
+    ROW_METRICS_FIELD_NUMBER: builtins.int
     PAYLOAD_FIELD_NUMBER: builtins.int
     ties: gausscore.v1.scoring_pb2.Ties.ValueType
     """The tie policy."""
     per_row: builtins.bool
     """Also give each row's rank and number of candidates."""
+    row_metrics: builtins.bool
+    """With `per_row`, also give each row's value of every metric."""
     @property
     def scores(self) -> gausscore.v1.tensor_pb2.Tensor:
         """The scores, (B, N). A negative at minus infinity is padding."""
 
     @property
     def labels(self) -> gausscore.v1.tensor_pb2.Tensor:
-        """1 for a positive and 0 for a negative, in the scores' shape, or (B,) signed integers that give the column of
-        each row's one positive. Without them the positive is column 0.
+        """1 or another grade above 0 for a positive and 0 for a negative, in the scores' shape, or (B,) signed integers
+        that give the column of each row's one positive. Without them the positive is column 0.
         """
 
     @property
     def ks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """The cut-offs of Hits@k; 1, 3 and 10 by default."""
+        """The cut-offs of the metrics at k; 1, 3 and 10 by default."""
 
     @property
     def payload(self) -> gausscore.v1.tensor_pb2.Payload:
@@ -434,10 +437,11 @@ class MetricsRequest(google.protobuf.message.Message):
         ks: collections.abc.Iterable[builtins.int] | None = ...,
         ties: gausscore.v1.scoring_pb2.Ties.ValueType = ...,
         per_row: builtins.bool = ...,
+        row_metrics: builtins.bool = ...,
         payload: gausscore.v1.tensor_pb2.Payload | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["labels", b"labels", "payload", b"payload", "scores", b"scores"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ks", b"ks", "labels", b"labels", "payload", b"payload", "per_row", b"per_row", "scores", b"scores", "ties", b"ties"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ks", b"ks", "labels", b"labels", "payload", b"payload", "per_row", b"per_row", "row_metrics", b"row_metrics", "scores", b"scores", "ties", b"ties"]) -> None: ...
 
 global___MetricsRequest = MetricsRequest
 
@@ -447,9 +451,28 @@ class MetricsResponse(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class PerRowEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> gausscore.v1.tensor_pb2.Tensor: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: gausscore.v1.tensor_pb2.Tensor | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     METRICS_FIELD_NUMBER: builtins.int
     RANKS_FIELD_NUMBER: builtins.int
     CANDIDATES_FIELD_NUMBER: builtins.int
+    PER_ROW_FIELD_NUMBER: builtins.int
     PAYLOAD_FIELD_NUMBER: builtins.int
     @property
     def metrics(self) -> gausscore.v1.scoring_pb2.RankMetrics:
@@ -464,6 +487,10 @@ class MetricsResponse(google.protobuf.message.Message):
         """Each row's number of candidates, (B,), if asked for."""
 
     @property
+    def per_row(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, gausscore.v1.tensor_pb2.Tensor]:
+        """Each row's value of every metric, (B,) in float64, by a name such as "map" or "ndcg@10", if asked for."""
+
+    @property
     def payload(self) -> gausscore.v1.tensor_pb2.Payload:
         """The bytes of large tensors."""
 
@@ -473,10 +500,11 @@ class MetricsResponse(google.protobuf.message.Message):
         metrics: gausscore.v1.scoring_pb2.RankMetrics | None = ...,
         ranks: gausscore.v1.tensor_pb2.Tensor | None = ...,
         candidates: gausscore.v1.tensor_pb2.Tensor | None = ...,
+        per_row: collections.abc.Mapping[builtins.str, gausscore.v1.tensor_pb2.Tensor] | None = ...,
         payload: gausscore.v1.tensor_pb2.Payload | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["candidates", b"candidates", "metrics", b"metrics", "payload", b"payload", "ranks", b"ranks"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["candidates", b"candidates", "metrics", b"metrics", "payload", b"payload", "ranks", b"ranks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["candidates", b"candidates", "metrics", b"metrics", "payload", b"payload", "per_row", b"per_row", "ranks", b"ranks"]) -> None: ...
 
 global___MetricsResponse = MetricsResponse
 

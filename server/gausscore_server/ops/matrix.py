@@ -10,6 +10,7 @@ from gausscore.errors import InvalidArgument
 from gausscore_server.kernels.cpu import cores
 from gausscore_server.ops.gaussians import Array, refuse
 from gausscore_server.ops.operands import working_type
+from gausscore_server.ops.ranks import GRADE_RULE, MAX_GRADE
 from gausscore_server.ops.steps import parts
 
 _SLICE_CELLS = 1 << 21  # for each core
@@ -36,6 +37,8 @@ class Matrix:
     """(B, N) marks of 0 and 1, or (B,) columns of the positives. Without them the positive is column 0."""
     first_row: int = 0
     """Where these rows start in the caller's batch, for error messages."""
+    is_graded: bool = False
+    """Whether a mark may be any grade from 0 up. Every cell with a grade above 0 is a positive."""
 
     def __post_init__(self) -> None:
         shape, labels = self.scores.shape, self.labels
@@ -79,7 +82,8 @@ class Matrix:
             return scores, _NO_MARKS, _NO_COLUMNS
         labels = self.labels[rows]
         if labels.ndim == 2:
-            return scores, labels if labels.dtype == np.uint8 else _ones(labels, rows.start).view(np.uint8), _NO_COLUMNS
+            marks = labels if labels.dtype == np.uint8 else self._positives(labels, rows.start).view(np.uint8)
+            return scores, marks, _NO_COLUMNS
         rule = f"a column index must be from 0 to {scores.shape[1] - 1}"
         refuse(labels, (labels < 0) | (labels >= scores.shape[1]), "labels", rule, rows.start)
         return scores, _NO_MARKS, labels.astype(np.int64, copy=False)
@@ -92,10 +96,18 @@ class Matrix:
             positive = np.zeros(scores.shape, bool)
             positive[0, 0 if self.labels is None else self.labels[row]] = True
         else:
-            positive = _ones(self.marks[row : row + 1], place)
+            positive = self._positives(self.marks[row : row + 1], place)
         refuse(
             scores, np.isinf(scores, out=positive, where=positive), "scores", "only a negative can be padding", place
         )
+
+    def _positives(self, marks: Array, first_row: int) -> Array:
+        positive: Array = marks != 0
+        if not self.is_graded:
+            refuse(marks, positive != (marks == 1), "labels", "labels must be 0 or 1", first_row)
+        elif not (marks.min() >= 0 and float(marks.max()) <= MAX_GRADE):
+            refuse(marks, ~((marks >= 0) & (marks <= np.float64(MAX_GRADE))), "labels", GRADE_RULE, first_row)
+        return positive
 
     def _slice_rows(self, cost: Cost) -> int:
         return max(1, min(len(self.scores), int(len(self.scores) / self.slices(cost))))
@@ -104,9 +116,3 @@ class Matrix:
         """For each cell, in the copies that `read` makes."""
         scores = 0 if self.scores.dtype == self.dtype else self.dtype.itemsize
         return scores + (0 if self.marks is None or self.marks.dtype == np.uint8 else 3)
-
-
-def _ones(marks: Array, first_row: int) -> Array:
-    ones: Array = marks == 1
-    refuse(marks, ones != (marks != 0), "labels", "labels must be 0 or 1", first_row)
-    return ones

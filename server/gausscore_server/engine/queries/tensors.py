@@ -20,6 +20,7 @@ from gausscore_server.ops.gradients import Differentiator, Gradients, GradientSu
 from gausscore_server.ops.losses import Loss, Objective
 from gausscore_server.ops.matrix import Cost, Matrix
 from gausscore_server.ops.operands import Comparison
+from gausscore_server.ops.ranks import RowResults
 from gausscore_server.ops.steps import Steps
 from gausscore_server.ops.training import Batch, Step
 
@@ -83,10 +84,22 @@ async def take_loss(ticket: Ticket, matrix: Matrix, objective: Objective, gradie
     return await _run_rows(ticket, steps, matrix, losses.cost(matrix, gradient))
 
 
-async def measure(ticket: Ticket, matrix: Matrix, ks: list[int], ties: str, per_row: bool) -> Metrics:
-    ticket.reserve_result(16 * len(matrix.scores) * per_row)
-    steps = metrics.measure(matrix, ks, ties, per_row, ticket.scheduler.pace)
-    return await _run_rows(ticket, steps, matrix, metrics.cost(matrix, ks, ties))
+async def measure(
+    ticket: Ticket, matrix: Matrix, ks: list[int], ties: str, per_row: bool, row_metrics: bool
+) -> Metrics:
+    """`row_metrics` adds each row's value of every metric to the ranks that `per_row` asks for."""
+    results, marks, positives = None, matrix.marks, 0
+    if per_row:
+        ticket.reserve_result(RowResults.row_bytes(ks, row_metrics) * len(matrix.scores))
+        results = RowResults(len(matrix.scores), ks, row_metrics)
+    if marks is not None:
+        positives = min(marks.size, metrics.SLICE_POSITIVES)  # the most in a slice
+        if marks.shape[1] > positives:
+            positives = await ticket.offload(lambda: max(map(np.count_nonzero, marks)), marks.nbytes)
+        ticket.reserve_working(metrics.POSITIVE_BYTES * positives)
+    steps = metrics.measure(matrix, ks, ties, results, ticket.scheduler.pace, with_lists=True)
+    is_long = metrics.is_long_row(positives, matrix.scores.shape[1])
+    return await _run_rows(ticket, steps, matrix, metrics.cost(matrix, ks, ties), is_long)
 
 
 async def _scorer(ticket: Ticket, backend: Backend, comparison: Comparison) -> Scorer:
@@ -133,10 +146,11 @@ async def _run(ticket: Ticket, steps: Steps[T], comparisons: Sequence[Comparison
     return result
 
 
-async def _run_rows(ticket: Ticket, steps: Steps[T], matrix: Matrix, cost: Cost) -> T:
+async def _run_rows(ticket: Ticket, steps: Steps[T], matrix: Matrix, cost: Cost, is_long: bool = False) -> T:
     ticket.reserve_working(matrix.working_bytes(cost))
     slices = matrix.slices(cost)
-    if slices > _LONG_ROW * len(matrix.scores):  # a row is never split, so a long one would hold the compute thread
+    # A row is never split, so a long one would hold the compute thread.
+    if is_long or slices > _LONG_ROW * len(matrix.scores):
         ticket.reserve_long_job()
         return await ticket.offload_steps(steps)
     return await ticket.run(steps, online=is_online(slices))

@@ -11,7 +11,7 @@ from gausscore_server.kernels.cpu.scalars import add
 from gausscore_server.kernels.jit import inline, kernel, reads, writes
 
 _ONE_MARK = np.ones(1, np.uint8)
-INVALID = -1  # in place of the number of candidates, for a row with a bad score or label
+INVALID = -1  # in place of the number of candidates, for a row with a bad score
 
 
 @inline
@@ -23,7 +23,7 @@ def _count_positives(scores: Array, marks: Array) -> Any:
             score = scores[j]
             sharing = 1 if score > best else sharing + (score == best)
             best, count, total = max(best, score), count + 1, total + score
-            is_valid &= (marks[j] == 1) & (abs(score) < np.inf)
+            is_valid &= abs(score) < np.inf
     return best, sharing, count, total, is_valid
 
 

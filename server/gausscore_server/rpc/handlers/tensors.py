@@ -7,7 +7,7 @@ from gausscore.errors import InvalidArgument
 from gausscore.v1 import scoring_pb2, tensor_pb2
 from gausscore.v1 import tensor_service_pb2 as pb
 from gausscore.v1.codec import Array, Packer, unpack
-from gausscore.v1.messages import enum_name, write_metrics
+from gausscore.v1.messages import enum_name, put_metrics, write_metrics
 from gausscore_server.engine.queries import tensors
 from gausscore_server.ops.gaussians import locate
 from gausscore_server.ops.gradients import Gradients
@@ -46,13 +46,9 @@ async def loss(exchange: Exchange, request: pb.LossRequest) -> pb.LossResponse:
 
 async def metrics(exchange: Exchange, request: pb.MetricsRequest) -> pb.MetricsResponse:
     ks, ties = _read_ranking(request)
-    matrix = await _read_matrix(exchange, request)
-    found = await tensors.measure(exchange.ticket, matrix, ks, ties, request.per_row)
-    response = pb.MetricsResponse(metrics=write_metrics(found))
-    if found.ranks is not None and found.candidates is not None:
-        exchange.packer.put(response.ranks, found.ranks)
-        exchange.packer.put(response.candidates, found.candidates)
-    return response
+    matrix = await _read_matrix(exchange, request, is_graded=True)
+    found = await tensors.measure(exchange.ticket, matrix, ks, ties, request.per_row, request.row_metrics)
+    return put_metrics(exchange.packer, pb.MetricsResponse(), found)
 
 
 async def train_step(exchange: Exchange, request: pb.TrainStepRequest) -> pb.TrainStepResponse:
@@ -105,10 +101,10 @@ async def _read_numbers(exchange: Exchange, given: Mapping[str, tensor_pb2.Tenso
     return await exchange.offload(lambda: {name: unpack(given[name], exchange.buffer, name) for name in given}, listed)
 
 
-async def _read_matrix(exchange: Exchange, request: Any) -> Matrix:
+async def _read_matrix(exchange: Exchange, request: Any, is_graded: bool = False) -> Matrix:
     labels = {"labels": request.labels} if request.HasField("labels") else {}
     arrays = await _read_numbers(exchange, {"scores": request.scores, **labels})
-    return Matrix(arrays["scores"], arrays.get("labels"))
+    return Matrix(arrays["scores"], arrays.get("labels"), is_graded=is_graded)
 
 
 async def _read_operands(exchange: Exchange, request: Any, fields: Sequence[str]) -> dict[str, Operand]:
