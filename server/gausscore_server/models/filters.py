@@ -5,14 +5,13 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from itertools import islice
 
-import numpy as np
 from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 
 from gausscore.errors import InvalidArgument, quote
 from gausscore_server.kernels.masks import Mask
+from gausscore_server.models.id_sets import id_blocks
 
 MAX_FILTER_TAGS = 1024
-IDS_AT_ONCE = 1 << 19
 _COMPARED_TAGS = 256  # for a suggestion, which is made on the event loop
 
 
@@ -63,7 +62,6 @@ def updated_mask(mask: Mask, old: AbstractBitMap, new: AbstractBitMap, count: in
     """The mask of the ids `new` among `count` rows, from the mask of `old`. Only the ids that differ are visited."""
     for ids, value in ((old - new, False), (new - old, True)):
         mask = mask.resized(count, False) if value else mask
-        for first in range(0, len(ids), IDS_AT_ONCE):
-            some = ids if len(ids) <= IDS_AT_ONCE else ids[first : first + IDS_AT_ONCE]
-            mask = mask.assign(np.frombuffer(some.to_array(), np.uint32).astype(np.int64), value)
+        for block in id_blocks(FrozenBitMap(ids)):
+            mask = mask.assign(block, value)
     return mask

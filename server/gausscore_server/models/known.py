@@ -8,19 +8,10 @@ from numpy.typing import NDArray
 
 from gausscore_server.kernels.cpu.digests import digest_pairs
 from gausscore_server.kernels.interface import Ints, Lists
-from gausscore_server.models.answers import (
-    BLOCK_TRIPLES,
-    COLUMNS,
-    Answers,
-    ChangedAnswers,
-    code_ids,
-    query_codes,
-    split,
-)
+from gausscore_server.models.answers import BLOCK_TRIPLES, COLUMNS, Answers, ChangedAnswers, code_ids, split
 from gausscore_server.ops import lists
 from gausscore_server.ops.steps import Steps, parts
 
-__all__ = ["INDEXING_BYTES", "NO_KNOWN", "NO_TRIPLES", "Answers", "Known", "query_codes"]
 NO_TRIPLES: Ints = np.empty((0, 3), np.int64)
 INDEXING_BYTES = 96
 """The most memory that indexing takes for each triple: 24 bytes for each side, and 24 of temporary arrays."""

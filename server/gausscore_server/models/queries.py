@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from gausscore.errors import InvalidArgument
 from gausscore_server.kernels.interface import Ints, Lists, Queries, Rows, Table
-from gausscore_server.models.known import query_codes
+from gausscore_server.models.answers import query_codes
 from gausscore_server.models.model import Model
 from gausscore_server.models.vocabulary import Vocabulary
 from gausscore_server.ops.gaussians import Array, Gaussians, broadcast, locate

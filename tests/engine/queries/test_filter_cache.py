@@ -37,7 +37,7 @@ def test_calls_share_a_mask_until_one_of_its_own_tags_changes():
 
 @pytest.mark.parametrize("at_once", [7, 1000])
 def test_a_mask_follows_its_tags_and_a_table_that_grows_or_shrinks(at_once, monkeypatch):
-    monkeypatch.setattr("gausscore_server.models.filters.IDS_AT_ONCE", at_once)
+    monkeypatch.setattr("gausscore_server.models.id_sets.BLOCK_IDS", at_once)
     cache = FilterCache()
     for count, tag in [(100, LOW), (100, EVEN), (170, EVEN), (20, LOW), (100, FrozenBitMap())]:
         mask = asyncio.run(mask_of(cache, count, [], ["a"], a=tag))

@@ -8,7 +8,8 @@ from pyroaring import BitMap, FrozenBitMap
 
 from gausscore_server.engine.scheduling.admission import Ticket
 from gausscore_server.kernels.masks import Mask
-from gausscore_server.models.filters import IDS_AT_ONCE, Filter, updated_mask
+from gausscore_server.models.filters import Filter, updated_mask
+from gausscore_server.models.id_sets import BLOCK_IDS
 from gausscore_server.models.model import Model
 
 CACHE_BYTES = 128 << 20
@@ -53,7 +54,7 @@ class FilterCache:
         if old and old.is_for(sets, count):
             self._entries.move_to_end(key)
             return old.mask
-        ticket.reserve_working(_WORKING_MASKS * count // 8 + 12 * min(count, IDS_AT_ONCE))
+        ticket.reserve_working(_WORKING_MASKS * count // 8 + 12 * min(count, BLOCK_IDS))
         entry = await ticket.offload(partial(_evaluate, wanted, sets, count, old), len(sets) * count // 8)
         if latest := self._entries.pop(key, None):
             self.nbytes -= latest.nbytes

@@ -12,7 +12,7 @@ import numpy as np
 from gausscore_server.engine.scheduling.admission import Ticket
 from gausscore_server.kernels.interface import Floats, Ints, Lists
 from gausscore_server.kernels.scan import Pace, Scan
-from gausscore_server.models.known import Answers
+from gausscore_server.models.answers import Answers
 from gausscore_server.models.queries import QueryBatch
 from gausscore_server.ops import lists, scan
 from gausscore_server.ops.ranks import RankCounts

@@ -7,6 +7,7 @@ from gausscore_server.index.screen.screen import build_screen
 from gausscore_server.index.screen.table import screened
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.interface import MEAN, VARIANCE, Backend, DeviceTable, Floats, Ints, Queries
+from gausscore_server.kernels.masks import Mask
 from gausscore_server.models.model import Model
 from gausscore_server.models.pages import PageStats
 from gausscore_server.models.queries import QueryBatch
@@ -46,9 +47,19 @@ def check_kernels(backend: Backend) -> None:
             and (table.open(queries.take(np.zeros(_BATCH, np.int64))).score_all(rows) == scores[0]).all()
             and np.array_equal(counts.sum(1), (scores >= first[:, None]).sum(1))
             and np.array_equal(keys.unpack(best)[1], scores.argmax(1))
+            and _leaves_rows_out(table, queries, scores)
             and _screen_agrees(table, queries.take(slice(1)), first[:1], counts[:1], best[:1])
         ):
             raise Internal(f"the {name} kernels give wrong results on {backend.name}, so the server will not use it")
+
+
+def _leaves_rows_out(table: DeviceTable, queries: Queries, scores: Floats) -> bool:
+    """Whether the kernels that filters and changed tables use find the best of the even rows."""
+    scan, even, floors = table.open(queries), np.arange(0, _ROWS, 2), np.full(_QUERIES, keys.NONE)
+    masked = scan.best(range(_ROWS), 1, floors, Mask.filled(_ROWS, False).assign(even, True))
+    named, expected = scan.best_as(even, even // 2, 1, floors), scores[:, even].argmax(1)
+    found = [keys.unpack(each.max(1, initial=keys.NONE))[1] for each in (masked, named)]
+    return np.array_equal(found, [2 * expected, expected])
 
 
 def _screen_agrees(table: DeviceTable, query: Queries, threshold: Floats, counts: Ints, best: Ints) -> bool:
@@ -58,7 +69,9 @@ def _screen_agrees(table: DeviceTable, query: Queries, threshold: Floats, counts
     screen, rows, batch = complete(build_screen(table, query)), range(_ROWS), np.zeros(_BATCH, np.int64)
     counted = screen.open(table.open(query.take(batch))).count(rows, threshold[batch])
     found = screen.open(table.open(query)).best(rows, 1, best - 1).max(1, initial=keys.NONE)
-    return np.array_equal(counted, counts[batch]) and np.array_equal(found, best)
+    without_first = Mask.filled(_ROWS, True).assign(batch[:1], False)  # that row's score is the threshold
+    masked = screen.open(table.open(query)).count(rows, threshold, without_first) + np.array([0, 1])
+    return np.array_equal(counted, counts[batch]) and np.array_equal(found, best) and np.array_equal(masked, counts)
 
 
 def typical_queries(model: Model) -> Queries:
