@@ -63,11 +63,12 @@ class Access:
         if method.needs_admin:
             raise PermissionDenied(f"{method.name} takes an admin token; this caller may only query")
 
+    def tls_files(self) -> TlsFiles | None:
+        return TlsFiles(self.certificate, self.key, self.client_ca) if self.certificate and self.key else None
+
     def credentials(self) -> Any:
-        """The server's TLS credentials, or None if it has no certificate."""
-        if not (self.certificate and self.key):
-            return None
-        return TlsFiles(self.certificate, self.key, self.client_ca).credentials()
+        """The server's TLS credentials for gRPC, or None if it has no certificate."""
+        return files.credentials() if (files := self.tls_files()) else None
 
 
 def _among(token: str, tokens: tuple[str, ...]) -> bool:

@@ -2,16 +2,18 @@
 
 import logging
 import ssl
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 
 from gausscore.errors import InvalidArgument
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -21,12 +23,29 @@ class TlsFiles:
     client_ca: Path | None
 
     def credentials(self) -> Any:
-        """Credentials that follow the files, so that a renewal needs no restart."""
+        """gRPC's credentials. They follow the files, so that a renewal needs no restart."""
+        first, renewed = self._follow(_configuration)
+        return grpc.dynamic_ssl_server_credentials(first, renewed, bool(self.client_ca))
+
+    def context(self) -> ssl.SSLContext:
+        """The same for the HTTP front."""
+        first, renewed = self._follow(lambda _: self._context())
+        current = first
+
+        def choose(connection: Any, *_: object) -> None:
+            nonlocal current
+            connection.context = current = renewed() or current
+
+        first.sni_callback = choose  # OpenSSL calls it for every connection, with or without a server name
+        return first
+
+    def _follow(self, make: Callable[[list[Any]], T]) -> tuple[T, Callable[[], T | None]]:
+        """What `make` gives for the files' contents, and a function that makes it again if they have changed."""
         seen = self._contents()
         if problem := self._problem():
             raise InvalidArgument(problem)
 
-        def fetch() -> Any:
+        def renewed() -> T | None:
             nonlocal seen
             if (contents := self._contents()) == seen:
                 return None
@@ -35,9 +54,17 @@ class TlsFiles:
                 log.warning("keeping the old TLS certificate", extra={"reason": problem})
                 return None
             log.info("using a new TLS certificate")
-            return _configuration(contents)
+            return make(contents)
 
-        return grpc.dynamic_ssl_server_credentials(_configuration(seen), fetch, bool(self.client_ca))
+        return make(seen), renewed
+
+    def _context(self) -> ssl.SSLContext:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(self.certificate, self.key, password="")
+        if self.client_ca:
+            context.load_verify_locations(self.client_ca)
+            context.verify_mode = ssl.CERT_REQUIRED
+        return context
 
     def _paths(self) -> list[Path | None]:
         return [self.key, self.certificate, self.client_ca]
@@ -51,13 +78,10 @@ class TlsFiles:
 
     def _problem(self) -> str | None:
         """Why no client could connect with these files, if none could. gRPC would not say."""
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
             for path in filter(None, self._paths()):
                 path.open("rb").close()
-            context.load_cert_chain(self.certificate, self.key, password="")
-            if self.client_ca:
-                context.load_verify_locations(self.client_ca)
+            self._context()
             return _certificate_problem(self.certificate)
         except (ssl.SSLError, ValueError) as error:
             reason = getattr(error, "strerror", error)

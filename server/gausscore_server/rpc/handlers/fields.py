@@ -1,6 +1,5 @@
 """Fields that several requests share, decoded and checked."""
 
-
 import numpy as np
 from numpy.typing import DTypeLike
 
