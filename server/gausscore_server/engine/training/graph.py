@@ -11,6 +11,7 @@ from gausscore_server.kernels.interface import Ints
 from gausscore_server.models.building import label_bytes
 from gausscore_server.models.labels import Bytes, Labels
 from gausscore_server.models.model import Model
+from gausscore_server.models.tags import NO_TAGS, Tags
 from gausscore_server.models.texts import Texts
 from gausscore_server.models.vocabulary import Vocabulary, resolve_triples
 from gausscore_server.ops.gaussians import Array, refuse
@@ -29,6 +30,8 @@ class Graph:
     triples: Array  # (n, 3) int32
     entities: Vocabulary
     relations: Vocabulary
+    tags: Tags
+    """Those of the model that training starts from."""
 
     @property
     def size(self) -> GraphSize:
@@ -85,7 +88,8 @@ def read_graph(keys: Array, labels: tuple[Labels | None, Labels | None], start: 
             tables[i] = yield from _count(keys, columns, tables[i])
     else:
         raise InvalidArgument(f"triples holds {keys.dtype}; it must hold integer ids, or labels", "triples")
-    return Graph(check_triples(keys, GraphSize(tables[0].count, tables[1].count, len(keys))), *tables)
+    (entities, relations), tags = tables, start.catalogue.tags if start else NO_TAGS
+    return Graph(check_triples(keys, GraphSize(tables[0].count, tables[1].count, len(keys))), entities, relations, tags)
 
 
 def _check_shape(keys: Array, field: str) -> None:
