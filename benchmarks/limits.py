@@ -69,6 +69,14 @@ def alone(method, arguments):
     return lambda client, n: (getattr(client, method), arguments(n))
 
 
+def deleted(name):
+    def case(client, _):
+        client.delete_model(name)
+        return client.rollback, {"name": name}
+
+    return case
+
+
 def training(method, arguments, **settings):
     """A case that calls a method of a trainer, which starts from the large model."""
 
@@ -132,6 +140,7 @@ CASES = [
     ("UpdateModel", "float16 rows", ROWS, on("large", "update", lambda n: dict(entities=(range(n), half(n, 16))))),
     ("UpdateModel", "known triples", 20_000_000, on("large", "update", lambda n: dict(known=triples(n)))),
     ("DeleteModel", "the large model", 1, alone("delete_model", lambda n: dict(name="large"))),
+    ("RollbackModel", "the large model", 1, deleted("large")),
     ("GetModel", "the large model", 1, on("large", "info", lambda n: {})),
     ("ListModels", "all models", 1, alone("models", lambda n: {})),
     ("GetEmbeddings", "many rows", 10_000_000, on("large", "embeddings", lambda n: dict(entities=same(0, n)))),

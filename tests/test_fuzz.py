@@ -73,6 +73,7 @@ SOUND = {
     "PutModel": {"name": "put", "contents": {"settings": {"similarity": KL}, **TABLES}},
     "UpdateModel": {"model": {"name": "n"}, "entities": {"keys": KEYS, "gaussians": gaussians(2)}, "known": TRIPLES},
     "DeleteModel": {"model": {"name": "n"}},
+    "RollbackModel": {"name": "n", "replaces": ""},
     "GetModel": {"model": MODEL},
     "LookUp": {"model": MODEL, "labels": {"strings": ["a"]}, "suggest": True},
     "ListModels": {},
@@ -178,9 +179,9 @@ def damaged(draw, name):
 
 
 @pytest.fixture(scope="module")
-def fuzzed():
+def fuzzed(tmp_path_factory):
     limits = [f"--max-{each}-bytes={1 << 24}" for each in ("request", "result", "model")]
-    with Server(*limits, env=TWO_CORES) as server:
+    with Server(tmp_path_factory.mktemp("fuzzed"), *limits, env=TWO_CORES) as server:
         cap_memory(server, 2 << 30)
         yield server
 
@@ -190,6 +191,8 @@ def test_a_damaged_request_gets_an_answer_or_a_clear_error(fuzzed, name):
     with fuzzed.client() as client, grpc.insecure_channel(fuzzed.target) as channel:
         for model in "mn":
             client.put_model(model, entity_labels=[f"e{i}" for i in range(20)], **contents())
+        if name == "RollbackModel":
+            client.delete_model("n")
         if "Train" in name:
             creation = request_class("CreateTrainer")(name="t", triples=TRIPLES, start=MODEL)
             assert call(channel, "CreateTrainer", [creation.SerializeToString()])[0] == "OK"

@@ -21,7 +21,7 @@ from gausscore.errors import (
 )
 from gausscore.gaussian import Gaussian
 from gausscore.metrics import Metrics
-from gausscore.results import ModelContents, ModelInfo, Report, TopK
+from gausscore.results import KeptVersion, ModelContents, ModelInfo, Report, TopK
 from gausscore.training import TrainerInfo, TrainerSettings, TrainingResult
 from gausscore.validation import Validator
 
@@ -38,6 +38,7 @@ __all__ = [
     "Gradient",
     "Internal",
     "InvalidArgument",
+    "KeptVersion",
     "LabelIds",
     "Loss",
     "Metrics",

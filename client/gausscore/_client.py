@@ -10,7 +10,7 @@ from gausscore._holds import Holds
 from gausscore._inputs import as_labels
 from gausscore._leases import Leases
 from gausscore._model import AsyncModel, Handle, Model, ModelHandle, handle_ref, put_known
-from gausscore._options import as_real, model_ref
+from gausscore._options import as_real, as_replaces, model_ref
 from gausscore._replies import read_info
 from gausscore._requests import put_gaussian, put_keys
 from gausscore._tags import as_key_list, put_tags
@@ -18,7 +18,7 @@ from gausscore._tensors import TensorCalls
 from gausscore._trainer import AsyncTrainer, Trainer, TrainerHandle
 from gausscore.errors import InvalidArgument
 from gausscore.gaussian import Gaussian
-from gausscore.results import ModelList
+from gausscore.results import KeptVersion, ModelList
 from gausscore.training import TrainerSettings
 from gausscore.v1 import model_service_pb2 as pb
 from gausscore.v1 import scoring_pb2
@@ -71,6 +71,8 @@ class _Client(TensorCalls, Generic[Handle, TrainerHandle]):
         def read(response: pb.ListModelsResponse, _: Buffer) -> ModelList:
             models = ModelList(map(read_info, response.models))
             models.problems = dict(sorted(response.problems.items()))
+            kept = sorted(response.kept.items())
+            models.kept = {name: KeptVersion(each.version, each.bytes, each.since) for name, each in kept}
             return models
 
         return Call(METHODS["ListModels"], pb.ListModelsRequest(), read, None, timeout, sticky=True)
@@ -93,6 +95,7 @@ class _Client(TensorCalls, Generic[Handle, TrainerHandle]):
         removed: Any = None,
         like: ModelHandle[Any] | None = None,
         temporary: bool = False,
+        replaces: str | None = None,
         timeout: float | None = None,
     ) -> Call[Handle]:
         """Add a model, or replace the one of that name. Returns a handle pinned to the new version.
@@ -101,9 +104,13 @@ class _Client(TensorCalls, Generic[Handle, TrainerHandle]):
         `known` is (k, 3) true triples, or a list of such. `tags` maps names to keys of entities, and `removed`
         has the ids of entities to leave out. Whichever of these and of the labels are not given come from the model
         `like`, if there is one. A `temporary` model is never written to disk, and the server drops it soon after
-        this client closes or its process dies.
+        this client closes or its process dies. With `replaces`, the upload fails unless the model is still at
+        that version or, for "", does not exist.
         """
-        request, packer = pb.PutModelRequest(name=model_ref(name).name, temporary=bool(temporary)), Packer()
+        request, packer = (
+            pb.PutModelRequest(name=model_ref(name).name, temporary=bool(temporary), replaces=as_replaces(replaces)),
+            Packer(),
+        )
         if like is not None:
             request.like.CopyFrom(handle_ref(like, "like"))
         contents, settings = request.contents, request.contents.settings
@@ -132,15 +139,36 @@ class _Client(TensorCalls, Generic[Handle, TrainerHandle]):
         return Call(METHODS["PutModel"], request, read, packer, timeout, long=True, sticky=True)
 
     @operation
-    def delete_model(self, name: str, version: str | None = None, *, timeout: float | None = None) -> Call[None]:
-        """Remove a model, and its file if the server has a models folder; with `version`, only that version."""
+    def delete_model(
+        self, name: str, version: str | None = None, *, replaces: str | None = None, timeout: float | None = None
+    ) -> Call[None]:
+        """Remove a model, and its file if the server has a models folder; with `replaces`, only that version.
+
+        `version` means the same as `replaces`.
+        """
+        if as_replaces(replaces, may_be_absent=False) and version and version != replaces:
+            raise InvalidArgument("version and replaces differ; they mean the same, so give one", "replaces")
 
         def read(_: pb.DeleteModelResponse, __: Buffer) -> None:
             self._transport.affinity.models.add(name)
             self._leases.drop(name)
 
-        request = pb.DeleteModelRequest(model=model_ref(name, version))
+        request = pb.DeleteModelRequest(model=model_ref(name, replaces or version))
         return Call(METHODS["DeleteModel"], request, read, None, timeout, sticky=True)
+
+    @operation
+    def rollback(self, name: str, *, replaces: str | None = None, timeout: float | None = None) -> Call[Handle]:
+        """Restore the version that an upload, a new file or a delete last displaced, with all its updates.
+
+        The version that this displaces is kept, so a second rollback undoes the first. With `replaces`, it fails
+        unless the model is still at that version or, for "", does not exist.
+        """
+
+        def read(response: pb.RollbackModelResponse, _: Buffer) -> Handle:
+            return self._written(response.model)
+
+        request = pb.RollbackModelRequest(name=model_ref(name).name, replaces=as_replaces(replaces))
+        return Call(METHODS["RollbackModel"], request, read, None, timeout, long=True, sticky=True)
 
     def trainer(
         self,

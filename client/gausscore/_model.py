@@ -9,7 +9,7 @@ import numpy as np
 
 from gausscore._calls import Call, operation
 from gausscore._inputs import as_known_by_kind, as_rows
-from gausscore._options import model_ref
+from gausscore._options import as_replaces, model_ref
 from gausscore._queries import ModelQueries
 from gausscore._replies import read_contents, read_gaussian, read_info
 from gausscore._requests import put_gaussian, put_keys
@@ -89,6 +89,7 @@ class ModelHandle(ModelQueries, Generic[Handle]):
         remove: Any = None,
         tag: Any = None,
         untag: Any = None,
+        replaces: str | None = None,
         timeout: float | None = None,
     ) -> Call[Handle]:
         """Make one change, whole or not at all, and return a handle on the new version.
@@ -96,8 +97,10 @@ class ModelHandle(ModelQueries, Generic[Handle]):
         Rows are given as (keys, Gaussian). With `add`, new labels make new rows; in a table without labels, so do ids
         that carry on from its end. `known` adds triples. `remove` takes out entities with their known triples; adding
         one again gives it its old id. `tag` and `untag` map names of tags to keys, and None in `untag` deletes a tag.
+        The update fails unless the model is still at the version `replaces`, which is by default a pinned handle's own.
         """
-        request, packer = pb.UpdateModelRequest(model=self._ref, add=bool(add)), Packer()
+        ref = model_ref(self.name, as_replaces(replaces, may_be_absent=False) or self.version)
+        request, packer = pb.UpdateModelRequest(model=ref, add=bool(add)), Packer()
         for name, rows in (("entities", entities), ("relations", relations)):
             if rows is not None:
                 keys, gaussian = as_rows(rows, name)

@@ -48,3 +48,15 @@ def model_ref(name: str, version: str | None = None) -> ModelRef:
         return ModelRef(name=name, version="" if version is None else version)
     except (TypeError, ValueError):
         raise InvalidArgument(f"a model's name and version must be text; these are {name!r} and {version!r}") from None
+
+
+def as_replaces(replaces: Any, may_be_absent: bool = True) -> str | None:
+    """A write's condition: the version that the model must be at, or "" if it must not exist."""
+    if replaces is None:
+        return None
+    if not (isinstance(replaces, str) and replaces.isascii()):
+        hint = ', or "" for no model' if may_be_absent else ""
+        raise InvalidArgument(f"replaces is {replaces!r}; it must be a version, as in model.version{hint}", "replaces")
+    if not (replaces or may_be_absent):
+        raise InvalidArgument("replaces is empty, which means no model; this call needs one", "replaces")
+    return replaces

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar
 from gausscore._calls import Call, operation
 from gausscore._inputs import as_labels, as_selection, as_triples
 from gausscore._model import AsyncModel, Handle, Model, ModelHandle, handle_ref
-from gausscore._options import model_ref
+from gausscore._options import as_replaces, model_ref
 from gausscore._requests import pack_keys, put_keys
 from gausscore.errors import Error, FailedPrecondition
 from gausscore.training import TrainerInfo, TrainerSettings, TrainingResult
@@ -105,21 +105,30 @@ class _Trainer(Generic[Handle]):
 
     @operation
     def publish(
-        self, name: str, snapshot: ModelHandle[Any] | None = None, *, timeout: float | None = None
+        self,
+        name: str,
+        snapshot: ModelHandle[Any] | None = None,
+        *,
+        replaces: str | None = None,
+        timeout: float | None = None,
     ) -> Call[Handle]:
-        """Serve the model as it is now, or an earlier `snapshot` of it, in place of any model of that name."""
+        """Serve the model as it is now, or an earlier `snapshot` of it, in place of any model of that name.
+
+        With `replaces`, it fails unless that model is still at that version or, for "", does not exist.
+        """
 
         def read(response: pb.SnapshotTrainerResponse, _: Buffer, _kept: object = snapshot) -> Any:
             return self._client._written(response.model)
 
-        request = self._snapshot_request(name, snapshot)
+        request = self._snapshot_request(name, snapshot, replaces)
         return Call(METHODS["SnapshotTrainer"], request, read, None, timeout, long=True, sticky=True)
 
-    def _snapshot_request(self, name: str, earlier: Any) -> pb.SnapshotTrainerRequest:
+    def _snapshot_request(self, name: str, earlier: Any, replaces: str | None = None) -> pb.SnapshotTrainerRequest:
         return pb.SnapshotTrainerRequest(
             trainer=self._checked_name(),
             name=model_ref(name).name,
             snapshot=None if earlier is None else handle_ref(earlier, "snapshot"),
+            replaces=as_replaces(replaces),
             discard=self._client._holds.take_released(),
         )
 

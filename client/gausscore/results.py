@@ -39,11 +39,22 @@ class ModelInfo:
     tags: dict[str, int] = field(default_factory=dict, hash=False)
 
 
+@dataclass(frozen=True)
+class KeptVersion:
+    """What a rollback would restore. `bytes` is its disk, and `since` is when it was displaced, as in `time.time`."""
+
+    version: str
+    bytes: int
+    since: float
+
+
 class ModelList(list[ModelInfo]):
     """A server's models, by name."""
 
     problems: dict[str, str]
     """The reason why each refused model file could not be loaded, by the model's name."""
+    kept: dict[str, KeptVersion]
+    """The version that a rollback would restore, by the model's name. A deleted model can have one too."""
 
     def __repr__(self) -> str:
         problems = getattr(self, "problems", None)

@@ -105,4 +105,4 @@ def test_a_caller_that_stalls_or_vanishes_holds_nothing_for_long(strict_server, 
         assert vanishes or [call.code() for call in calls[:3]] == [grpc.StatusCode.DEADLINE_EXCEEDED] * 3
     assert strict_server.metric("gausscore_queue_bytes") == strict_server.metric("gausscore_queue_depth") == 0
     assert not [line for line in strict_server.log if "traceback" in line.lower()]
-    assert (model.info().version, list(folder.glob(".*"))) == (model.version, [])
+    assert (model.info().version, list(folder.glob(".*.*"))) == (model.version, [])

@@ -140,6 +140,16 @@ async def put_model(worker, chunked):
         assert_close(scores, tables.pair_scores(tables.rows(items, 0), tables.rows(items, 2)))
 
 
+@case("RollbackModel")
+async def rollback(worker, _):
+    name, first, second = worker.new_name(), draw(worker.random, 3), draw(worker.random, 3)
+    old = await worker.call(worker.client.put_model, name, entities=first, similarity="kl")
+    new = await worker.call(worker.client.put_model, name, entities=second, similarity="kl", replaces=old.version)
+    restored = await worker.call(worker.client.rollback, name, replaces=new.version)
+    assert restored.version == old.version
+    worker.kept[name] = old.version
+
+
 @case("DeleteModel")
 async def delete_model(worker, _):
     await put_model(worker, False)

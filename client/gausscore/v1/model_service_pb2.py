@@ -17,7 +17,7 @@ from gausscore.v1 import scoring_pb2 as gausscore_dot_v1_dot_scoring__pb2
 from gausscore.v1 import tensor_pb2 as gausscore_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n gausscore/v1/model_service.proto\x12\x0cgausscore.v1\x1a\x1agausscore/v1/methods.proto\x1a\x1agausscore/v1/scoring.proto\x1a\x19gausscore/v1/tensor.proto\")\n\x08ModelRef\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\"\x94\x01\n\rModelSettings\x12,\n\nsimilarity\x18\x01 \x01(\x0e\x32\x18.gausscore.v1.Similarity\x12\x12\n\x05\x65xact\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12\x12\n\x05scale\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x19\n\x11inverse_relations\x18\x04 \x01(\x08\x42\x08\n\x06_exactB\x08\n\x06_scale\"v\n\x04Tags\x12#\n\x05names\x18\x01 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12%\n\x07lengths\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12\"\n\x04keys\x18\x03 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"\xdf\x02\n\rModelContents\x12-\n\x08settings\x18\x01 \x01(\x0b\x32\x1b.gausscore.v1.ModelSettings\x12)\n\x08\x65ntities\x18\x02 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12*\n\trelations\x18\x03 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12+\n\rentity_labels\x18\x04 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12-\n\x0frelation_labels\x18\x05 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12#\n\x05known\x18\x06 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12 \n\x04tags\x18\x07 \x03(\x0b\x32\x12.gausscore.v1.Tags\x12%\n\x07removed\x18\x08 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"\xad\x03\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12-\n\x08settings\x18\x03 \x01(\x0b\x32\x1b.gausscore.v1.ModelSettings\x12\x10\n\x08\x65ntities\x18\x04 \x01(\x03\x12\x11\n\trelations\x18\x05 \x01(\x03\x12\x11\n\tdimension\x18\x06 \x01(\x03\x12\x15\n\rknown_triples\x18\x07 \x01(\x03\x12\x19\n\x11has_entity_labels\x18\x08 \x01(\x08\x12\x1b\n\x13has_relation_labels\x18\t \x01(\x08\x12\r\n\x05\x62ytes\x18\n \x01(\x03\x12\x0e\n\x06\x64\x65vice\x18\x0b \x01(\t\x12&\n\x07storage\x18\x0c \x01(\x0e\x32\x15.gausscore.v1.Storage\x12\x15\n\rlease_seconds\x18\r \x01(\x01\x12\x0f\n\x07removed\x18\x0e \x01(\x03\x12/\n\x04tags\x18\x0f \x03(\x0b\x32!.gausscore.v1.ModelInfo.TagsEntry\x1a+\n\tTagsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\xd9\x01\n\x0fPutModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12-\n\x08\x63ontents\x18\x02 \x01(\x0b\x32\x1b.gausscore.v1.ModelContents\x12\x11\n\ttemporary\x18\x03 \x01(\x08\x12$\n\x04like\x18\x04 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\x12(\n\nmore_known\x18\x05 \x03(\x0b\x32\x14.gausscore.v1.Tensor\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.Payload\":\n\x10PutModelResponse\x12&\n\x05model\x18\x01 \x01(\x0b\x32\x17.gausscore.v1.ModelInfo\"[\n\tRowUpdate\x12\"\n\x04keys\x18\x01 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12*\n\tgaussians\x18\x02 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\"\xab\x03\n\x12UpdateModelRequest\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\x12)\n\x08\x65ntities\x18\x02 \x01(\x0b\x32\x17.gausscore.v1.RowUpdate\x12*\n\trelations\x18\x03 \x01(\x0b\x32\x17.gausscore.v1.RowUpdate\x12#\n\x05known\x18\x04 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12\x0b\n\x03\x61\x64\x64\x18\x05 \x01(\x08\x12(\n\nmore_known\x18\x06 \x03(\x0b\x32\x14.gausscore.v1.Tensor\x12$\n\x06remove\x18\x07 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12\x1f\n\x03tag\x18\x08 \x03(\x0b\x32\x12.gausscore.v1.Tags\x12!\n\x05untag\x18\t \x03(\x0b\x32\x12.gausscore.v1.Tags\x12)\n\x0b\x64\x65lete_tags\x18\x10 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.Payload\"=\n\x13UpdateModelResponse\x12&\n\x05model\x18\x01 \x01(\x0b\x32\x17.gausscore.v1.ModelInfo\";\n\x12\x44\x65leteModelRequest\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\"\x15\n\x13\x44\x65leteModelResponse\"8\n\x0fGetModelRequest\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\":\n\x10GetModelResponse\x12&\n\x05model\x18\x01 \x01(\x0b\x32\x17.gausscore.v1.ModelInfo\"\x13\n\x11ListModelsRequest\"\xb0\x01\n\x12ListModelsResponse\x12\'\n\x06models\x18\x01 \x03(\x0b\x32\x17.gausscore.v1.ModelInfo\x12@\n\x08problems\x18\x02 \x03(\x0b\x32..gausscore.v1.ListModelsResponse.ProblemsEntry\x1a/\n\rProblemsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xc2\x01\n\x14GetEmbeddingsRequest\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\x12(\n\x08\x65ntities\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.TensorH\x00\x12)\n\trelations\x18\x03 \x01(\x0b\x32\x14.gausscore.v1.TensorH\x00\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.PayloadB\x06\n\x04keys\"|\n\x15GetEmbeddingsResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12*\n\tgaussians\x18\x02 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.Payload\"9\n\x10ReadModelRequest\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\"{\n\x11ReadModelResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12-\n\x08\x63ontents\x18\x02 \x01(\x0b\x32\x1b.gausscore.v1.ModelContents\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.Payload*_\n\x07Storage\x12\x17\n\x13STORAGE_UNSPECIFIED\x10\x00\x12\x10\n\x0cSTORAGE_DISK\x10\x01\x12\x12\n\x0eSTORAGE_MEMORY\x10\x02\x12\x15\n\x11STORAGE_TEMPORARY\x10\x03\x32\x95\x05\n\x0cModelService\x12U\n\x08PutModel\x12\x1d.gausscore.v1.PutModelRequest\x1a\x1e.gausscore.v1.PutModelResponse\"\x08\x9a\xa1\x19\x04\x08\x02\x18\x01(\x01\x12\\\n\x0bUpdateModel\x12 .gausscore.v1.UpdateModelRequest\x1a!.gausscore.v1.UpdateModelResponse\"\x06\x9a\xa1\x19\x02\x08\x02(\x01\x12Z\n\x0b\x44\x65leteModel\x12 .gausscore.v1.DeleteModelRequest\x1a!.gausscore.v1.DeleteModelResponse\"\x06\x9a\xa1\x19\x02\x08\x02\x12S\n\x08GetModel\x12\x1d.gausscore.v1.GetModelRequest\x1a\x1e.gausscore.v1.GetModelResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01\x12Y\n\nListModels\x12\x1f.gausscore.v1.ListModelsRequest\x1a .gausscore.v1.ListModelsResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01\x12\x66\n\rGetEmbeddings\x12\".gausscore.v1.GetEmbeddingsRequest\x1a#.gausscore.v1.GetEmbeddingsResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01(\x01\x30\x01\x12\\\n\tReadModel\x12\x1e.gausscore.v1.ReadModelRequest\x1a\x1f.gausscore.v1.ReadModelResponse\"\n\x9a\xa1\x19\x06\x08\x01\x10\x01\x18\x02(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n gausscore/v1/model_service.proto\x12\x0cgausscore.v1\x1a\x1agausscore/v1/methods.proto\x1a\x1agausscore/v1/scoring.proto\x1a\x19gausscore/v1/tensor.proto\")\n\x08ModelRef\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\"\x94\x01\n\rModelSettings\x12,\n\nsimilarity\x18\x01 \x01(\x0e\x32\x18.gausscore.v1.Similarity\x12\x12\n\x05\x65xact\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12\x12\n\x05scale\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x19\n\x11inverse_relations\x18\x04 \x01(\x08\x42\x08\n\x06_exactB\x08\n\x06_scale\"v\n\x04Tags\x12#\n\x05names\x18\x01 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12%\n\x07lengths\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12\"\n\x04keys\x18\x03 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"\xdf\x02\n\rModelContents\x12-\n\x08settings\x18\x01 \x01(\x0b\x32\x1b.gausscore.v1.ModelSettings\x12)\n\x08\x65ntities\x18\x02 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12*\n\trelations\x18\x03 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12+\n\rentity_labels\x18\x04 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12-\n\x0frelation_labels\x18\x05 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12#\n\x05known\x18\x06 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12 \n\x04tags\x18\x07 \x03(\x0b\x32\x12.gausscore.v1.Tags\x12%\n\x07removed\x18\x08 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"\xad\x03\n\tModelInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\t\x12-\n\x08settings\x18\x03 \x01(\x0b\x32\x1b.gausscore.v1.ModelSettings\x12\x10\n\x08\x65ntities\x18\x04 \x01(\x03\x12\x11\n\trelations\x18\x05 \x01(\x03\x12\x11\n\tdimension\x18\x06 \x01(\x03\x12\x15\n\rknown_triples\x18\x07 \x01(\x03\x12\x19\n\x11has_entity_labels\x18\x08 \x01(\x08\x12\x1b\n\x13has_relation_labels\x18\t \x01(\x08\x12\r\n\x05\x62ytes\x18\n \x01(\x03\x12\x0e\n\x06\x64\x65vice\x18\x0b \x01(\t\x12&\n\x07storage\x18\x0c \x01(\x0e\x32\x15.gausscore.v1.Storage\x12\x15\n\rlease_seconds\x18\r \x01(\x01\x12\x0f\n\x07removed\x18\x0e \x01(\x03\x12/\n\x04tags\x18\x0f \x03(\x0b\x32!.gausscore.v1.ModelInfo.TagsEntry\x1a+\n\tTagsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\xfd\x01\n\x0fPutModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12-\n\x08\x63ontents\x18\x02 \x01(\x0b\x32\x1b.gausscore.v1.ModelContents\x12\x11\n\ttemporary\x18\x03 \x01(\x08\x12$\n\x04like\x18\x04 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\x12(\n\nmore_known\x18\x05 \x03(\x0b\x32\x14.gausscore.v1.Tensor\x12\x15\n\x08replaces\x18\x06 \x01(\tH\x00\x88\x01\x01\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.PayloadB\x0b\n\t_replaces\":\n\x10PutModelResponse\x12&\n\x05model\x18\x01 \x01(\x0b\x32\x17.gausscore.v1.ModelInfo\"[\n\tRowUpdate\x12\"\n\x04keys\x18\x01 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12*\n\tgaussians\x18\x02 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\"\xab\x03\n\x12UpdateModelRequest\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\x12)\n\x08\x65ntities\x18\x02 \x01(\x0b\x32\x17.gausscore.v1.RowUpdate\x12*\n\trelations\x18\x03 \x01(\x0b\x32\x17.gausscore.v1.RowUpdate\x12#\n\x05known\x18\x04 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12\x0b\n\x03\x61\x64\x64\x18\x05 \x01(\x08\x12(\n\nmore_known\x18\x06 \x03(\x0b\x32\x14.gausscore.v1.Tensor\x12$\n\x06remove\x18\x07 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12\x1f\n\x03tag\x18\x08 \x03(\x0b\x32\x12.gausscore.v1.Tags\x12!\n\x05untag\x18\t \x03(\x0b\x32\x12.gausscore.v1.Tags\x12)\n\x0b\x64\x65lete_tags\x18\x10 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.Payload\"=\n\x13UpdateModelResponse\x12&\n\x05model\x18\x01 \x01(\x0b\x32\x17.gausscore.v1.ModelInfo\";\n\x12\x44\x65leteModelRequest\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\"\x15\n\x13\x44\x65leteModelResponse\"H\n\x14RollbackModelRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x15\n\x08replaces\x18\x02 \x01(\tH\x00\x88\x01\x01\x42\x0b\n\t_replaces\"?\n\x15RollbackModelResponse\x12&\n\x05model\x18\x01 \x01(\x0b\x32\x17.gausscore.v1.ModelInfo\"8\n\x0fGetModelRequest\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\":\n\x10GetModelResponse\x12&\n\x05model\x18\x01 \x01(\x0b\x32\x17.gausscore.v1.ModelInfo\"\x13\n\x11ListModelsRequest\"\xb2\x02\n\x12ListModelsResponse\x12\'\n\x06models\x18\x01 \x03(\x0b\x32\x17.gausscore.v1.ModelInfo\x12@\n\x08problems\x18\x02 \x03(\x0b\x32..gausscore.v1.ListModelsResponse.ProblemsEntry\x12\x38\n\x04kept\x18\x03 \x03(\x0b\x32*.gausscore.v1.ListModelsResponse.KeptEntry\x1a/\n\rProblemsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x46\n\tKeptEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.gausscore.v1.KeptVersion:\x02\x38\x01\"<\n\x0bKeptVersion\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\r\n\x05\x62ytes\x18\x02 \x01(\x03\x12\r\n\x05since\x18\x03 \x01(\x01\"\xc2\x01\n\x14GetEmbeddingsRequest\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\x12(\n\x08\x65ntities\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.TensorH\x00\x12)\n\trelations\x18\x03 \x01(\x0b\x32\x14.gausscore.v1.TensorH\x00\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.PayloadB\x06\n\x04keys\"|\n\x15GetEmbeddingsResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12*\n\tgaussians\x18\x02 \x01(\x0b\x32\x17.gausscore.v1.Gaussians\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.Payload\"9\n\x10ReadModelRequest\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\"{\n\x11ReadModelResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12-\n\x08\x63ontents\x18\x02 \x01(\x0b\x32\x1b.gausscore.v1.ModelContents\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.Payload*_\n\x07Storage\x12\x17\n\x13STORAGE_UNSPECIFIED\x10\x00\x12\x10\n\x0cSTORAGE_DISK\x10\x01\x12\x12\n\x0eSTORAGE_MEMORY\x10\x02\x12\x15\n\x11STORAGE_TEMPORARY\x10\x03\x32\xf7\x05\n\x0cModelService\x12U\n\x08PutModel\x12\x1d.gausscore.v1.PutModelRequest\x1a\x1e.gausscore.v1.PutModelResponse\"\x08\x9a\xa1\x19\x04\x08\x02\x18\x01(\x01\x12\\\n\x0bUpdateModel\x12 .gausscore.v1.UpdateModelRequest\x1a!.gausscore.v1.UpdateModelResponse\"\x06\x9a\xa1\x19\x02\x08\x02(\x01\x12Z\n\x0b\x44\x65leteModel\x12 .gausscore.v1.DeleteModelRequest\x1a!.gausscore.v1.DeleteModelResponse\"\x06\x9a\xa1\x19\x02\x08\x02\x12`\n\rRollbackModel\x12\".gausscore.v1.RollbackModelRequest\x1a#.gausscore.v1.RollbackModelResponse\"\x06\x9a\xa1\x19\x02\x08\x02\x12S\n\x08GetModel\x12\x1d.gausscore.v1.GetModelRequest\x1a\x1e.gausscore.v1.GetModelResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01\x12Y\n\nListModels\x12\x1f.gausscore.v1.ListModelsRequest\x1a .gausscore.v1.ListModelsResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01\x12\x66\n\rGetEmbeddings\x12\".gausscore.v1.GetEmbeddingsRequest\x1a#.gausscore.v1.GetEmbeddingsResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01(\x01\x30\x01\x12\\\n\tReadModel\x12\x1e.gausscore.v1.ReadModelRequest\x1a\x1f.gausscore.v1.ReadModelResponse\"\n\x9a\xa1\x19\x06\x08\x01\x10\x01\x18\x02(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -28,12 +28,16 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_MODELINFO_TAGSENTRY']._serialized_options = b'8\001'
   _globals['_LISTMODELSRESPONSE_PROBLEMSENTRY']._options = None
   _globals['_LISTMODELSRESPONSE_PROBLEMSENTRY']._serialized_options = b'8\001'
+  _globals['_LISTMODELSRESPONSE_KEPTENTRY']._options = None
+  _globals['_LISTMODELSRESPONSE_KEPTENTRY']._serialized_options = b'8\001'
   _globals['_MODELSERVICE'].methods_by_name['PutModel']._options = None
   _globals['_MODELSERVICE'].methods_by_name['PutModel']._serialized_options = b'\232\241\031\004\010\002\030\001'
   _globals['_MODELSERVICE'].methods_by_name['UpdateModel']._options = None
   _globals['_MODELSERVICE'].methods_by_name['UpdateModel']._serialized_options = b'\232\241\031\002\010\002'
   _globals['_MODELSERVICE'].methods_by_name['DeleteModel']._options = None
   _globals['_MODELSERVICE'].methods_by_name['DeleteModel']._serialized_options = b'\232\241\031\002\010\002'
+  _globals['_MODELSERVICE'].methods_by_name['RollbackModel']._options = None
+  _globals['_MODELSERVICE'].methods_by_name['RollbackModel']._serialized_options = b'\232\241\031\002\010\002'
   _globals['_MODELSERVICE'].methods_by_name['GetModel']._options = None
   _globals['_MODELSERVICE'].methods_by_name['GetModel']._serialized_options = b'\232\241\031\004\010\001\020\001'
   _globals['_MODELSERVICE'].methods_by_name['ListModels']._options = None
@@ -42,8 +46,8 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_MODELSERVICE'].methods_by_name['GetEmbeddings']._serialized_options = b'\232\241\031\004\010\001\020\001'
   _globals['_MODELSERVICE'].methods_by_name['ReadModel']._options = None
   _globals['_MODELSERVICE'].methods_by_name['ReadModel']._serialized_options = b'\232\241\031\006\010\001\020\001\030\002'
-  _globals['_STORAGE']._serialized_start=3008
-  _globals['_STORAGE']._serialized_end=3103
+  _globals['_STORAGE']._serialized_start=3375
+  _globals['_STORAGE']._serialized_end=3470
   _globals['_MODELREF']._serialized_start=133
   _globals['_MODELREF']._serialized_end=174
   _globals['_MODELSETTINGS']._serialized_start=177
@@ -57,37 +61,45 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_MODELINFO_TAGSENTRY']._serialized_start=1188
   _globals['_MODELINFO_TAGSENTRY']._serialized_end=1231
   _globals['_PUTMODELREQUEST']._serialized_start=1234
-  _globals['_PUTMODELREQUEST']._serialized_end=1451
-  _globals['_PUTMODELRESPONSE']._serialized_start=1453
-  _globals['_PUTMODELRESPONSE']._serialized_end=1511
-  _globals['_ROWUPDATE']._serialized_start=1513
-  _globals['_ROWUPDATE']._serialized_end=1604
-  _globals['_UPDATEMODELREQUEST']._serialized_start=1607
-  _globals['_UPDATEMODELREQUEST']._serialized_end=2034
-  _globals['_UPDATEMODELRESPONSE']._serialized_start=2036
-  _globals['_UPDATEMODELRESPONSE']._serialized_end=2097
-  _globals['_DELETEMODELREQUEST']._serialized_start=2099
-  _globals['_DELETEMODELREQUEST']._serialized_end=2158
-  _globals['_DELETEMODELRESPONSE']._serialized_start=2160
-  _globals['_DELETEMODELRESPONSE']._serialized_end=2181
-  _globals['_GETMODELREQUEST']._serialized_start=2183
-  _globals['_GETMODELREQUEST']._serialized_end=2239
-  _globals['_GETMODELRESPONSE']._serialized_start=2241
-  _globals['_GETMODELRESPONSE']._serialized_end=2299
-  _globals['_LISTMODELSREQUEST']._serialized_start=2301
-  _globals['_LISTMODELSREQUEST']._serialized_end=2320
-  _globals['_LISTMODELSRESPONSE']._serialized_start=2323
-  _globals['_LISTMODELSRESPONSE']._serialized_end=2499
-  _globals['_LISTMODELSRESPONSE_PROBLEMSENTRY']._serialized_start=2452
-  _globals['_LISTMODELSRESPONSE_PROBLEMSENTRY']._serialized_end=2499
-  _globals['_GETEMBEDDINGSREQUEST']._serialized_start=2502
-  _globals['_GETEMBEDDINGSREQUEST']._serialized_end=2696
-  _globals['_GETEMBEDDINGSRESPONSE']._serialized_start=2698
-  _globals['_GETEMBEDDINGSRESPONSE']._serialized_end=2822
-  _globals['_READMODELREQUEST']._serialized_start=2824
-  _globals['_READMODELREQUEST']._serialized_end=2881
-  _globals['_READMODELRESPONSE']._serialized_start=2883
-  _globals['_READMODELRESPONSE']._serialized_end=3006
-  _globals['_MODELSERVICE']._serialized_start=3106
-  _globals['_MODELSERVICE']._serialized_end=3767
+  _globals['_PUTMODELREQUEST']._serialized_end=1487
+  _globals['_PUTMODELRESPONSE']._serialized_start=1489
+  _globals['_PUTMODELRESPONSE']._serialized_end=1547
+  _globals['_ROWUPDATE']._serialized_start=1549
+  _globals['_ROWUPDATE']._serialized_end=1640
+  _globals['_UPDATEMODELREQUEST']._serialized_start=1643
+  _globals['_UPDATEMODELREQUEST']._serialized_end=2070
+  _globals['_UPDATEMODELRESPONSE']._serialized_start=2072
+  _globals['_UPDATEMODELRESPONSE']._serialized_end=2133
+  _globals['_DELETEMODELREQUEST']._serialized_start=2135
+  _globals['_DELETEMODELREQUEST']._serialized_end=2194
+  _globals['_DELETEMODELRESPONSE']._serialized_start=2196
+  _globals['_DELETEMODELRESPONSE']._serialized_end=2217
+  _globals['_ROLLBACKMODELREQUEST']._serialized_start=2219
+  _globals['_ROLLBACKMODELREQUEST']._serialized_end=2291
+  _globals['_ROLLBACKMODELRESPONSE']._serialized_start=2293
+  _globals['_ROLLBACKMODELRESPONSE']._serialized_end=2356
+  _globals['_GETMODELREQUEST']._serialized_start=2358
+  _globals['_GETMODELREQUEST']._serialized_end=2414
+  _globals['_GETMODELRESPONSE']._serialized_start=2416
+  _globals['_GETMODELRESPONSE']._serialized_end=2474
+  _globals['_LISTMODELSREQUEST']._serialized_start=2476
+  _globals['_LISTMODELSREQUEST']._serialized_end=2495
+  _globals['_LISTMODELSRESPONSE']._serialized_start=2498
+  _globals['_LISTMODELSRESPONSE']._serialized_end=2804
+  _globals['_LISTMODELSRESPONSE_PROBLEMSENTRY']._serialized_start=2685
+  _globals['_LISTMODELSRESPONSE_PROBLEMSENTRY']._serialized_end=2732
+  _globals['_LISTMODELSRESPONSE_KEPTENTRY']._serialized_start=2734
+  _globals['_LISTMODELSRESPONSE_KEPTENTRY']._serialized_end=2804
+  _globals['_KEPTVERSION']._serialized_start=2806
+  _globals['_KEPTVERSION']._serialized_end=2866
+  _globals['_GETEMBEDDINGSREQUEST']._serialized_start=2869
+  _globals['_GETEMBEDDINGSREQUEST']._serialized_end=3063
+  _globals['_GETEMBEDDINGSRESPONSE']._serialized_start=3065
+  _globals['_GETEMBEDDINGSRESPONSE']._serialized_end=3189
+  _globals['_READMODELREQUEST']._serialized_start=3191
+  _globals['_READMODELREQUEST']._serialized_end=3248
+  _globals['_READMODELRESPONSE']._serialized_start=3250
+  _globals['_READMODELRESPONSE']._serialized_end=3373
+  _globals['_MODELSERVICE']._serialized_start=3473
+  _globals['_MODELSERVICE']._serialized_end=4232
 # @@protoc_insertion_point(module_scope)

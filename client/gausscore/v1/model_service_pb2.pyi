@@ -308,11 +308,14 @@ class PutModelRequest(google.protobuf.message.Message):
     TEMPORARY_FIELD_NUMBER: builtins.int
     LIKE_FIELD_NUMBER: builtins.int
     MORE_KNOWN_FIELD_NUMBER: builtins.int
+    REPLACES_FIELD_NUMBER: builtins.int
     PAYLOAD_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Its name: up to 128 bytes of printable text, without a slash, a backslash or a leading dot."""
     temporary: builtins.bool
     """Never write it to disk, and drop it once its lease runs out."""
+    replaces: builtins.str
+    """If set, the call gets FAILED_PRECONDITION unless the model is at this version or, for "", does not exist."""
     @property
     def contents(self) -> global___ModelContents:
         """The model."""
@@ -337,10 +340,12 @@ class PutModelRequest(google.protobuf.message.Message):
         temporary: builtins.bool = ...,
         like: global___ModelRef | None = ...,
         more_known: collections.abc.Iterable[gausscore.v1.tensor_pb2.Tensor] | None = ...,
+        replaces: builtins.str | None = ...,
         payload: gausscore.v1.tensor_pb2.Payload | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["contents", b"contents", "like", b"like", "payload", b"payload"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["contents", b"contents", "like", b"like", "more_known", b"more_known", "name", b"name", "payload", b"payload", "temporary", b"temporary"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_replaces", b"_replaces", "contents", b"contents", "like", b"like", "payload", b"payload", "replaces", b"replaces"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_replaces", b"_replaces", "contents", b"contents", "like", b"like", "more_known", b"more_known", "name", b"name", "payload", b"payload", "replaces", b"replaces", "temporary", b"temporary"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_replaces", b"_replaces"]) -> typing.Literal["replaces"] | None: ...
 
 global___PutModelRequest = PutModelRequest
 
@@ -526,6 +531,51 @@ class DeleteModelResponse(google.protobuf.message.Message):
 global___DeleteModelResponse = DeleteModelResponse
 
 @typing.final
+class RollbackModelRequest(google.protobuf.message.Message):
+    """A model to roll back."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    REPLACES_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """The model's name."""
+    replaces: builtins.str
+    """If set, the call gets FAILED_PRECONDITION unless the model is at this version or, for "", does not exist."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        replaces: builtins.str | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_replaces", b"_replaces", "replaces", b"replaces"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_replaces", b"_replaces", "name", b"name", "replaces", b"replaces"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_replaces", b"_replaces"]) -> typing.Literal["replaces"] | None: ...
+
+global___RollbackModelRequest = RollbackModelRequest
+
+@typing.final
+class RollbackModelResponse(google.protobuf.message.Message):
+    """The version now served."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    @property
+    def model(self) -> global___ModelInfo:
+        """Its description."""
+
+    def __init__(
+        self,
+        *,
+        model: global___ModelInfo | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["model", b"model"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["model", b"model"]) -> None: ...
+
+global___RollbackModelResponse = RollbackModelResponse
+
+@typing.final
 class GetModelRequest(google.protobuf.message.Message):
     """A model to describe."""
 
@@ -601,8 +651,27 @@ class ListModelsResponse(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class KeptEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> global___KeptVersion: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: global___KeptVersion | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     MODELS_FIELD_NUMBER: builtins.int
     PROBLEMS_FIELD_NUMBER: builtins.int
+    KEPT_FIELD_NUMBER: builtins.int
     @property
     def models(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ModelInfo]:
         """Their descriptions, by name."""
@@ -611,15 +680,46 @@ class ListModelsResponse(google.protobuf.message.Message):
     def problems(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """For each model whose file could not be loaded, why. An earlier version of it goes on serving."""
 
+    @property
+    def kept(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___KeptVersion]:
+        """The version that a rollback would restore, by the model's name. A deleted model can have one too."""
+
     def __init__(
         self,
         *,
         models: collections.abc.Iterable[global___ModelInfo] | None = ...,
         problems: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        kept: collections.abc.Mapping[builtins.str, global___KeptVersion] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["models", b"models", "problems", b"problems"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["kept", b"kept", "models", b"models", "problems", b"problems"]) -> None: ...
 
 global___ListModelsResponse = ListModelsResponse
+
+@typing.final
+class KeptVersion(google.protobuf.message.Message):
+    """A version in the models folder that was displaced."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    VERSION_FIELD_NUMBER: builtins.int
+    BYTES_FIELD_NUMBER: builtins.int
+    SINCE_FIELD_NUMBER: builtins.int
+    version: builtins.str
+    """Its version, with all the updates that it had."""
+    bytes: builtins.int
+    """The disk that it takes."""
+    since: builtins.float
+    """When it was displaced, in seconds since 1970."""
+    def __init__(
+        self,
+        *,
+        version: builtins.str = ...,
+        bytes: builtins.int = ...,
+        since: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bytes", b"bytes", "since", b"since", "version", b"version"]) -> None: ...
+
+global___KeptVersion = KeptVersion
 
 @typing.final
 class GetEmbeddingsRequest(google.protobuf.message.Message):

@@ -446,12 +446,15 @@ class SnapshotTrainerRequest(google.protobuf.message.Message):
     TEMPORARY_FIELD_NUMBER: builtins.int
     SNAPSHOT_FIELD_NUMBER: builtins.int
     DISCARD_FIELD_NUMBER: builtins.int
+    REPLACES_FIELD_NUMBER: builtins.int
     trainer: builtins.str
     """The trainer's name."""
     name: builtins.str
     """The model's name. A model of that name is replaced."""
     temporary: builtins.bool
     """Never write it to disk, and drop it once its lease runs out."""
+    replaces: builtins.str
+    """If set, the call gets FAILED_PRECONDITION unless the model is at this version or, for "", does not exist."""
     @property
     def snapshot(self) -> gausscore.v1.model_service_pb2.ModelRef:
         """An earlier snapshot to serve under that name, in place of the tables as they are now. It is not copied."""
@@ -468,9 +471,11 @@ class SnapshotTrainerRequest(google.protobuf.message.Message):
         temporary: builtins.bool = ...,
         snapshot: gausscore.v1.model_service_pb2.ModelRef | None = ...,
         discard: collections.abc.Iterable[builtins.str] | None = ...,
+        replaces: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["snapshot", b"snapshot"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["discard", b"discard", "name", b"name", "snapshot", b"snapshot", "temporary", b"temporary", "trainer", b"trainer"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_replaces", b"_replaces", "replaces", b"replaces", "snapshot", b"snapshot"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_replaces", b"_replaces", "discard", b"discard", "name", b"name", "replaces", b"replaces", "snapshot", b"snapshot", "temporary", b"temporary", "trainer", b"trainer"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_replaces", b"_replaces"]) -> typing.Literal["replaces"] | None: ...
 
 global___SnapshotTrainerRequest = SnapshotTrainerRequest
 

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 
 from gausscore.errors import InvalidArgument
-from gausscore_server.engine.gauges import watch_device, watch_models, watch_queue
+from gausscore_server.engine.gauges import watch_device, watch_folder, watch_models, watch_queue
 from gausscore_server.engine.limits import Limits
 from gausscore_server.engine.queries.filters import FilterCache
 from gausscore_server.engine.scheduling.admission import Admission
@@ -44,6 +44,7 @@ class Engine:
         self.trainers = Trainers(self.registry, self.store, self.budget, telemetry)
         watch_queue(telemetry, self.admission)
         watch_models(telemetry, self.registry)
+        watch_folder(telemetry, self.store, self.registry)
         watch_device(telemetry, backend)
 
     @contextlib.asynccontextmanager
@@ -51,13 +52,13 @@ class Engine:
         """Check the kernels and load the folder; then, within the block, follow the folder and the leases."""
         try:
             await self.workers.run(lambda: check_kernels(self.backend), Lane.STORE)
-            await self.store.open()
-            upkeep, folding = asyncio.create_task(self._keep_up()), asyncio.create_task(self._folding.run())
-            try:
-                yield
-            finally:
-                upkeep.cancel()
-                folding.cancel()
+            async with self.store.following():
+                upkeep, folding = asyncio.create_task(self._expire_leases()), asyncio.create_task(self._folding.run())
+                try:
+                    yield
+                finally:
+                    upkeep.cancel()
+                    folding.cancel()
         finally:
             self.admission.scheduler.stop()
             await self.admission.screens.stop()
@@ -72,16 +73,8 @@ class Engine:
             return False
         return self.admission.scheduler.alive
 
-    async def _keep_up(self) -> None:
-        failing = False
+    async def _expire_leases(self) -> None:
         while True:
             await asyncio.sleep(_POLL_SECONDS)
             self.registry.expire(self.limits.lease_seconds)
             self.trainers.expire(self.limits.lease_seconds)
-            try:
-                await self.store.follow_folder()
-                failing = False
-            except Exception:
-                if not failing:
-                    log.exception("cannot follow the models folder; its models go on serving")
-                failing = True

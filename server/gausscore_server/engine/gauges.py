@@ -2,6 +2,7 @@
 
 from gausscore_server.engine.scheduling.admission import Admission
 from gausscore_server.engine.store.registry import Registry, Resident
+from gausscore_server.engine.store.store import Store
 from gausscore_server.engine.telemetry import Samples, Telemetry
 from gausscore_server.kernels.interface import Backend
 
@@ -36,6 +37,17 @@ def watch_models(telemetry: Telemetry, registry: Registry) -> None:
     telemetry.gauge("temporary_models", "Temporary models.", lambda: len(stored("temporary")))
     telemetry.gauge("temporary_model_bytes", "The memory of all temporary models.", temporary_size)
     telemetry.gauge("model_file_problems", "Files in the models folder that were refused.", refused)
+
+
+def watch_folder(telemetry: Telemetry, store: Store, registry: Registry) -> None:
+    def journals() -> Samples:
+        return [([name], each.journal_bytes) for name, each in store.stored.items()]
+
+    def kept() -> int:
+        return sum(each.bytes for each in list(registry.kept.values()))
+
+    telemetry.gauges("journal_bytes", "The updates of each model that its file does not hold yet.", ["model"], journals)
+    telemetry.gauge("kept_bytes", "The disk that the versions kept for rollback take.", kept)
 
 
 def watch_device(telemetry: Telemetry, backend: Backend) -> None:

@@ -27,6 +27,8 @@ class Limits:
     """Trainers."""
     max_model_bytes: int = 0
     """One model's tables in float32; at 0, whatever fits the device."""
+    max_kept_bytes: int = 16 * GIB
+    """The disk of all versions that are kept for rollback; at 0, none is kept."""
     stall_seconds: float = 30.0
     """How long a caller may take to send, or to accept, the next message or mebibyte of a call."""
     lease_seconds: float = 60.0

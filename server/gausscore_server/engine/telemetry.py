@@ -50,8 +50,11 @@ class Telemetry:
         ]
         self.calls = Counter("calls", "Finished calls.", ["method", "status"], **ours)
         self.loads = Counter("model_loads", "Loads of files in the models folder.", ["outcome"], **ours)
+        self.folds = Counter("journal_folds", "Folds of a journal into its model's file.", ["outcome"], **ours)
+        self.fold_seconds = Counter("journal_fold_seconds", "The time that those folds took.", **ours)
         for outcome in ("ok", "failed"):
             self.loads.labels(outcome)
+            self.folds.labels(outcome)
 
     def method(self, name: str) -> MethodMeters:
         # Every status starts at 0. Prometheus sees no increase in a series that first appears with the value 1.

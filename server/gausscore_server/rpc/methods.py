@@ -7,6 +7,7 @@ HANDLERS: dict[str, Handler] = {
     "PutModel": uploads.put_model,
     "UpdateModel": uploads.update_model,
     "DeleteModel": models.delete_model,
+    "RollbackModel": models.rollback_model,
     "GetModel": models.get_model,
     "ListModels": models.list_models,
     "GetEmbeddings": models.get_embeddings,

@@ -105,7 +105,7 @@ async def serving(config: Config, telemetry: Telemetry) -> AsyncIterator[str]:
             log.info("opened the device", extra={"device": engine.backend.name})
             await stack.enter_async_context(engine.running())
         for name, path in config.files.items():
-            await engine.store.load(name, path, "memory")
+            await engine.store.load(name, path)
         router.engine = engine
         await status.report(ready=True)
         watching = asyncio.create_task(watch(engine))

@@ -19,7 +19,7 @@ def after_restart(folder):
     with embedded(folder, device="cpu") as client:
         models = client.models()
     assert not models.problems
-    assert not list(folder.glob(".*"))
+    assert [path.name for path in folder.glob(".*")] == [".history"]
     return {model.name: model.version for model in models}
 
 
@@ -33,12 +33,16 @@ def test_sigkill_keeps_what_was_acknowledged_and_nothing_of_what_was_not(tmp_pat
         ThreadPoolExecutor() as pool,
     ):
         models = {name: client.put_model(name, **contents()) for name in ("arriving", "written", "sealed", "deleted")}
-        models["updated"] = client.put_model("updated", **contents()).update(entities=([3], table(1, seed=9)))
         client.put_model("temporary", temporary=True, **contents())
         client.delete_model(models.pop("deleted").name)
         assert {model.storage for model in models.values()} == {"disk"}
 
-        # Three replacements, each stopped at another stage.
+        def update_and_wait_for_its_fold():
+            models["written"] = models["written"].update(entities=([3], table(1, seed=9)))
+            server.process.wait()
+            client.models()
+
+        # Two uploads and a fold, each stopped at another stage.
         def half_an_upload():
             size = 4 << 21
             mean = {"dtype": "DATA_TYPE_FLOAT32", "shape": [1 << 15, 64], "range": {"length": size}}
@@ -54,7 +58,7 @@ def test_sigkill_keeps_what_was_acknowledged_and_nothing_of_what_was_not(tmp_pat
             eventually(lambda: any(path.stat().st_size > 1 << 21 for path in folder.glob(".*")))
             for stage, change in [
                 ("publish", lambda: client.put_model("sealed", **contents(seed=5))),
-                ("seal", lambda: models["written"].update(entities=([3], table(1, seed=9)))),
+                ("seal", update_and_wait_for_its_fold),
             ]:
                 (tmp_path / stage).touch()
                 changes.append(pool.submit(change))
@@ -86,7 +90,7 @@ def test_a_full_disk_is_a_clear_error_and_costs_neither_the_old_version_nor_spac
         for change in (
             lambda: client.put_model("m", **contents(50_000, 64)),
             lambda: client.put_model("m", **contents(1200, 64, seed=1)),
-            lambda: old.update(entities=([0], table(1, 64))),
+            lambda: old.update(entities=(range(1200), table(1200, 64, seed=1))),
         ):
             with pytest.raises(gausscore.ResourceExhausted, match="models folder: No space left on device"):
                 change()
@@ -134,4 +138,4 @@ def test_a_name_cannot_leave_the_models_folder(tmp_path):
         versions = {name: client.put_model(name, **contents()).version for name in good}
     assert after_restart(folder) == versions
     assert after_restart(tmp_path) == {"outside": outside}
-    assert {path.name for path in folder.iterdir()} == {f"{name}.safetensors" for name in good}
+    assert {path.name for path in folder.glob("[!.]*")} == {f"{name}.safetensors" for name in good}

@@ -11,6 +11,7 @@ from gausscore_server import embedded
 from gausscore_server.engine.store import registry
 from tests import oracle
 from tests.callers import calling, eventually
+from tests.folders import file_version
 from tests.graphs import Graph
 
 
@@ -118,6 +119,7 @@ def test_an_updated_file_reloads_to_the_same_version(strict, folder, dtype):
     model = graph.put(strict, name).update(entities=([1500, 3], oracle.gaussians(random, 2, 5)), add=True)
     model = model.update(known=[[1500, 0, 3]])
     assert (model.storage, model.info().entities, model.info().known_triples) == ("disk", 1501, 5)
+    eventually(lambda: file_version(folder / f"{name}.safetensors") == model.version)
     os.link(folder / f"{name}.safetensors", folder / f"{name}-copy.safetensors")
     assert eventually(lambda: _version(strict, f"{name}-copy")) == model.version
     strict.delete_model(name)

@@ -10,11 +10,13 @@ import pytest
 
 from gausscore import DeadlineExceeded, FailedPrecondition, Gaussian
 from gausscore_server import embedded
-from gausscore_server.engine.store import following, swapping
+from gausscore_server.engine.store import following, journal_folding, swapping
 from gausscore_server.engine.store.folder import Folder
+from gausscore_server.engine.store.journal import Journal
 from gausscore_server.engine.store.locking import FileLock
-from gausscore_server.models import rewriting, tensor_file
+from gausscore_server.models import rewriting
 from tests.callers import eventually
+from tests.folders import file_version
 from tests.graphs import Graph
 
 ONES = Gaussian(np.ones((1, 5)), 1.0)
@@ -58,21 +60,31 @@ def test_two_servers_that_update_one_model_keep_each_other_s_rows(strict, second
         eventually(lambda client=client: (client.model("shared").embeddings(entities=range(20)).mean == 1).all())
 
 
-@pytest.mark.parametrize(("owner", "step"), [(rewriting, "blocks"), (swapping, "replace_if"), (swapping, "_rename")])
+@pytest.mark.parametrize(
+    ("owner", "step"), [(Journal, "append"), (rewriting, "blocks"), (swapping, "replace_if"), (swapping, "_rename")]
+)
+def test_a_file_published_during_an_update_or_its_fold_wins(second, folder, monkeypatch, owner, step):
+    model, path = Graph.random(0).put(second, name := f"raced-{step}"), folder / f"{name}.safetensors"
+    version = Graph.random(1, entities=13).save(folder / ".theirs")
+    monkeypatch.setattr(journal_folding, "_PAUSE_SECONDS", 0)
+    _once_before(monkeypatch, owner, step, lambda: (folder / ".theirs").replace(path))
+    updated = model.update(entities=([0], ONES))
+    eventually(lambda: second.model(name).info().version == version and not list(folder.glob(f".{name}*")))
+    assert file_version(path) == version
+    assert second.rollback(name).version == updated.version
+
+
 @pytest.mark.parametrize("pinned", [False, True])
-def test_a_file_published_during_an_update_wins_or_gets_the_update(unwatched, folder, monkeypatch, owner, step, pinned):
+def test_an_update_goes_to_a_file_that_was_just_published(unwatched, folder, pinned):
     model, theirs = Graph.random(0).put(unwatched, "raced"), Graph.random(1, entities=13)
-    version = theirs.save(folder / ".theirs")
-    _once_before(monkeypatch, owner, step, lambda: (folder / ".theirs").replace(folder / "raced.safetensors"))
+    version = theirs.save(folder / "raced.safetensors")
     if pinned:
         with pytest.raises(FailedPrecondition, match=f"is at version {version}"):
             model.update(entities=([0], ONES))
     else:
         unwatched.model("raced").update(entities=([0], ONES))
         theirs.entities.mean[0] = 1
-    with (folder / "raced.safetensors").open("rb") as file:
-        assert np.array_equal(tensor_file.read_header(file)[1]["entity_mean"][:], theirs.entities.mean)
-    assert not list(folder.glob(".raced*"))
+    assert np.array_equal(unwatched.model("raced").read().entities.mean, theirs.entities.mean)
 
 
 @pytest.mark.parametrize("when", ["before", "during", "refused"])

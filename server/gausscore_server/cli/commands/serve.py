@@ -115,6 +115,9 @@ def serve(
     max_model_bytes: Annotated[
         int, _limit("max-model-bytes", "One model's tables; 0 is whatever fits.", 0)
     ] = Limits.max_model_bytes,
+    max_kept_bytes: Annotated[
+        int, _limit("max-kept-bytes", "The disk of the versions kept for rollback; 0 keeps none.", 0)
+    ] = Limits.max_kept_bytes,
     stall_seconds: Annotated[
         float, _limit("stall-seconds", "The wait for a caller's next message.", 0.1)
     ] = Limits.stall_seconds,

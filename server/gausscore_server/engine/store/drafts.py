@@ -15,11 +15,10 @@ from gausscore_server.kernels.interface import Backend, Table
 from gausscore_server.models import id_sets
 from gausscore_server.models.building import Builder, Column
 from gausscore_server.models.change import Change, apply
-from gausscore_server.models.file import ModelWriter, disk_errors, load_model
+from gausscore_server.models.file import ModelWriter, load_model
 from gausscore_server.models.known import Known
 from gausscore_server.models.labels import Labels
 from gausscore_server.models.model import Model
-from gausscore_server.models.rewriting import rewrite_file, rewriting_bytes
 from gausscore_server.models.tags import TagKeys, Tags
 from gausscore_server.models.triple_keys import TripleKeys
 from gausscore_server.models.updating import Update, resolve
@@ -112,16 +111,3 @@ def changed_model(old: Model, change: Change, claim: Claim) -> Steps[Model]:
     if size := change.device_bytes(old):
         claim.take(size, "the changed rows")
     return (yield from apply(old, change, claim.backend))
-
-
-def updated_model(old: Model, update: Update, claim: Claim, writer: ModelWriter | None) -> Steps[Model]:
-    """The next version of a model. With a `writer`, its file is written too, from the old version's file."""
-    model = yield from changed_model(old, (yield from resolved_change(old, update, claim)), claim)
-    _ = model.version
-    if writer:
-        claim.take_host(rewriting_bytes(model), "the update")
-        with disk_errors("read the model's file"):
-            source = writer.path.open("rb")
-        with source:
-            yield from rewrite_file(writer, model, source)
-    return model

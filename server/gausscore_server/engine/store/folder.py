@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gausscore_server.engine.store import swapping
 from gausscore_server.engine.store.locking import LOCK_SUFFIX, FileLock
-from gausscore_server.models.file import SUFFIX, ModelWriter
+from gausscore_server.models.file import SUFFIX
 from gausscore_server.models.tensor_file import remove_abandoned, sync_folder
 
 
@@ -37,6 +37,9 @@ class Folder:
     def signature(self, name: str) -> Signature | None:
         """The signature of a model's file, or None if it has none."""
         return Signature.of(status) if (status := swapping.status_of(self.file(name))) else None
+
+    def is_writable(self) -> bool:
+        return os.access(self.path, os.W_OK)
 
     def changes(self, handled: dict[str, Signature]) -> list[str]:
         """The models whose files differ from those `handled`, and have not changed since the previous poll."""
@@ -65,16 +68,14 @@ class Folder:
             sync_folder(self.path)
         return is_held
 
-    def publish(self, writer: ModelWriter, replacing: Signature | None) -> Signature | None:
-        """Give a sealed file its name. With `replacing`, return None instead if another file has taken that name."""
-        if replacing is None:
-            writer.publish()
-        else:
-            is_replaced = swapping.replace_if(writer.path, replacing.identity, writer.hidden_path)
-            sync_folder(self.path)
-            if not is_replaced:
-                return None
-        return Signature.of(writer.status())
+    def replace(self, name: str, source: Path, expected: Signature | None) -> bool:
+        """Move a file to a model's name, unless the file there is not the `expected` one. None expects no file."""
+        path = self.file(name)
+        is_moved = (
+            swapping.replace_if(path, expected.identity, source) if expected else swapping.create_if_free(path, source)
+        )
+        sync_folder(self.path)
+        return is_moved
 
     def remove(self, name: str, expected: Signature | None) -> bool:
         """Remove a model's file. With `expected`, return False instead if another file has taken its name."""

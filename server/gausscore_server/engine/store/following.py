@@ -1,16 +1,22 @@
-"""Keeping the registry in step with the models folder, as files come, change and go."""
+"""Keeping the registry in step with the models folder, as files come, change and go, and as journals grow."""
 
+import contextlib
 import logging
+import os
 import time
-from collections.abc import Awaitable, Callable
-from pathlib import Path
+from collections.abc import Callable
 from typing import NamedTuple
 
 from gausscore.errors import Error, InvalidArgument
 from gausscore_server.engine.scheduling.workers import Lane, Workers
+from gausscore_server.engine.store import replaying
+from gausscore_server.engine.store.budget import MemoryBudget
 from gausscore_server.engine.store.folder import Folder, Signature
-from gausscore_server.engine.store.registry import Registry
+from gausscore_server.engine.store.history import HISTORY, History, View
+from gausscore_server.engine.store.registry import Kept, Registry
+from gausscore_server.engine.store.replaying import Stored
 from gausscore_server.engine.telemetry import Telemetry
+from gausscore_server.ops.steps import Steps
 
 log = logging.getLogger(__name__)
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 10.0
@@ -22,65 +28,133 @@ class _Retry(NamedTuple):
 
 
 class Follower:
-    """Knows which file each model was last loaded from, or written to. Only the event loop calls it."""
+    """Knows where on the disk each model's served version is. Only the event loop calls it, and it writes nothing."""
 
     def __init__(
         self,
         folder: Folder,
         registry: Registry,
+        budget: MemoryBudget,
         workers: Workers,
         telemetry: Telemetry,
-        load: Callable[[str, Path, str], Awaitable[None]],
+        check_place: Callable[[str], None],
     ) -> None:
-        self.folder = folder
+        self.folder, self.registry, self.budget, self.workers = folder, registry, budget, workers
         self.handled: dict[str, Signature] = {}
         """Each file as it was when it was last loaded, refused or written."""
-        self._registry, self._workers, self._telemetry, self._load = registry, workers, telemetry, load
+        self.stored: dict[str, Stored] = {}
+        """The served version of each model whose file was not refused."""
+        self.pulses: dict[str, tuple[int, ...]] = {}
+        """Each history as it was when it was last followed."""
+        self._telemetry, self._check_place = telemetry, check_place
         self._retries: dict[str, _Retry] = {}
 
     async def stale_names(self) -> list[str]:
         """The models whose files have changed, and those whose failed loads are due to be tried again."""
         handled = dict(self.handled)
-        changed = await self._workers.run(lambda: self.folder.changes(handled), Lane.STORE)
+        changed = await self.workers.run(lambda: self.folder.changes(handled), Lane.STORE)
         return sorted({*changed, *(name for name, retry in self._retries.items() if retry.due <= time.monotonic())})
 
-    def note(self, name: str, signature: Signature | None) -> None:
-        """Record the file that a model now has."""
+    async def changed_histories(self) -> dict[str, tuple[int, ...]]:
+        """The pulse of each history that has changed since it was last followed."""
+        names = set(self.pulses)
+
+        def read() -> dict[str, tuple[int, ...]]:
+            with contextlib.suppress(FileNotFoundError):
+                names.update(os.listdir(self.folder.path / HISTORY))  # noqa: PTH208
+            pulses = {}
+            for name in names:
+                with contextlib.suppress(OSError):  # loading the model reports a history that cannot be read
+                    pulses[name] = History(self.folder.file(name)).pulse()
+            return pulses
+
+        pulses = await self.workers.run(read, Lane.STORE)
+        return {name: pulse for name, pulse in pulses.items() if pulse != self.pulses.get(name, ())}
+
+    async def follow_history(self, name: str, pulse: tuple[int, ...]) -> None:
+        """Apply a model's new records. A new file is left to `stale_names`, which waits until it stops changing."""
+        if name in self.stored and name not in self._retries:
+            await self.catch_up(name, may_load=False)
+        await self.find_kept(name)
+        self.pulses[name] = pulse
+        if not pulse:
+            del self.pulses[name]
+
+    async def find_kept(self, name: str) -> None:
+        def read() -> Kept | None:
+            with contextlib.suppress(OSError, Error):  # what cannot be read cannot be restored
+                return kept[1] if (kept := history.kept(history.look())) else None
+            return None
+
+        history = History(self.folder.file(name))
+        if kept := await self.workers.run(read, Lane.STORE):
+            self.registry.kept[name] = kept
+        else:
+            self.registry.kept.pop(name, None)
+
+    def serve(self, name: str, signature: Signature, stored: Stored) -> None:
+        """Serve a version that is on the disk, whether this server found it there or wrote it."""
+        old, resident = self.stored.get(name), self.registry.residents.get(name)
         self._retries.pop(name, None)
-        if signature is None:
-            self.handled.pop(name, None)
-        else:
-            self.handled[name] = signature
+        self.handled[name], self.stored[name] = signature, stored
+        if not resident or resident.model is not stored.model:
+            self.registry.install(name, stored.model, "disk")
+        self.registry.problems.pop(name, None)
+        if stored.damage:
+            self.registry.problems[name] = stored.damage
+            if not (old and old.damage):
+                log.error("a model's journal is damaged; `gausscore models` says how", extra={"model": name})
 
-    async def catch_up(self, name: str) -> None:
-        """Serve what a model's file now holds. If that cannot be loaded, say why, and keep the last version."""
-        signature = await self._workers.run(lambda: self.folder.signature(name), Lane.STORE)
-        if signature == self.handled.get(name) and name not in self._retries:
-            return
-        if signature is None:
-            self.note(name, None)
-            resident = self._registry.residents.get(name)
-            if not resident or resident.storage == "disk":
-                self._registry.remove(name, "its file is gone")
-            return
+    def forget(self, name: str, reason: str) -> None:
+        """Stop serving a model whose file is gone."""
+        for each in (self._retries, self.handled, self.stored):
+            each.pop(name, None)
+        resident = self.registry.residents.get(name)
+        if not resident or resident.storage == "disk":
+            self.registry.remove(name, reason)
+
+    async def catch_up(self, name: str, may_load: bool = True) -> View | None:
+        """Serve what a model's file and journal now hold. If that fails, say why, and keep the last version."""
+        history, signature, is_loading = History(self.folder.file(name)), self.handled.get(name), False
+
+        def read_on(stored: Stored | None) -> Steps[tuple[Stored | None, View]]:
+            view = replaying.look(history)
+            return (yield from replaying.follow(stored, view, self.budget)) if stored else None, view
+
         try:
-            await self._load(name, self.folder.file(name), "disk")
+            stored, view = await self.workers.run_steps(read_on(self.stored.get(name)), Lane.STORE)
+            is_same_file, signature = view.file == signature, view.file
+            was_refused = is_same_file and name not in self.stored and name not in self._retries
+            if not stored and not was_refused and (may_load or is_same_file):
+                if signature is None:
+                    self.forget(name, "its file is gone")
+                    return view
+                is_loading = True
+                self._check_place(name)
+                stored, view = await self.workers.run_steps(replaying.load(history, self.budget), Lane.STORE)
+                self._telemetry.loads.labels("ok").inc()
         except Exception as error:  # no one file may stop the server, or the loading of the others
+            if is_loading:
+                self.stored.pop(name, None)
             self._refuse(name, signature, error)
-        else:
-            self.note(name, signature)
-            self._telemetry.loads.labels("ok").inc()
+            return None
+        if stored and view.file:
+            self.serve(name, view.file, stored)
+        return view
 
-    def _refuse(self, name: str, signature: Signature, error: Exception) -> None:
+    def _refuse(self, name: str, signature: Signature | None, error: Exception) -> None:
         unexpected = f"its file failed to load with {type(error).__name__}; the server's log has more"
         reason = str(error) if isinstance(error, Error) else unexpected
-        last = self._retries.get(name) if signature == self.handled.get(name) else None
-        self.note(name, signature)
-        if not isinstance(error, InvalidArgument):  # the contents are not to blame, so the fault may pass
+        is_same_file, last = signature == self.handled.get(name), self._retries.pop(name, None)
+        last = last if is_same_file else None
+        if signature:
+            self.handled[name] = signature
+        # Unless the file's contents are to blame, the fault may pass.
+        if not (signature and isinstance(error, InvalidArgument)):
             delay = min(2 * last.delay, _LONGEST_RETRY_SECONDS) if last else _FIRST_RETRY_SECONDS
             self._retries[name] = _Retry(time.monotonic() + delay, delay)
         self._telemetry.loads.labels("failed").inc()
-        self._registry.problems[name] = reason
+        self.registry.problems[name] = reason
         if last:  # it has been logged already
             return
         if isinstance(error, Error):

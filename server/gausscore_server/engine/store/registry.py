@@ -23,6 +23,15 @@ class Resident:
     used: float = field(default_factory=time.monotonic)
 
 
+@dataclass(frozen=True)
+class Kept:
+    """A version that was displaced, and that a rollback would restore."""
+
+    version: str
+    bytes: int
+    since: float
+
+
 def is_valid_name(name: str) -> bool:
     """Whether a name is safe as a file's name in the models folder, and in a log."""
     is_text = len(name) <= MAX_NAME_BYTES and name.isprintable() and 0 < len(name.encode()) <= MAX_NAME_BYTES
@@ -43,6 +52,7 @@ class Registry:
         self.residents: dict[str, Resident] = {}
         self.problems: dict[str, str] = {}
         """Why the file of a model could not be loaded."""
+        self.kept: dict[str, Kept] = {}
 
     def get(self, name: str, version: str = "") -> Resident:
         resident = self.residents.get(name)
@@ -57,6 +67,22 @@ class Registry:
             )
         resident.used = time.monotonic()
         return resident
+
+    def check_file(self, name: str) -> None:
+        """Refuse a change that builds on the served version, if the folder may have a newer one."""
+        if problem := self.problems.get(name):
+            raise FailedPrecondition(f"the file of {quote(name)} is not the version being served: {problem}")
+
+    def check_replaces(self, name: str, replaces: str | None) -> None:
+        """Refuse a write unless the model is at this version, or, for "", there is none. None allows anything."""
+        version = resident.model.version if (resident := self.residents.get(name)) else ""
+        if replaces is None:
+            return
+        self.check_file(name)
+        if version != replaces:
+            found = f"is at version {version}" if version else "does not exist"
+            expected = f"to be at {quote(replaces)}" if replaces else "not to exist"
+            raise FailedPrecondition(f"model {quote(name)} {found}, and `replaces` needs it {expected}", "replaces")
 
     def install(self, name: str, model: Model, storage: str) -> Resident:
         """Serve a model. Calls already running keep the version that they began with."""

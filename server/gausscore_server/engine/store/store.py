@@ -1,66 +1,80 @@
-"""Every change to the models being served: uploads, updates, deletions, and files that come and go.
+"""Every change to the models being served: uploads, updates, deletions and rollbacks.
 
-A new version is built, checked and warmed on worker threads while the old one serves. If it has a file, that is on
-the disk before it is served. Changes to one name take turns, within this process and among all that share the folder.
+A new version is built and checked on worker threads while the old one serves. If the model has a file, the change is
+on the disk before it is served. Changes to one name take turns, in all the processes that share the folder.
 """
 
 import asyncio
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
 from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 
-from gausscore.errors import Error, FailedPrecondition, ResourceExhausted, quote
+from gausscore.errors import FailedPrecondition, ResourceExhausted, quote
 from gausscore_server.engine.scheduling.workers import Lane, Workers
-from gausscore_server.engine.store.budget import MemoryBudget
-from gausscore_server.engine.store.drafts import Draft, loaded_model, updated_model
-from gausscore_server.engine.store.folder import Folder, Signature
+from gausscore_server.engine.store import replaying
+from gausscore_server.engine.store.budget import Claim, MemoryBudget
+from gausscore_server.engine.store.drafts import Draft, changed_model, resolved_change
+from gausscore_server.engine.store.folder import Folder
 from gausscore_server.engine.store.following import Follower
+from gausscore_server.engine.store.journal_folding import JournalFolding
 from gausscore_server.engine.store.publishing import Publisher, to_the_end
 from gausscore_server.engine.store.registry import Registry, Resident, check_name, is_valid_name
+from gausscore_server.engine.store.replaying import Stored
+from gausscore_server.engine.store.upkeep import Upkeep
 from gausscore_server.engine.telemetry import Telemetry
 from gausscore_server.kernels.interface import Table
 from gausscore_server.models.building import Builder, Column
-from gausscore_server.models.file import ModelWriter
 from gausscore_server.models.known import Known
 from gausscore_server.models.labels import Labels
 from gausscore_server.models.model import Model, Settings
+from gausscore_server.models.tags import NO_TAGS, Tags
 from gausscore_server.models.updating import Update
 from gausscore_server.ops.steps import Steps
 
-_ATTEMPTS = 3  # at a change whose file others keep replacing
-
 
 class Store:
+    """A write's `replaces` is the version that the model must be at, or "" if there must be none, or None for any."""
+
     def __init__(
         self, registry: Registry, budget: MemoryBudget, workers: Workers, folder: Folder | None, telemetry: Telemetry
     ) -> None:
-        self._registry, self._budget, self._workers, self._folder = registry, budget, workers, folder
-        self._files = Publisher(Follower(folder, registry, workers, telemetry, self.load), workers) if folder else None
+        self._registry, self._budget, self._workers = registry, budget, workers
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._files = self._folding = self._upkeep = None
+        if folder:
+            self._files = Publisher(Follower(folder, registry, budget, workers, telemetry, self._check_place))
+            self._folding = JournalFolding(self._files, self._lock, telemetry)
+            self._upkeep = Upkeep(self._files, self._folding, self._lock)
 
-    async def open(self) -> None:
-        """Clean up after writers that were killed, and load the folder's models."""
-        if self._folder:
-            await self._workers.run(self._folder.clean, Lane.STORE)
-        await self.follow_folder()
+    @property
+    def stored(self) -> dict[str, Stored]:
+        """Where each model of the folder is on the disk. Any thread may ask."""
+        return dict(self._files.follower.stored) if self._files else {}
 
-    async def follow_folder(self) -> None:
-        """Serve what the folder now holds. A model that is being changed is left for the next poll."""
-        if self._files:
-            for name in await self._files.follower.stale_names():
-                if not (lock := self._lock(name)).locked():
-                    async with lock:
-                        await self._files.follower.catch_up(name)
+    @asynccontextmanager
+    async def following(self) -> AsyncIterator[None]:
+        """Load the folder's models, and follow it within the block."""
+        if self._upkeep:
+            await self._upkeep.start()
+        try:
+            yield
+        finally:
+            if self._upkeep:
+                await self._upkeep.stop()
 
-    async def load(self, name: str, path: Path, storage: str) -> None:
-        self._check_place(name, False)
-        with self._budget.claims() as claim:
-            model = await self._workers.run_steps(loaded_model(path, claim), Lane.STORE)
-        self._registry.install(name, model, storage)
+    async def load(self, name: str, path: Path) -> None:
+        """Serve a file from anywhere, with its updates. Later changes are made in memory alone."""
+        async with self._lock(name):
+            self._check_place(name)
+            model = await self._workers.run_steps(replaying.load_whole(path, self._budget), Lane.STORE)
+            if self._files:
+                self._files.follower.stored.pop(name, None)
+            self._registry.install(name, model, "memory")
 
     @asynccontextmanager
     async def draft(self, name: str, builder: Builder, temporary: bool, allocate: bool = True) -> AsyncIterator[Draft]:
@@ -77,14 +91,21 @@ class Store:
                 finally:
                     await draft.stop()
 
-    async def commit(self, draft: Draft, finish: Steps[Model]) -> Resident:
+    async def commit(self, draft: Draft, finish: Steps[Model], replaces: str | None = None) -> Resident:
         """Run `finish`, which ends in `draft.finish`, and serve its model in place of any of that name."""
         await draft.drain()
         model, name = await self._workers.run_steps(finish, Lane.STORE), draft.name
-        async with self._lock(name), self._files.locked(name) if self._files and draft.writer else nullcontext():
+        files = self._files if draft.writer else None
+        async with self._lock(name), files.locked(name) if files else nullcontext():
+            await self._check_replaces(name, replaces, files)
             self._check_place(name, draft.temporary)
-            await to_the_end(self._serve(name, model, "temporary" if draft.temporary else "memory", draft.writer, None))
-            return self._registry.get(name)
+            if not (files and draft.writer):
+                return self._registry.install(name, model, "temporary" if draft.temporary else "memory")
+            if not await to_the_end(files.publish(name, draft.writer, model, replaces is not None)):
+                await self._refuse_overtaken(name, replaces, files)
+            resident = self._registry.get(name)
+        await files.trim()
+        return resident
 
     async def put_tables(
         self,
@@ -94,76 +115,78 @@ class Store:
         labels: tuple[Labels | None, Labels | None],
         known: Known,
         temporary: bool,
+        replaces: str | None = None,
+        tags: Tags = NO_TAGS,
     ) -> Resident:
         """Serve tables that are on the device already, without copying them. Nothing may write to them afterwards."""
         float32 = np.dtype(np.float32)
         columns = [Column(key, part, float32, tables[key].shape) for key in tables for part in ("mean", "variance")]
         async with self.draft(name, Builder(settings, columns), temporary, allocate=False) as draft:
             await self._workers.run_steps(draft.adopt(tables), Lane.STORE)
-            return await self.commit(draft, draft.finish(*labels, known))
+            return await self.commit(draft, draft.finish(*labels, known, tags), replaces)
 
     async def update(self, name: str, version: str, update: Update) -> Resident:
         async with self._lock(name):
-            await self._change_newest(name, version, partial(self._try_update, update))
-            return self._registry.get(name)
+            files = await self._files_of(name)
+            async with files.locked(name) if files else nullcontext():
+                journal = await files.open_journal(name) if files else None
+                old = self._registry.get(name, version)
+                if files:
+                    self._registry.check_file(name)
+                with self._budget.claims() as claim:
+                    steps = _apply(old.model, update, claim, journal is not None)
+                    model, record = await self._workers.run_steps(steps, Lane.STORE)
+                    if not files:
+                        return self._registry.install(name, model, old.storage)
+                    assert journal is not None
+                    assert self._folding is not None
+                    self._folding.note_update(name)
+                    await to_the_end(files.append(name, journal, record, model))
+                return self._registry.get(name)
 
     async def delete(self, name: str, version: str) -> None:
         """Remove a model. Without a `version`, its file goes whatever it holds, even if it was refused."""
         async with self._lock(name):
-            if not version and (files := await self._files_of(name)):
-                async with files.locked(name):
-                    await to_the_end(self._remove(name, files, None))
-            else:
-                await self._change_newest(name, version, self._try_delete)
-
-    async def _change_newest(
-        self, name: str, version: str, attempt: Callable[[Resident, Signature | None], Awaitable[bool]]
-    ) -> None:
-        """Make a change that depends on a model's newest version, which another process may just have written.
-
-        `attempt` gets that version and the signature of its file. It returns False if the file was replaced meanwhile.
-        """
-        files = await self._files_of(name)
-        async with files.locked(name) if files else nullcontext():
-            for _ in range(_ATTEMPTS):
-                if files:
+            if not (files := await self._files_of(name)):
+                self._registry.get(name, version)
+                self._registry.remove(name, "it was deleted")
+                return
+            async with files.locked(name):
+                if version:
                     await files.follower.catch_up(name)
-                old = self._registry.get(name, version)
-                if files and (problem := self._registry.problems.get(name)):
-                    raise FailedPrecondition(f"the file of {quote(name)} is not the version being served: {problem}")
-                if await attempt(old, files.follower.handled[name] if files else None):
-                    return
-        raise FailedPrecondition(f"the file of {quote(name)} keeps being replaced by someone else; try again")
+                    self._registry.get(name, version)
+                    self._registry.check_file(name)
+                if not await to_the_end(files.remove(name, bool(version))):
+                    await self._refuse_overtaken(name, version, files)
+        await files.trim()
 
-    async def _try_update(self, update: Update, old: Resident, source: Signature | None) -> bool:
-        files = self._files if source else None
-        with self._budget.claims() as claim:
-            async with files.writing(old.name) if files else nullcontext() as writer:
-                try:
-                    model = await self._workers.run_steps(updated_model(old.model, update, claim, writer), Lane.STORE)
-                except Error:
-                    if files and await files.signature(old.name) != source:
-                        return False  # it failed against a version that is no longer the newest
-                    raise
-                return await to_the_end(self._serve(old.name, model, old.storage, writer, source))
+    async def rollback(self, name: str, replaces: str | None) -> Resident:
+        """Serve the kept version again. The one that it displaces is kept in its turn."""
+        check_name(name)
+        if not (self._files and self._folding):
+            raise FailedPrecondition("only a server with a models folder keeps earlier versions to roll back to")
+        files = self._files
+        async with self._lock(name), files.locked(name):
+            await files.open_journal(name)
+            self._registry.check_replaces(name, replaces)
+            self._check_place(name)
+            journal, stored = await files.load_kept(name)
+            self._folding.note_update(name)
+            if not await to_the_end(files.restore(name, journal, stored)):
+                await self._refuse_overtaken(name, replaces, files)
+            resident = self._registry.get(name)
+        await files.trim()
+        return resident
 
-    async def _try_delete(self, old: Resident, source: Signature | None) -> bool:
-        return await to_the_end(self._remove(old.name, self._files if source else None, source))
+    async def _check_replaces(self, name: str, replaces: str | None, files: Publisher | None) -> None:
+        if files and replaces is not None:
+            await files.open_journal(name)  # another process may just have changed the model
+        self._registry.check_replaces(name, replaces)
 
-    async def _serve(
-        self, name: str, model: Model, storage: str, writer: ModelWriter | None, replacing: Signature | None
-    ) -> bool:
-        """Like `_remove`, this must run to its end even if the caller leaves, so that folder and registry agree."""
-        if writer and self._files and not await self._files.publish(name, writer, replacing):
-            return False
-        self._registry.install(name, model, "disk" if writer else storage)
-        return True
-
-    async def _remove(self, name: str, files: Publisher | None, expected: Signature | None) -> bool:
-        if files and not await files.remove(name, expected):
-            return False
-        self._registry.remove(name, "it was deleted")
-        return True
+    async def _refuse_overtaken(self, name: str, replaces: str | None, files: Publisher) -> NoReturn:
+        """Fail a change that lost its race with a file from a publisher who takes no lock."""
+        await self._check_replaces(name, replaces, files)
+        raise FailedPrecondition(f"someone else has just replaced the file of {quote(name)}; try again")
 
     async def _files_of(self, name: str) -> Publisher | None:
         """The folder's publisher if this model has a file there, even one that has not been loaded."""
@@ -178,7 +201,7 @@ class Store:
     def _lock(self, name: str) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())
 
-    def _check_place(self, name: str, temporary: bool) -> None:
+    def _check_place(self, name: str, temporary: bool = False) -> None:
         check_name(name)
         resident, limits = self._registry.residents.get(name), self._budget.limits
         if resident is None and len(self._registry.residents) >= limits.max_models:
@@ -187,3 +210,14 @@ class Store:
             raise FailedPrecondition(
                 f"a temporary model cannot replace the lasting model {quote(name)}; choose another name"
             )
+
+
+def _apply(old: Model, update: Update, claim: Claim, is_journalled: bool) -> Steps[tuple[Model, bytes | memoryview]]:
+    """The next version, hashed, and the journal's record of the change."""
+    change = yield from resolved_change(old, update, claim)
+    model = yield from changed_model(old, change, claim)
+    _ = model.version
+    if not is_journalled:
+        return model, b""
+    claim.take_host(change.nbytes, "the update")
+    return model, change.to_bytes()

@@ -47,6 +47,13 @@ def replace_if(path: Path, expected: str, source: Path) -> bool:
         raise
 
 
+def create_if_free(path: Path, source: Path) -> bool:
+    """Move `source` to `path`, if there is no file there. Otherwise remove `source`."""
+    is_moved = _move_if_free(source, path)
+    source.unlink(missing_ok=True)
+    return is_moved
+
+
 def remove_if(path: Path, expected: str) -> bool:
     """Remove the file at `path`, if it has the `expected` identity."""
     return _identity(path) == expected and _move_aside(path, expected, None)

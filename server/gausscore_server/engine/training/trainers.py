@@ -67,7 +67,7 @@ class Trainers:
         return session
 
     async def snapshot(
-        self, ticket: Ticket, session: Session, name: str, temporary: bool, earlier: Model | None
+        self, ticket: Ticket, session: Session, name: str, temporary: bool, earlier: Model | None, replaces: str | None
     ) -> Resident:
         """Serve a copy of a trainer's tables, or the tables of an `earlier` snapshot."""
         check_name(name)
@@ -78,7 +78,7 @@ class Trainers:
             tables, known = await session.copy(ticket)
             scoring, labels = session.trainer.settings.scoring, (session.graph.entities, session.graph.relations)
         return await self._store.put_tables(
-            name, scoring, tables, (labels[0].labels, labels[1].labels), known, temporary
+            name, scoring, tables, (labels[0].labels, labels[1].labels), known, temporary, replaces
         )
 
     def discard(self, names: list[str]) -> None:

@@ -79,14 +79,26 @@ async def get_model(exchange: Exchange, request: pb.GetModelRequest) -> pb.GetMo
 async def list_models(exchange: Exchange, _: pb.ListModelsRequest) -> pb.ListModelsResponse:
     registry = exchange.engine.registry
     residents = [registry.residents[name] for name in sorted(registry.residents)]
-    # A file's name need not be valid Unicode.
-    problems = {name.encode(errors="replace").decode(): reason for name, reason in registry.problems.items()}
+    problems = {_as_unicode(name): reason for name, reason in registry.problems.items()}
+    kept = {_as_unicode(name): pb.KeptVersion(**vars(each)) for name, each in registry.kept.items()}
 
     def write() -> pb.ListModelsResponse:
         models = [_describe_fully(exchange.engine, each) for each in residents]
-        return pb.ListModelsResponse(models=models, problems=problems)
+        return pb.ListModelsResponse(models=models, problems=problems, kept=kept)
 
     return await exchange.offload(write, sum(map(_describing_bytes, residents)))
+
+
+def _as_unicode(name: str) -> str:
+    """A file's name need not be valid Unicode."""
+    return name.encode(errors="replace").decode()
+
+
+async def rollback_model(exchange: Exchange, request: pb.RollbackModelRequest) -> pb.RollbackModelResponse:
+    replaces = request.replaces if request.HasField("replaces") else None
+    return pb.RollbackModelResponse(
+        model=describe(exchange.engine, await exchange.engine.store.rollback(request.name, replaces))
+    )
 
 
 async def delete_model(exchange: Exchange, request: pb.DeleteModelRequest) -> pb.DeleteModelResponse:

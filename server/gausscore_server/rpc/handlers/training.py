@@ -69,7 +69,8 @@ async def snapshot_trainer(exchange: Exchange, request: pb.SnapshotTrainerReques
     trainers.discard(request.discard[: exchange.engine.limits.max_models])
     session = trainers.get(request.trainer)
     earlier = exchange.model(request.snapshot) if request.HasField("snapshot") else None
-    resident = await trainers.snapshot(exchange.ticket, session, request.name, request.temporary, earlier)
+    replaces = request.replaces if request.HasField("replaces") else None
+    resident = await trainers.snapshot(exchange.ticket, session, request.name, request.temporary, earlier, replaces)
     return pb.SnapshotTrainerResponse(model=describe(exchange.engine, resident))
 
 

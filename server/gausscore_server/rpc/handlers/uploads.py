@@ -66,7 +66,7 @@ async def put_model(exchange: Exchange, request: pb.PutModelRequest) -> pb.PutMo
                 received[key] = await reader.read(tensor.range.offset, tensor.range.length)
             if key == "removed":
                 await exchange.offload(remove, 8 * _sent_bytes(tensor))
-        resident = await store.commit(draft, finish(draft))
+        resident = await store.commit(draft, finish(draft), request.replaces if request.HasField("replaces") else None)
     return pb.PutModelResponse(model=describe(exchange.engine, resident))
 
 

@@ -1,0 +1,160 @@
+"""Writing a model's history: beginning a journal for each file that takes its name, and removing what is not needed.
+
+The caller holds the model's lock. A file that needs its journal from its first instant, as after a fold or a rollback,
+has it written beforehand as the `next` one. Publishing the file is then the one step that makes the change, and
+`settle` numbers that journal or removes it, whether the writer went on or was killed.
+"""
+
+import contextlib
+import logging
+import os
+import shutil
+import stat
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from gausscore_server.engine.store.history import History, Run, View
+from gausscore_server.engine.store.journal import Base, Journal
+from gausscore_server.engine.store.swapping import identity_of
+from gausscore_server.models.tensor_file import sync_folder
+
+log = logging.getLogger(__name__)
+
+FOLDED_SECONDS = 60.0
+"""How long after its last record a folded journal stays, for the replicas that have yet to read it."""
+
+
+class Keeper(History):
+    def prepare(self, status: os.stat_result, version: str, source: Journal | None, start: int, run: int = 0) -> None:
+        """Write the next journal, for the file with this status. It takes the records of `source` from `start` on."""
+        self._make_folder()
+        base = Base(version, identity_of(status), status.st_size, start, self.stamp(), run or time.time_ns())
+        self._write(self.next, base, source)
+
+    def settle(self) -> View:
+        """Number the next journal if its file was published, and remove it if not."""
+        view = self.look()
+        if view.current and view.current[0].path == self.next:
+            self.next.rename(self._new_journal())
+            sync_folder(self.path)
+        elif self.next.exists():
+            self.next.unlink()
+        else:
+            return view
+        return self.look()
+
+    def adopt(self, view: View) -> View:
+        """Give the model's file a journal of its own. In a copy of the folder, that takes over the copied records."""
+        if view.file and view.version and not view.is_settled:
+            source = view.current[0] if view.current else None
+            start, run = (source.base.start, source.base.run) if source else (0, time.time_ns())
+            self._make_folder()
+            base = Base(view.version, view.file.identity, view.size, start, self.stamp(), run)
+            self._hold(base.identity)
+            self._write(self._new_journal(), base, source)
+        return self.look()
+
+    def close(self) -> None:
+        """Record that the model was deleted, so that its journal stays displaced even if the same file comes back."""
+        if self.numbers():
+            self._write(self._new_journal(), Base("0" * 24, "", 0, 0, "", time.time_ns()), None)
+
+    def run_without_file(self, view: View, identity: str) -> Run | None:
+        """The displaced run that once followed this file, if the history lacks its last file as that was."""
+        run = next((run for run in view.displaced if any(each.base.identity == identity for each in run)), None)
+        if run and self.has_file(run[0]):
+            last = run[0].base.identity
+            return None if identity_of(self.link(last).stat()) == last else run
+        return run
+
+    def rescue(self, journal: Journal, file: Path, version: str) -> None:
+        """Keep a new file in place of a displaced journal and the file that it followed."""
+        status = file.stat()
+        file.replace(self.link(identity := identity_of(status)))
+        self._write(journal.path, replace(journal.base, version=version, identity=identity, size=status.st_size), None)
+
+    @contextlib.contextmanager
+    def copy_of_file(self, journal: Journal) -> Iterator[Path]:
+        """A second name for a journal's file, or a copy where there are no hard links, to be published."""
+        link, path = self.link(journal.base.identity), self.path / "incoming"
+        path.unlink(missing_ok=True)
+        try:
+            try:
+                os.link(link, path)
+            except OSError:
+                with shutil.copyfile(link, path).open("rb") as file:
+                    os.fsync(file.fileno())
+            yield path
+        finally:
+            path.unlink(missing_ok=True)
+
+    def prune(self, view: View, most_kept_bytes: int) -> None:
+        """Leave the current journal, those that replicas may still need, and one displaced version if it fits."""
+        if view.damage or not self.path.is_dir():
+            return
+        journals = view.current[:1]
+        if view.current:
+            self._hold(view.current[0].base.identity)
+        if (kept := self.kept(view)) and kept[1].bytes <= most_kept_bytes:
+            journals += [kept[0], *(run[0] for run in view.displaced[:1] if not (view.current or run[0].base.identity))]
+        elif kept:
+            log.info("a displaced version does not fit --max-kept-bytes", extra=self._facts(kept[1].version))
+        if view.displaced and (last := view.displaced[0][0]).base.identity and not self.has_file(last):
+            log.warning("a displaced version cannot be kept, as its file is gone", extra=self._facts(last.base.version))
+        needed = {path for each in journals for path in (each.path, self.link(each.base.identity))}
+        needed |= {each.path for each in view.current if time.time() - each.path.stat().st_mtime < FOLDED_SECONDS}
+        # The oldest go first, so that a crash cannot make an old journal the newest.
+        for path in [*map(self.journal, reversed(self.numbers())), *self.path.iterdir()]:
+            if path not in needed and not (needed and path == self.stamp_file):
+                path.unlink(missing_ok=True)
+        if not needed:
+            with contextlib.suppress(OSError):  # NFS renames a removed file that is still open
+                self.path.rmdir()
+
+    def drop_displaced(self) -> None:
+        self.prune(self.settle(), 0)
+
+    def _facts(self, version: str) -> dict[str, str]:
+        return {"model": self.path.name, "version": version}
+
+    def _hold(self, identity: str) -> None:
+        """Link the model's file, so that it outlives its name. Where that is not allowed, `rescue` has to keep it."""
+        with contextlib.suppress(OSError):
+            os.link(self.file.resolve(), link := self.link(identity))
+            if identity_of(link.stat()) != identity:  # someone has just published another
+                link.unlink()
+
+    def _new_journal(self) -> Path:
+        return self.journal(max(self.numbers(), default=0) + 1)
+
+    def _write(self, path: Path, base: Base, source: Journal | None) -> None:
+        partial = self.path / "journal.partial"
+        partial.unlink(missing_ok=True)
+        with partial.open("xb") as file:
+            self._share(partial, 0o666)
+            Journal.write(file, base, source)
+        partial.replace(path)
+        sync_folder(self.path)
+
+    def _make_folder(self) -> None:
+        for folder in (self.path.parent, self.path):
+            with contextlib.suppress(FileExistsError):
+                folder.mkdir()
+                self._share(folder, 0o777)
+                sync_folder(folder.parent)
+        with contextlib.suppress(FileExistsError):
+            self.stamp_file.touch(exist_ok=False)
+
+    def _share(self, path: Path, allowed: int) -> None:
+        """Let those who may replace the folder's models write here too, as servers may run as different users."""
+        folder = self.file.parent.stat()
+        if folder.st_mode & stat.S_ISVTX:  # as in /tmp, where they may not
+            return
+        with contextlib.suppress(OSError):
+            if folder.st_mode & stat.S_IWOTH:
+                path.chmod(path.stat().st_mode | 0o077 & allowed)
+            elif folder.st_mode & stat.S_IWGRP:
+                os.chown(path, -1, folder.st_gid)
+                path.chmod(path.stat().st_mode | 0o070 & allowed)

@@ -1,0 +1,80 @@
+"""The store's work in the background: following the folder's files and journals, and folding."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Awaitable, Callable
+
+from gausscore.errors import Error
+from gausscore_server.engine.scheduling.workers import Lane
+from gausscore_server.engine.store.journal_folding import JournalFolding
+from gausscore_server.engine.store.publishing import Publisher
+
+log = logging.getLogger(__name__)
+_POLL_SECONDS = 0.25
+_LOCK_SECONDS = 1.0
+
+
+class Upkeep:
+    """Each kind of work has a task of its own, so that one model's load or fold never delays another's updates."""
+
+    def __init__(self, files: Publisher, folding: JournalFolding, lock: Callable[[str], asyncio.Lock]) -> None:
+        self._files, self._follower, self._folding, self._lock = files, files.follower, folding, lock
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def start(self) -> None:
+        """Clean up after writers that were killed, load the folder's models, and go on following it."""
+        await self._follower.workers.run(self._files.folder.clean, Lane.STORE)
+        await self._follow_files()
+        await self._follow_histories()
+        works = (self._follow_files, self._follow_histories, self._folding.fold_due)
+        self._tasks = [asyncio.create_task(_repeat(work)) for work in works]
+
+    async def stop(self) -> None:
+        """Stop following, and leave every update in its model's file."""
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._folding.fold_all()
+
+    async def _follow_files(self) -> None:
+        """A model that is being changed is left for the next poll."""
+        for name in await self._follower.stale_names():
+            if not (lock := self._lock(name)).locked():
+                async with lock:
+                    await self._follow_file(name)
+
+    async def _follow_file(self, name: str) -> None:
+        before = self._follower.stored.get(name)
+        view, stored = await self._follower.catch_up(name), self._follower.stored.get(name)
+        is_same = view and view.is_settled and before and stored and before.identity == stored.identity
+        if (before or stored) and not is_same and await self._is_writable():
+            with contextlib.suppress(Error):  # whoever holds the lock tidies too
+                async with self._files.locked(name, _LOCK_SECONDS):
+                    await self._files.tidy(name, before)
+            if not before:  # its last writer may have been killed
+                self._folding.note_update(name)
+        await self._follower.find_kept(name)
+
+    async def _follow_histories(self) -> None:
+        for name, pulse in (await self._follower.changed_histories()).items():
+            if not (lock := self._lock(name)).locked():
+                async with lock:
+                    await self._follower.follow_history(name, pulse)
+        await self._files.trim()
+
+    async def _is_writable(self) -> bool:
+        return await self._follower.workers.run(self._files.folder.is_writable, Lane.STORE)
+
+
+async def _repeat(work: Callable[[], Awaitable[None]]) -> None:
+    is_failing = False
+    while True:
+        await asyncio.sleep(_POLL_SECONDS)
+        try:
+            await work()
+            is_failing = False
+        except Exception:
+            if not is_failing:
+                log.exception("cannot follow the models folder; its models go on serving")
+            is_failing = True
