@@ -10,7 +10,7 @@ from gausscore_server.engine.limits import Limits
 from gausscore_server.kernels.interface import Backend
 from gausscore_server.models.building import Builder
 
-_UNCHECKED_BYTES = 1 << 20  # for less than this, asking the system what is free costs more than it protects
+_UNCHECKED_BYTES = 4 << 20  # for less than this, asking the system what is free costs more than it protects
 
 
 class MemoryBudget:

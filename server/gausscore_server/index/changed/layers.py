@@ -23,6 +23,10 @@ class Base:
     table: Table
     present: Mask | None = None
 
+    @cached_property
+    def mask(self) -> Mask:
+        return self.present or Mask.filled(self.table.shape[0], True)
+
 
 class Split(NamedTuple):
     """Some rows, as those to scan in the base under a mask, and the ids and slots of those to scan in the log."""
@@ -52,15 +56,14 @@ class Layers:
         removed = self.changes.ids[self.changes.slots == REMOVED]
         if self.base.present is None and not len(removed):
             return None
-        earlier = (self.base.present or Mask.filled(self.count, True)).resized(self.count, True)
+        earlier = self.base.mask.resized(self.count, True)
         return earlier.assign(self.changes.written[0], True).assign(removed, False)
 
     @cached_property
     def _whole(self) -> Split:
         """All rows that are present."""
-        hidden, visible = self.changes.ids[: self.changes.ids.searchsorted(self.base_count)], self.base.present
-        if len(hidden):
-            visible = (visible or Mask.filled(self.base_count, True)).assign(hidden, False)
+        hidden = self.changes.ids[: self.changes.ids.searchsorted(self.base_count)]
+        visible = self.base.mask.assign(hidden, False) if len(hidden) else self.base.present
         return Split(range(self.base_count), visible, *self.changes.written)
 
     def locate(self, ids: Ints) -> Ints:
@@ -90,6 +93,6 @@ class Layers:
         if (split := self._splits.get(allowed)) is None:
             rows, visible, ids, slots = self._whole
             kept = allowed.holds(ids)
-            visible = (visible or Mask.filled(self.base_count, True)) & allowed
+            visible = (visible or self.base.mask) & allowed
             split = self._splits[allowed] = Split(rows, visible, ids[kept], slots[kept])
         return split
