@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -46,6 +46,8 @@ class Config:
     """If set, the server listens here instead of on the host and port."""
     health_port: int = -1
     """A second port for probes, with the health service alone and never with TLS. -1 means none."""
+    http_port: int = -1
+    """A port for calls in JSON over HTTP. -1 means none."""
     device: str = "auto"
     open_backend: Callable[[str], Backend] = open_backend
     folder: Path | None = None
@@ -98,6 +100,12 @@ async def serving(config: Config, telemetry: Telemetry) -> AsyncIterator[str]:
             addresses["health_address"] = _bind(probes, config.host, config.health_port, "--health-port", None)
             await start(probes)
         log.debug("listening", extra=addresses)
+        stops: list[Callable[[], Awaitable[None]]] = [lambda: server.stop(config.grace_seconds)]
+        if config.http_port >= 0:
+            from gausscore_server.rpc.http.front import HttpFront  # only now, as aiohttp is slow to import
+
+            front = HttpFront(router, status, telemetry, config.access, config.host)
+            stops.append(await front.start(config.http_port, config.limits.stall_seconds, config.grace_seconds))
 
         with start_failures.explained():
             backend = await asyncio.to_thread(config.open_backend, config.device)
@@ -116,7 +124,7 @@ async def serving(config: Config, telemetry: Telemetry) -> AsyncIterator[str]:
             watching.cancel()
             await status.report(ready=False)
             router.draining.set()
-            await server.stop(config.grace_seconds)
+            await asyncio.gather(*(stop() for stop in stops))
 
 
 def _add_services(server: Any, router: Router, telemetry: Telemetry) -> list[str]:

@@ -59,6 +59,9 @@ def serve(
     health_port: Annotated[
         int, _option("Server", "health-port", "A port for probes, never with TLS; -1 is none.", min=-1, max=65535)
     ] = -1,
+    http_port: Annotated[
+        int, _option("Server", "http-port", "A port for queries in JSON over HTTP; -1 is none.", min=-1, max=65535)
+    ] = -1,
     device: Annotated[str, _option("Server", "device", "auto, cpu, cuda or cuda:N.")] = "auto",
     grace_seconds: Annotated[
         float, _option("Server", "grace-seconds", "How long calls may finish after SIGTERM.", min=0, max=1e6)
@@ -134,7 +137,8 @@ def serve(
     access = Access(*tokens, allow_anonymous, tls_certificate, tls_key, tls_client_ca)
     access.check_host(host := host.strip("[]"))
     place = RankInfo.find()
-    for setting, number in {"--port": port, "--metrics-port": metrics_port, "--health-port": health_port}.items():
+    ports = {"--port": port, "--metrics-port": metrics_port, "--health-port": health_port, "--http-port": http_port}
+    for setting, number in ports.items():
         if number >= 0 and not (place and place.rank):  # of torchrun's processes, only the first listens
             free_address(host, number, setting)
 
@@ -146,6 +150,7 @@ def serve(
         host=host,
         port=port,
         health_port=health_port,
+        http_port=http_port,
         device=device,
         folder=models_dir,
         limits=Limits(**{field.name: context.params[field.name] for field in fields(Limits)}),

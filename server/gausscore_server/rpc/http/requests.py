@@ -1,0 +1,107 @@
+"""From the JSON that a person would write to a request message.
+
+The rules follow a field's type and not its method, so a new field or method needs nothing here. Protobuf's own JSON
+mapping reads the scalars, but it would want each tensor as a shape and base64 bytes, which is not plain.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import orjson
+from google.protobuf import json_format
+from google.protobuf.descriptor import FieldDescriptor
+
+from gausscore.errors import InvalidArgument, quote
+from gausscore.v1.codec import MAX_AXES, Array, Packer
+from gausscore.v1.methods import Method
+from gausscore_server.rpc.http.responses import enum_names
+
+_KINDS: list[tuple[set[type], type]] = [({int}, np.int64), ({bool}, np.uint8), ({str}, object), ({int, float}, float)]
+
+
+def read_request(method: Method, body: bytes | bytearray) -> Any:
+    try:
+        value = orjson.loads(body or b"{}")
+    except orjson.JSONDecodeError as error:
+        raise InvalidArgument(f"the body is not valid JSON: {error}") from None
+    request = method.request_class()
+    _fill_fields(request, value, "")
+    return request
+
+
+def _fill(message: Any, value: Any, path: str) -> None:
+    message.SetInParent()
+    name, fields = message.DESCRIPTOR.name, message.DESCRIPTOR.fields
+    if name == "Tensor":
+        Packer(np.inf).put(message, _as_array(value, path))
+    elif name in _SHORT_FORMS:
+        _fill_fields(message, _SHORT_FORMS[name](value), path)
+    else:  # a message with a single field may be written as that field's value
+        _fill_fields(message, value if len(fields) > 1 or isinstance(value, dict) else {fields[0].name: value}, path)
+
+
+def _fill_fields(message: Any, value: Any, path: str) -> None:
+    fields = {field.name: field for field in message.DESCRIPTOR.fields if field.name != "payload"}
+    if not isinstance(value, dict):
+        raise InvalidArgument(f"{path or 'the body'} must be an object, with some of {', '.join(fields)}", path or None)
+    for name, given in value.items():
+        if name not in fields:
+            takes = ", ".join(fields) or "none"
+            raise InvalidArgument(f"{path or 'the request'} has no field {quote(name)}; it takes {takes}", path or None)
+        if given is not None:
+            _fill_field(message, fields[name], given, f"{path}.{name}" if path else name)
+
+
+def _fill_field(message: Any, field: FieldDescriptor, value: Any, path: str) -> None:
+    values = value if field.is_repeated and isinstance(value, list) else [value]
+    if field.message_type:
+        target = getattr(message, field.name)
+        for i, each in enumerate(values):
+            _fill(target.add() if field.is_repeated else target, each, f"{path}[{i}]" if field.is_repeated else path)
+        return
+    if field.enum_type:
+        codes = {name: code for code, name in enum_names(field.enum_type).items()}
+        if not all(isinstance(each, str) and each in codes for each in values):
+            raise InvalidArgument(f"{path} must be one of {', '.join(codes)}", path)
+        values = [codes[each] for each in values]
+    try:
+        json_format.ParseDict({field.name: values if field.is_repeated else values[0]}, message)
+    except json_format.ParseError as error:
+        raise InvalidArgument(f"{path} has a value of the wrong kind ({str(error)[:200]})", path) from None
+
+
+def _as_array(value: Any, path: str) -> Array:
+    """Nested lists as an array. The loops are in Python, because one call into NumPy would hold the GIL throughout."""
+    shape, cells = list[int](), [value]
+    while cells and type(cells[0]) is list and len(shape) < MAX_AXES:
+        shape.append(len(cells[0]))
+        if any(type(cell) is not list or len(cell) != shape[-1] for cell in cells):
+            raise InvalidArgument(f"{path} must be rectangular: its lists have different lengths", path)
+        cells = [each for cell in cells for each in cell]
+    kinds = {type(cell) for cell in cells}
+    dtype = next((dtype for allowed, dtype in _KINDS if kinds <= allowed), None)
+    if dtype is None:
+        raise InvalidArgument(f"{path} must hold only numbers or only text, in lists of equal length", path)
+    try:
+        return np.fromiter((cell for cell in cells), dtype, len(cells)).reshape(shape)
+    except OverflowError:
+        raise InvalidArgument(f"{path} has a whole number that does not fit in 64 bits", path) from None
+
+
+def _entities(value: Any) -> Any:
+    return {"gaussians" if isinstance(value, dict) else "keys": value}
+
+
+def _key_lists(value: Any) -> Any:
+    """One list for all queries, or a list of any length for each."""
+    if isinstance(value, list) and value and all(isinstance(each, list) for each in value):
+        return {"keys": [key for each in value for key in each], "lengths": [len(each) for each in value]}
+    return {"keys": value}
+
+
+_SHORT_FORMS: dict[str, Callable[[Any], Any]] = {
+    "ModelRef": lambda value: {"name": value} if isinstance(value, str) else value,
+    "Entities": _entities,
+    "KeyLists": _key_lists,
+}

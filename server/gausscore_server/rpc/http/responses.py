@@ -1,0 +1,49 @@
+"""From a response message to JSON with plain numbers.
+
+Protobuf's own JSON mapping would give tensors as base64 bytes, and 64-bit integers as strings.
+"""
+
+import itertools
+from typing import Any
+
+import orjson
+from google.protobuf.descriptor import EnumDescriptor, FieldDescriptor
+
+from gausscore.v1.codec import unpack
+
+
+def write_json(message: Any) -> bytes:
+    """A float32 has the fewest digits that read back as the same number. NaN and infinities become null."""
+    return orjson.dumps(_plain(message), option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE)
+
+
+def enum_names(enum: EnumDescriptor) -> dict[int, str]:
+    """The names of an enum's codes as users type them: "kl" for SIMILARITY_KL."""
+    prefix = enum.values[0].name.removesuffix("UNSPECIFIED")
+    return {value.number: value.name.removeprefix(prefix).lower() for value in enum.values if value.number}
+
+
+def _plain(message: Any) -> Any:
+    if message.DESCRIPTOR.name == "Tensor":
+        array = unpack(message, None, "response")
+        return array.tolist() if array.dtype == object or not array.ndim else array
+    fields = [each for each in message.DESCRIPTOR.fields if not each.has_presence or message.HasField(each.name)]
+    plain = {field.name: _field(field, getattr(message, field.name)) for field in fields}
+    if "lengths" in plain:  # the other tensors hold one list after another, a list for each query
+        ends = list(itertools.pairwise(itertools.accumulate(map(int, plain.pop("lengths")), initial=0)))
+        for name in plain.keys() & {field.name for field in fields if field.message_type}:
+            rows = (orjson.dumps(plain[name][start:stop], option=orjson.OPT_SERIALIZE_NUMPY) for start, stop in ends)
+            plain[name] = orjson.Fragment(b"[%s]" % b",".join(rows))
+    return plain
+
+
+def _field(field: FieldDescriptor, value: Any) -> Any:
+    if field.message_type and field.message_type.GetOptions().map_entry:
+        return {str(key): _value(field.message_type.fields_by_name["value"], value[key]) for key in sorted(value)}
+    return [_value(field, each) for each in value] if field.is_repeated else _value(field, value)
+
+
+def _value(field: FieldDescriptor, value: Any) -> Any:
+    if field.enum_type:
+        return enum_names(field.enum_type).get(value)
+    return _plain(value) if field.message_type else value
