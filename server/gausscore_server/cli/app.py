@@ -18,6 +18,7 @@ from gausscore_server.cli.commands import (
     models,
     predict,
     serve,
+    train,
 )
 from gausscore_server.cli.options import expand_groups
 from gausscore_server.cli.output import printable
@@ -30,7 +31,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command(cls=serve.Command)(serve.serve)
-for command in (demo.demo, evaluate.evaluate, predict.predict, models.models, health.health, bench.bench):
+for command in (demo.demo, train.train, evaluate.evaluate, predict.predict, models.models, health.health, bench.bench):
     app.command()(expand_groups(command))
 
 importers = typer.Typer(help="Make a model file from a trained model.", no_args_is_help=True)
@@ -49,7 +50,7 @@ def _print_version(asked: bool) -> None:
 def _options(
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
 ) -> None:
-    """Score and evaluate Gaussian embeddings."""
+    """Train, score and evaluate Gaussian embeddings."""
 
 
 def run() -> None:

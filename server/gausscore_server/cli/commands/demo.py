@@ -1,16 +1,14 @@
-"""`gausscore demo`: fit a small model, serve it, and show what it answers."""
+"""`gausscore demo`: train a small model, serve it, and show what it answers."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
-import numpy as np
 import typer
 
-from gausscore import Model
+from gausscore import Client, Model, ModelContents
 from gausscore_server.cli.commands.bench import LOAD_COLUMNS, Workload, load_row, measure
 from gausscore_server.cli.connection import Device
 from gausscore_server.cli.demo import atlas
-from gausscore_server.cli.demo.fitting import fit
 from gausscore_server.cli.destination import Overwrite, RepeatableOutput
 from gausscore_server.cli.output import print_table, progress, say
 from gausscore_server.cli.report import print_report
@@ -24,20 +22,20 @@ def demo(
     overwrite: Overwrite = False,
     device: Device = "auto",
 ) -> None:
-    """Fit a small model of cities and countries, serve it, and show its answers, metrics and latencies."""
+    """Train a small model of cities and countries, serve it, and show its answers, metrics and latencies."""
     output = RepeatableOutput(save, overwrite=overwrite) if save else None
     learned, held_out = atlas.facts()
-    model = _fit(learned)
-    if output:
-        with output.writing() as path:
-            _save(path, **model)
-    say(f"Fitted Gaussians for {len(model['entity_labels'])} places and languages to {len(learned)} facts.")
     with progress("Starting a private gRPC server; the first run compiles its kernels"):
         from gausscore_server.rpc.embedded import embedded
 
     with embedded(device=device) as client:
-        handle = client.put_model(_NAME, similarity="kl", **model)
-        say(f"Serving it over gRPC on {handle.info().device}.")
+        handle = _train(client, learned)
+        if output:
+            with output.writing() as path:
+                _save(path, handle.read())
+        info = handle.info()
+        say(f"Trained Gaussians for {info.entities} places and languages on {len(learned)} facts.")
+        say(f"Serving it over gRPC on {info.device}.")
         _heading("Questions whose answers were held out of training")
         _show_answers(handle, held_out[::2])
         _heading(f"All {len(held_out)} held-out facts, each ranked among all entities")
@@ -48,18 +46,14 @@ def demo(
     if save:
         say(f"Next: gausscore predict {save} --head Kyoto --relation language --keep-known")
     else:
-        say("Next: keep this model with `gausscore demo --save atlas.safetensors`, or `gausscore import` your own.")
+        say("Next: keep this model with `gausscore demo --save atlas.safetensors`, or `gausscore train` your own.")
 
 
-def _fit(facts: list[atlas.Fact]) -> dict[str, Any]:
-    """A model of these facts, as arguments of `put_model`."""
-    labels = np.array(facts)
-    entity_labels, ends = np.unique(labels[:, [0, 2]], return_inverse=True)
-    relation_labels, middles = np.unique(labels[:, 1], return_inverse=True)
-    triples = np.insert(ends.reshape(-1, 2), 1, middles, axis=1)
-    entities, relations = fit(triples)
-    names = {"entity_labels": entity_labels.tolist(), "relation_labels": relation_labels.tolist()}
-    return {"entities": entities, "relations": relations, "known": triples, **names}
+def _train(client: Client, facts: list[atlas.Fact]) -> Model:
+    with progress("Training; the first run compiles more kernels"), client.trainer(facts) as trainer:
+        for _ in range(trainer.settings.epochs):
+            trainer.epoch()
+        return trainer.publish(_NAME)
 
 
 def _heading(text: str) -> None:
@@ -90,9 +84,12 @@ def _show_latencies(target: str) -> None:
     print_table(["Load", *LOAD_COLUMNS[:4]], rows)
 
 
-def _save(path: Path, entities: Any, relations: Any, **rest: Any) -> None:
+def _save(path: Path, model: ModelContents) -> None:
     from gausscore_server.models.file import TENSORS, save_model
     from gausscore_server.models.model import Settings
 
-    arrays = entities.mean, entities.spread, relations.mean, relations.spread
-    save_model(path, Settings("kl"), dict(zip(TENSORS.values(), arrays, strict=True)), **rest)
+    assert model.relations and model.known is not None
+    arrays = model.entities.mean, model.entities.spread, model.relations.mean, model.relations.spread
+    settings = Settings(model.similarity, model.exact, model.scale, model.inverse_relations)
+    tensors = dict(zip(TENSORS.values(), arrays, strict=True))
+    save_model(path, settings, tensors, model.entity_labels, model.relation_labels, model.known)
