@@ -1,5 +1,6 @@
 """The client of gausscore, a gRPC service that scores and evaluates Gaussian embeddings."""
 
+from gausscore._best import BestSnapshot
 from gausscore._client import AsyncClient, Client
 from gausscore._connection import Tls
 from gausscore._model import AsyncModel, Model
@@ -29,6 +30,7 @@ __all__ = [
     "AsyncClient",
     "AsyncModel",
     "AsyncTrainer",
+    "BestSnapshot",
     "Cancelled",
     "Client",
     "DeadlineExceeded",

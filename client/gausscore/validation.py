@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from gausscore._best import BestKeeper, BestSnapshot
 from gausscore._callbacks import CallbackThread, RelayedFuture
 from gausscore._client import Client
 from gausscore._dataframes import index_of
@@ -43,17 +44,20 @@ class Validator:
         relation_labels: Any = None,
         max_pending: int = 4,
         patience: float = 60.0,
+        keep_best: bool | Callable[[Report], float] = False,
         **evaluation: Any,
     ) -> None:
         """Validate on (n, 3) `triples`. It makes no call.
 
         The model is described as for `Client.put_model`, though `known` may be a list of arrays, and `evaluation`
         holds options of `Model.evaluate`. With `max_pending` validations unfinished, the next submission waits.
-        A server that goes away has `patience` seconds to come back.
+        A server that goes away has `patience` seconds to come back. With `keep_best`, `best` is the snapshot with the
+        highest MRR, or with the highest result of that function.
         """
         if unknown := set(evaluation) - set(inspect.signature(Model.evaluate).parameters):
             raise InvalidArgument(f"{min(unknown)} is an option of neither Validator nor Model.evaluate", min(unknown))
-        self._remote = RemoteSnapshot(client, patience)
+        self._remote, self._keeper = RemoteSnapshot(client, patience), BestKeeper(keep_best)
+        self._validated = 0
         self._description = {
             "similarity": similarity,
             "exact": exact,
@@ -115,6 +119,11 @@ class Validator:
     def model(self) -> Model:
         """A handle that follows the newest snapshot to have reached the server. Other processes may use it."""
         return self._remote.client.model(self._remote.name)
+
+    @property
+    def best(self) -> BestSnapshot | None:
+        """With `keep_best`, the best snapshot among the finished reports. It stays after the validator is closed."""
+        return self._keeper.best
 
     def hard_negatives(self, triples: Any, **options: Any) -> TopK:
         """`Model.hard_negatives` under the latest snapshot. It waits for that one's upload, but not for its report."""
@@ -190,11 +199,13 @@ class Validator:
     def _validate(self, upload: Callable[[], Model], uploaded: Future[Model], report: Future[Report]) -> None:
         """A snapshot is uploaded even if its report is cancelled, since later rows may build on it."""
         outcome: Any = None
+        self._validated += 1
         try:
             self._check_wanted()
             uploaded.set_result(upload())
             if not report.cancelled():
                 outcome = self._remote.use(lambda model: model.evaluate(**self._evaluation))
+                self._keeper.consider(self._validated, outcome, self._remote)
         except Exception as error:
             if isinstance(error, Error):  # its traceback would keep the snapshot in memory along with the future
                 error.__traceback__ = error.__context__ = None

@@ -83,6 +83,18 @@ def test_each_report_is_of_its_own_snapshot_while_the_weights_move_on(client, wr
         assert_report_is_of(report.result(0), then, client, triples)
 
 
+@pytest.mark.parametrize(("keep_best", "choose"), [(True, max), (lambda report: -report.both.mrr, min)])
+def test_the_best_snapshot_can_be_served_after_the_validator_has_closed(client, keep_best, choose):
+    graph, random = Graph.random(known=30, labelled=True), np.random.default_rng(1)
+    with validator_of(client, graph, graph.triples(10), keep_best=keep_best) as validator:
+        assert validator.best is None
+        futures = [validator.submit(graph.entities, graph.relations)]
+        futures += [validator.submit_rows(entities=(range(9), oracle.gaussians(random, 9, 5))) for _ in range(4)]
+    expected = choose((future.result() for future in futures), key=lambda report: report.both.mrr)
+    assert validator.best.report is expected is futures[validator.best.number - 1].result()
+    assert client.put_model("best", **vars(validator.best.contents), temporary=True).version == expected.version
+
+
 def test_labels_and_known_triples_travel_once_and_changed_rows_alone(client, sent):
     graph, random = Graph.random(known=30, labelled=True), np.random.default_rng(1)
     triples, rows = graph.triples(10), oracle.gaussians(random, 2, 5)
