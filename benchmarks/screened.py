@@ -66,8 +66,8 @@ if __name__ == "__main__":
     if has_wn18rr("the models of WN18RR"):
         for name, similarity, model in (
             ("PyKEEN", "kl", [wn18rr.gaussians(noun) for noun in ("entity", "relation")]),
-            ("the example", "kl", trained.by_the_example("kl", 8)),
-            ("the example", "expected_likelihood", trained.by_the_example("expected_likelihood", 3)),
+            ("gausscore", "kl", trained.on_wn18rr("kl")),
+            ("gausscore", "expected_likelihood", trained.on_wn18rr("expected_likelihood")),
         ):
             large = trained.enlarged(*model, wn18rr.triples("test"), copies=25)
             beside_direct(f"WN18RR by {name}, {similarity}", scan_of(similarity, large), usual)

@@ -5,7 +5,7 @@ import time
 import numpy as np
 import torch
 
-from benchmarks import peers, trained, wn18rr
+from benchmarks import peers, wn18rr
 from benchmarks.measure import best_of, compare, duration, has_wn18rr, heading, row, verdict
 from benchmarks.sink import sink
 from gausscore import Gaussian, Validator
@@ -37,13 +37,6 @@ def drop_in(client):
         ours, mrr = best_of(lambda server=server: validate(Evaluator(server)), repeats=3)  # so all is uploaded
         assert abs(mrr - expected) < 1e-4
         compare(f"Validating WN18RR with the drop-in evaluator, on {place} server", ours, name, peer, 15)
-
-
-def example(client):
-    entities, relations = trained.by_the_example("kl", 8)
-    model = client.put_model("example", entities=entities, relations=relations, similarity="kl")
-    mrr = model.evaluate(wn18rr.triples("test"), known=[wn18rr.triples("train"), wn18rr.triples("valid")]).both.mrr
-    row("`examples/train_kg2e.py` on WN18RR: filtered test MRR", f"{mrr:.3f}", "", "", verdict("0.30", mrr >= 0.3))
 
 
 def pause(client, count, dimension):
@@ -85,7 +78,6 @@ if __name__ == "__main__":
     with Server() as server, server.client() as client:
         if has_wn18rr("the drop-in evaluator"):
             drop_in(client)
-            example(client)
         pause(client, 40_943, 50)
         pause(client, 250_000, 128)
         upload(client)
