@@ -25,7 +25,8 @@ class TlsFiles:
     def credentials(self) -> Any:
         """gRPC's credentials. They follow the files, so that a renewal needs no restart."""
         first, renewed = self._follow(_configuration)
-        return grpc.dynamic_ssl_server_credentials(first, renewed, bool(self.client_ca))
+        fetch: Any = renewed  # None means "no change" to gRPC, though its type stubs do not say so
+        return grpc.dynamic_ssl_server_credentials(first, fetch, bool(self.client_ca))
 
     def context(self) -> ssl.SSLContext:
         """The same for the HTTP front."""
