@@ -4,6 +4,8 @@ The library holds the GIL, so a large array goes in or comes out a block at a ti
 """
 
 import array
+import asyncio
+import contextlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -18,6 +20,28 @@ from gausscore_server.ops.steps import parts
 NO_IDS = FrozenBitMap()
 BLOCK_IDS = 1 << 17
 _FEW = 32
+_FREED_AT_ONCE = 256
+
+
+class NamedSets(dict[str, FrozenBitMap]):
+    """Sets by name, which are freed a few at a time.
+
+    Thousands of sparse bitmaps are millions of small allocations. Freeing them in one go would hold up every call.
+    """
+
+    def __del__(self) -> None:
+        if len(self) > _FREED_AT_ONCE:
+            sets = list(self.values())
+            self.clear()
+            _free(sets)
+
+
+def _free(sets: list[FrozenBitMap]) -> None:
+    while sets:
+        del sets[-_FREED_AT_ONCE:]
+        with contextlib.suppress(RuntimeError):  # on a worker thread there is no event loop to give way to
+            asyncio.get_running_loop().call_soon(_free, sets)
+            return
 
 
 def to_set(ids: Ints) -> FrozenBitMap:

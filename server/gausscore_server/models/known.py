@@ -55,7 +55,7 @@ class Known:
     def adding(self, triples: Ints) -> Steps["Known"]:
         """This set with more (n, 3) triples. If it is empty, that takes INDEXING_BYTES for each."""
         if self and len(triples):
-            triples = triples[~(yield from _holds(self.answers["tail"], triples))]
+            triples = yield from self._new_among(triples)
         if not len(triples):
             return self
         answers, added, digest = yield from self._toggling(triples)
@@ -92,6 +92,13 @@ class Known:
         counts = (yield from self._counts_with(added, count))[:, relations]
         heads, tails = np.where(counts[0] >= _MANY * counts[1:], "N", "1").tolist()
         return [f"{head}-{tail}" for head, tail in zip(heads, tails, strict=True)]
+
+    def _new_among(self, triples: Ints) -> Steps[Ints]:
+        """Those of the triples that this set lacks. They are sorted first, so that the searches stay in the cache."""
+        found = []
+        for block in ChangedAnswers(Answers.of_triples(triples, "tail")).triples():
+            found.append(block[~(yield from _holds(self.answers["tail"], block))].astype(np.int32))
+        return np.concatenate(found)
 
     def _runs_naming(self, entities: Ints) -> Iterator[tuple[str, Answers, Ints, Ints]]:
         """The runs of query codes that begin with these entities, in each index that may hold their triples."""

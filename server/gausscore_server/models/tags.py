@@ -28,7 +28,7 @@ _MOST_CONTAINERS = 1 << 10  # for each tag, in the estimate of memory
 class Tags(Mapping[str, FrozenBitMap]):
     """The entity ids of each tag. A tag that a change leaves alone stays the same object."""
 
-    members: dict[str, FrozenBitMap]
+    members: id_sets.NamedSets
     digest: int
     """A hash of all names and members."""
     nbytes: int
@@ -51,10 +51,10 @@ class Tags(Mapping[str, FrozenBitMap]):
         self, tag: Mapping[str, FrozenBitMap], untag: Mapping[str, FrozenBitMap | None], removed: FrozenBitMap
     ) -> Steps["Tags"]:
         """Take out the members in `untag`, or the whole tag for None; add those in `tag`; take `removed` out of all."""
-        names = {*tag, *untag, *self._holding(removed)}
+        names = dict.fromkeys([*tag, *untag, *self._holding(removed)])
         if not names:
             return self
-        members, digest, nbytes = self.members.copy(), self.digest, self.nbytes
+        members, digest, nbytes = id_sets.NamedSets(self.members), self.digest, self.nbytes
         for name in names:
             yield
             old, leaving = members.pop(name, None), untag.get(name, id_sets.NO_IDS)
@@ -78,7 +78,7 @@ class Tags(Mapping[str, FrozenBitMap]):
         return [name for name, members in self.members.items() if members.intersect(ids)] if ids else []
 
 
-NO_TAGS = Tags({}, 0, 0)
+NO_TAGS = Tags(id_sets.NamedSets(), 0, 0)
 
 
 def _digest_difference(name: str, old: FrozenBitMap | None, new: FrozenBitMap | None) -> int:
@@ -124,7 +124,7 @@ def check_names(names: Array, field: str) -> list[str]:
 
 def tag_sets(given: Sequence[TagKeys], entities: Vocabulary) -> Steps[dict[str, FrozenBitMap]]:
     """The ids of each tag's keys, all of which must be in the vocabulary. A name may come more than once."""
-    sets: dict[str, FrozenBitMap] = {}
+    sets = id_sets.NamedSets()
     for field, names, lengths, keys in given:
         is_vector = lengths.shape == names.shape and (not lengths.size or lengths.dtype.kind in "iu")
         texts, counts, start = check_names(names, field), lengths.tolist(), 0
