@@ -21,6 +21,7 @@ from benchmarks.measure import duration, heading, row, verdict
 from benchmarks.memory import peak, table
 from gausscore import Gaussian
 from gausscore.v1.methods import METHODS
+from gausscore_server.models.tags import MAX_TAGS
 from tests.servers import Server
 
 QUEUE_BYTES = 1 << 30  # what the server takes by default in the 4 GiB pod of deploy/kubernetes
@@ -87,6 +88,20 @@ def training(method, arguments, **settings):
     return case
 
 
+def tags(count, members):
+    ids = np.random.default_rng(0).integers(ROWS, size=(count, members), dtype=np.int32)
+    return {f"tag {i}": each for i, each in enumerate(ids)}
+
+
+def tagged(method, arguments):
+    """A case that calls a method of the large model, once that has as many tags as a model can."""
+
+    def case(client, n):
+        return getattr(client.model("large").update(tag=tags(MAX_TAGS, 20)), method), arguments(n)
+
+    return case
+
+
 def query(n=None):
     return {"heads": 0 if n is None else same(0, n, dtype=np.int32), "relations": 0}
 
@@ -139,12 +154,20 @@ CASES = [
         **ITEMS, entities=unit(ROWS, 1), relations=unit(RELATIONS, 1), known=triples(n)))),
     ("UpdateModel", "float16 rows", ROWS, on("large", "update", lambda n: dict(entities=(range(n), half(n, 16))))),
     ("UpdateModel", "known triples", 20_000_000, on("large", "update", lambda n: dict(known=triples(n)))),
+    ("UpdateModel", "new labels", 2_000_000, on("large", "update", lambda n: dict(
+        entities=("new " + labels(n), half(n, 16)), add=True))),
+    ("UpdateModel", "removing most entities", ROWS - 1, on("large", "update", lambda n: dict(remove=range(n)))),
+    ("UpdateModel", "the most tags", MAX_TAGS, on("large", "update", lambda n: dict(tag=tags(n, 20)))),
+    ("UpdateModel", "one long tag", 50_000_000, on("large", "update", lambda n: dict(tag=tags(1, n)))),
+    ("UpdateModel", "a removal from the most tags", 100_000, tagged("update", lambda n: dict(remove=range(n)))),
     ("DeleteModel", "the large model", 1, alone("delete_model", lambda n: dict(name="large"))),
     ("RollbackModel", "the large model", 1, deleted("large")),
     ("GetModel", "the large model", 1, on("large", "info", lambda n: {})),
+    ("GetModel", "the most tags", 1, tagged("info", lambda n: {})),
     ("ListModels", "all models", 1, alone("models", lambda n: {})),
     ("GetEmbeddings", "many rows", 10_000_000, on("large", "embeddings", lambda n: dict(entities=same(0, n)))),
     ("ReadModel", "labels and known triples", 1, on("large", "read", lambda n: {})),
+    ("ReadModel", "the most tags", 1, tagged("read", lambda n: {})),
     ("Similarity", "a broadcast", 18_000, alone("similarity", lambda n: dict(
         head=unit(n, 1, 1, 4), relation=unit(1, 100, 200, 4), tail=unit(1, 1, 200, 4)))),
     ("Similarity", "float16 rows, with gradients", 4_000_000, alone("similarity_gradients", lambda n: dict(

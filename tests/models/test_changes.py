@@ -1,10 +1,12 @@
 """Updates, removals and tags through a real server, against a plain NumPy copy of the model."""
 
 import asyncio
+import tracemalloc
 
 import numpy as np
 import pytest
 
+import gausscore_server
 from gausscore import AsyncClient, Gaussian, InvalidArgument
 from tests import oracle
 from tests.copies import Copy, follow_random_changes
@@ -27,6 +29,20 @@ def test_changes_that_reach_many_pages_give_the_version_of_an_upload(client):
         model = model.update(**plain.change(random))
     plain.check(model)
     assert plain.put(client, "uploaded").version == model.version
+
+
+def test_a_small_update_copies_nothing_of_the_size_of_the_model():
+    graph = Graph.random(entities=200_000, known=200_000, labelled=True)
+    with gausscore_server.embedded(device="cpu") as client:
+        model = graph.put(client, "shared").update(entities=([0], ROW))
+        tracemalloc.start()
+        try:
+            model = model.update(entities=(["new"], ROW), add=True, known=[["new", "r0", "é 1"]])
+            model.update(remove=[7], tag={"sale": ["new"]})
+            peak = tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+    assert peak < 8 * 200_000  # the size of the labels' offsets alone
 
 
 def test_undoing_every_change_gives_back_the_first_version(client):
@@ -75,7 +91,7 @@ def test_a_removed_entity_is_unknown_to_look_ups_and_can_be_skipped(shop):
     assert shop.look_up(["é 3", "é 4"]).entities.tolist() == [-1, 4]
     assert "é 3" not in shop.look_up("é 3 ", suggest=True).near_entities
     report = shop.evaluate([[0, 0, 3], [0, 0, 1]], skip_unknown=True, filtered=False)
-    assert report.skipped.tolist() == [0]
+    assert (report.skipped.tolist(), report.tail.candidates.tolist()) == ([0], [11])
 
 
 @pytest.mark.parametrize(
@@ -110,6 +126,15 @@ def test_an_upload_like_another_model_keeps_its_tags_and_removals_unless_it_give
     own = tables.put(client, "alike", like=shop, removed=[3, 4]).read()
     assert (own.tags["shoes"].tolist(), np.isin(own.known[:, ::2], [3, 4]).any()) == ([], False)
     assert Graph.random(1).put(client, "alike", like=shop, removed=[], tags={}).read().tags is None
+
+
+def test_a_trainer_keeps_the_tags_that_it_starts_from_and_refuses_removed_entities(client, shop):
+    start = Graph.random(labelled=True).put(client, "tagged start", tags={"sale": [1, 3]})
+    with client.trainer([["é 0", "r0", "new"], ["é 1", "r1", "é 2"]], start=start) as trainer:
+        contents = trainer.snapshot().read()
+    assert (contents.tags["sale"].tolist(), contents.entity_labels[-1]) == ([1, 3], "new")
+    with pytest.raises(InvalidArgument, match="start has removed entities"):
+        client.trainer([[0, 0, 1]], start=shop)
 
 
 def test_tags_and_removals_too_large_for_one_message_come_back_whole(client):

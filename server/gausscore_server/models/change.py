@@ -50,7 +50,8 @@ class Change:
     @property
     def nbytes(self) -> int:
         """About the length of `to_bytes`."""
-        arrays = [self.known, *(array for parts in (*self.rows.values(), *self.labels.values()) for array in parts)]
+        arrays: list[Array] = [self.known, *itertools.chain.from_iterable(self.rows.values())]
+        arrays += [array for run in self.labels.values() for array in (run.data, run.offsets)]
         tagged = sum(16 + len(name) + 4 * len(ids or ()) for name, ids in (*self.tag.items(), *self.untag.items()))
         return sum(array.nbytes for array in arrays) + 4 * len(self.removed) + tagged
 
@@ -74,7 +75,7 @@ class Change:
                 if f"{table}.rows" in arrays:
                     rows[table] = NewRows(*(arrays[f"{table}.{name}"] for name in NewRows._fields))
                 if f"{table}.label_bytes" in arrays:
-                    labels[table] = Run.index(arrays[f"{table}.label_bytes"], arrays[f"{table}.label_offsets"], table)
+                    labels[table] = Run.of(arrays[f"{table}.label_bytes"], arrays[f"{table}.label_offsets"], table)
             tag, untag, sizes = json.loads(metadata["sets"])
             sets: list[Any] = [
                 None if size is None else id_sets.to_set(arrays["ids"][stop - size : stop])

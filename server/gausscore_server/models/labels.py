@@ -32,7 +32,7 @@ class Run(NamedTuple):
     slots: NDArray[np.int32]
 
     @staticmethod
-    def index(data: Bytes, offsets: Ints, field: str) -> "Run":
+    def of(data: Bytes, offsets: Ints, field: str) -> "Run":
         slots = np.full(2 * len(offsets) + 1, -1, np.int32)
         first, second = kernels.build_index(data, offsets, slots)
         if second >= 0:
@@ -50,10 +50,10 @@ class Run(NamedTuple):
         if not (self.size and other.size):
             return self if self.size else other
         offsets = np.concatenate([self.offsets, len(self.data) + other.offsets[1:]])
-        return Run.index(np.concatenate([self.data, other.data]), offsets, "labels")
+        return Run.of(np.concatenate([self.data, other.data]), offsets, "labels")
 
 
-_NO_RUN = Run.index(np.empty(0, np.uint8), np.zeros(1, np.int64), "labels")
+_NO_RUN = Run.of(np.empty(0, np.uint8), np.zeros(1, np.int64), "labels")
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +69,7 @@ class Labels:
         hashes = xxhash.xxh3_128(), xxhash.xxh3_128()
         hashes[0].update(data.data)
         hashes[1].update(offsets[1:].data)
-        return Labels(Run.index(data, offsets, field), _NO_RUN, hashes)
+        return Labels(Run.of(data, offsets, field), _NO_RUN, hashes)
 
     @staticmethod
     def of(texts: Iterable[str], field: str) -> "Labels":

@@ -89,7 +89,7 @@ class TableStats:
     def changing_bytes(self, rows: int) -> int:
         """The most memory that `changing` takes for so many changed or new rows, wherever they lie."""
         dimension, groups = self.extent.shape[-1], min(rows, len(self.groups)) + 1
-        copied = self.digests.nbytes + self.group_extents.nbytes + 16 * PAGE_ROWS * dimension
+        copied: int = self.digests.nbytes + self.group_extents.nbytes + 16 * PAGE_ROWS * dimension
         return copied + PageStats.bytes_for(rows + groups * _GROUP_PAGES * PAGE_ROWS, dimension)
 
 

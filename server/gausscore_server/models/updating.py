@@ -51,7 +51,7 @@ class Update:
 
 def resolve(model: Model, update: Update) -> Steps[Change]:
     """Known triples and tags may name the entities that the same update adds, but not those that it removes."""
-    catalogue, rows, labels = model.catalogue, {}, {}
+    catalogue, rows, labels = model.catalogue, {}, dict[str, Run]()
     vocabularies = {"entities": catalogue.entities, "relations": catalogue.relations}
     for table, (keys, values) in update.rows.items():
         yield

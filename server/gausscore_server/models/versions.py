@@ -1,7 +1,7 @@
 """A model's version: a hash of its content alone, so that equal content has one version however it was reached."""
 
 import json
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import xxhash
@@ -25,7 +25,7 @@ class Hasher:
     def _format_1(self, catalogue: "Catalogue", scoring: list[object]) -> xxhash.xxh3_128:
         """One stream: the settings and all sizes, the known triples, the digests of the pages, and the labels."""
         counts, known = [catalogue.entities.count, catalogue.relations.count], catalogue.known
-        arrays = [[stats.digests] for _, stats in sorted(catalogue.page_stats.items())]
+        arrays: list[list[Any]] = [[stats.digests] for _, stats in sorted(catalogue.page_stats.items())]
         for labels in (catalogue.entities.labels, catalogue.relations.labels):
             arrays += [labels.offset_blocks(), labels.byte_blocks()] if labels else [[], []]
         sizes = [len(counts), 3 * len(known), *(sum(block.size for block in blocks) for blocks in arrays)]

@@ -63,9 +63,9 @@ def reading_bytes(keys: Array, start: Model | None) -> int:
 def read_graph(keys: Array, labels: tuple[Labels | None, Labels | None], start: Model | None) -> Steps[Graph]:
     """A table has the rows that its `labels` name. Otherwise it has those of `start`, and more for new keys."""
     _check_shape(keys, "triples")
-    if start and (removed := len(start.catalogue.entities.removed)):
+    if start and start.catalogue.entities.removed:
         raise InvalidArgument(
-            f"start has {removed:,} removed entities, which training would bring back;"
+            "start has removed entities, which training would bring back;"
             " upload a model of the remaining rows, and start from that",
             "start",
         )

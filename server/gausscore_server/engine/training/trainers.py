@@ -71,15 +71,13 @@ class Trainers:
     ) -> Resident:
         """Serve a copy of a trainer's tables, or the tables of an `earlier` snapshot."""
         check_name(name)
-        if earlier:
-            tables, catalogue = earlier.tables, earlier.catalogue
-            scoring, known, labels = catalogue.settings, catalogue.known, (catalogue.entities, catalogue.relations)
-        else:
-            tables, known = await session.copy(ticket)
-            scoring, labels = session.trainer.settings.scoring, (session.graph.entities, session.graph.relations)
-        return await self._store.put_tables(
-            name, scoring, tables, (labels[0].labels, labels[1].labels), known, temporary, replaces
-        )
+        source = earlier.catalogue if earlier else session.graph
+        if source.entities.removed:
+            raise FailedPrecondition("entities were removed from that snapshot; take a new one")
+        tables, known = (earlier.tables, earlier.catalogue.known) if earlier else await session.copy(ticket)
+        scoring = earlier.catalogue.settings if earlier else session.trainer.settings.scoring
+        labels = source.entities.labels, source.relations.labels
+        return await self._store.put_tables(name, scoring, tables, labels, known, temporary, replaces, source.tags)
 
     def discard(self, names: list[str]) -> None:
         """Remove those of these models that are temporary."""

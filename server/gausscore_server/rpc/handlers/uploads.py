@@ -73,7 +73,8 @@ async def put_model(exchange: Exchange, request: pb.PutModelRequest) -> pb.PutMo
 async def update_model(exchange: Exchange, request: pb.UpdateModelRequest) -> pb.UpdateModelResponse:
     given = {name: getattr(request, name) for name in ("entities", "relations") if request.HasField(name)}
     known = _known_fields(request.known if request.HasField("known") else None, request.more_known)
-    if not (given or known or request.tag or request.untag or any(map(request.HasField, ("remove", "delete_tags")))):
+    changes_tags = request.tag or request.untag or request.HasField("delete_tags")
+    if not (given or known or changes_tags or request.HasField("remove")):
         raise InvalidArgument("an update needs entities, relations, known triples, entities to remove, or tags")
     buffer = exchange.buffer
 
