@@ -9,17 +9,11 @@ import torch
 from gausscore_server.kernels.arithmetic import KINDS
 from gausscore_server.kernels.trainable import HITS, NO_ID, Batch, Objective, Optimiser, Rates, Totals
 from gausscore_server.ops.steps import complete
-from tests.kernels.backends import opened
 from tests.oracle import _one_thread
 
 RELATIONS = 5
 # With an epsilon this large, a step's size depends on its gradient's size, and not only on its sign.
 OPTIMISER = Optimiser(Rates(0.1, 0.2, 0.01), Rates(0.05, 0.03, 0.0), 0.8, 0.9, 1.0, 0.11, 1.9)
-
-
-@pytest.fixture
-def backend():
-    return opened("cpu")
 
 
 def objective(similarity="kl", loss="infonce", group=16, negligible=0.0, pull=0.0):

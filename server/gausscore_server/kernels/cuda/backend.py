@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch.nn.functional import pad
 
-from gausscore.errors import FailedPrecondition
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.arithmetic import DISTANCE
 from gausscore_server.kernels.cuda.device import Device, Gpu, Interpreter, upload
@@ -18,6 +17,8 @@ from gausscore_server.kernels.cuda.jit import INTERPRETED
 from gausscore_server.kernels.cuda.launches import Allowed, Batch, listed
 from gausscore_server.kernels.cuda.screen import LEAST_CAPABILITY
 from gausscore_server.kernels.cuda.tiles import QUAD
+from gausscore_server.kernels.cuda.training.launches import VARIANTS as TRAINING_VARIANTS
+from gausscore_server.kernels.cuda.training.parameters import CudaParameters
 from gausscore_server.kernels.interface import MEAN, VARIANCE, Floats, Ints, Lists, Queries, Rows
 from gausscore_server.kernels.masks import Mask
 from gausscore_server.kernels.scan import FULL_PACE, SLICE_SECONDS, DeviceScan, Pace
@@ -139,9 +140,10 @@ class CudaBackend:
     is_host, slice_seconds = False, SLICE_SECONDS
 
     def __init__(self, device: str) -> None:
-        """Open "cuda" or "cuda:N", and compile and load every kernel for it."""
+        """Open "cuda" or "cuda:N", and compile and load every kernel for its scans."""
         self._device: Device = Interpreter(device) if INTERPRETED else Gpu(device)
         self.name, self.local = self._device.name, self
+        self._can_train = bool(INTERPRETED)  # the interpreter has nothing to compile
         if not INTERPRETED:
             self._warm_up()
 
@@ -155,7 +157,18 @@ class CudaBackend:
         return table
 
     def parameters(self, entities: int, relations: int, dimension: int) -> Parameters:
-        raise FailedPrecondition("training on CUDA is not available")
+        """The first call compiles the training kernels, and checks them against the CPU's."""
+        if not self._can_train:
+            from gausscore_server.kernels.cuda.training import check  # it compiles or loads the CPU's kernels
+
+            self._device.load(TRAINING_VARIANTS)
+            for case in check.CASES:
+                check.check_step(self._parameters, self.name, case)
+            self._can_train = True
+        return self._parameters(entities, relations, dimension)
+
+    def _parameters(self, entities: int, relations: int, dimension: int) -> Parameters:
+        return CudaParameters(self.allocate(entities + relations, dimension), entities)
 
     def memory(self) -> tuple[int, int]:
         return self._device.memory()

@@ -20,7 +20,7 @@ _PROCESSOR_TERMS = 60_000_000  # in two milliseconds: 128 lanes at 1.7 GHz, and 
 
 
 def variants(capability: int) -> list[tuple[Kernel, int, Tile]]:
-    """Every binary that a GPU of this compute capability, such as 75 for 7.5, needs."""
+    """Every binary that a GPU of this compute capability, such as 75 for 7.5, needs for its scans."""
     return scans.VARIANTS + (screen.VARIANTS if capability >= screen.LEAST_CAPABILITY else [])
 
 
@@ -29,6 +29,9 @@ class Device(Protocol):
     capability: int
     place: torch.device
     slice_terms: int
+
+    def load(self, wanted: list[tuple[Kernel, int, Tile]]) -> None:
+        """Compile these binaries, and make them ready to launch."""
 
     def scanning(self) -> AbstractContextManager[None]:
         """The context for reading tables. Its last step must download a result, which waits for the rest."""
@@ -66,7 +69,7 @@ def _index(name: str, present: int) -> int:
 
 
 class Gpu:
-    """One GPU, with every kernel compiled and loaded."""
+    """One GPU, with every kernel for scans compiled and loaded."""
 
     def __init__(self, name: str) -> None:
         if not torch.cuda.is_available():
@@ -79,15 +82,19 @@ class Gpu:
         self.slice_terms = _PROCESSOR_TERMS * torch.cuda.get_device_properties(index).multi_processor_count
         self._scans = torch.cuda.Stream(index, priority=-1)  # type: ignore[no-untyped-call]
         self._loads = torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
+        major, minor = torch.cuda.get_device_capability(index)
+        self.capability = 10 * major + minor
+        self._binaries: dict[tuple[Kernel, int, Tile], Any] = {}
+        self.load(variants(self.capability))
+
+    def load(self, wanted: list[tuple[Kernel, int, Tile]]) -> None:
         with self.loading():
             torch.zeros(1, device=self.place)  # gives this thread the GPU's context, into which Triton loads
             target = triton.runtime.driver.active.get_current_target()
-            self.capability = int(target.arch)
-            self._binaries = {
-                (kernel, form, tile): kernel.compile(form, tile, target) for kernel, form, tile in variants(target.arch)
-            }
-            for binary in self._binaries.values():
+            for kernel, form, tile in wanted:
+                binary = kernel.compile(form, tile, target)
                 binary[1, 1, 1]  # choosing a grid loads the binary, and launches nothing
+                self._binaries.setdefault((kernel, form, tile), binary)
 
     @contextmanager
     def _on(self, stream: torch.cuda.Stream) -> Iterator[None]:
@@ -134,6 +141,9 @@ class Interpreter:
 
     def __init__(self, name: str) -> None:
         self.name = f"cuda:{_index(name, 1)}"
+
+    def load(self, wanted: list[tuple[Kernel, int, Tile]]) -> None:
+        """The interpreter runs a kernel's source."""
 
     def scanning(self) -> AbstractContextManager[None]:
         return nullcontext()

@@ -68,7 +68,7 @@ normalise, finish, score = _bound.normalise, _bound.finish, _bound.score
 
 
 @inline
-def _load_quad(at: tl.tensor) -> tl.tuple:
+def load_quad(at: tl.tensor) -> tl.tuple:
     """The four floats at each 16-byte-aligned address.
 
     With `tl.load`, Triton would share the loads among threads and pass the values round through shared memory.
@@ -89,8 +89,8 @@ def _load_quad(at: tl.tensor) -> tl.tuple:
 @inline
 def _add_quad(FORM: tl.constexpr, CAREFUL: tl.constexpr, state: tl.tuple, row: tl.tensor, query: tl.tensor) -> tl.tuple:
     total, product, exponent = state
-    row_mean, variance = _load_quad(row), _load_quad(row + _QUAD)
-    mean, a, w = _load_quad(query), _load_quad(query + _QUAD), _load_quad(query + 2 * _QUAD)
+    row_mean, variance = load_quad(row), load_quad(row + _QUAD)
+    mean, a, w = load_quad(query), load_quad(query + _QUAD), load_quad(query + 2 * _QUAD)
     for j in tl.static_range(_QUAD):
         x, b = mean[j] - row_mean[j], spread(FORM, variance[j])
         if CAREFUL:
