@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from gausscore_server.kernels.arithmetic import KINDS
+from gausscore_server.kernels.devices import has_gpu
 from gausscore_server.kernels.trainable import HITS, NO_ID, Batch, Objective, Optimiser, Rates, Totals
 from gausscore_server.ops.steps import complete
 from tests.oracle import _one_thread
@@ -128,10 +129,21 @@ SHAPES = {  # entities, d, queries, own negatives, shared negatives, sharing
 @pytest.mark.parametrize("similarity", ["kl", "expected_likelihood"])
 @pytest.mark.parametrize("shape", SHAPES)
 def test_steps_are_those_of_autograd_and_adam(backend, shape, similarity, loss):
-    random, (entities, d, *sizes) = np.random.default_rng(0), SHAPES[shape]
+    if shape != "one query":
+        skip_if_interpreted(backend)
+    assert_steps_are_right(backend, SHAPES[shape], similarity, loss)
+
+
+def skip_if_interpreted(backend):
+    if not backend.is_host and not has_gpu():
+        pytest.skip("too slow for Triton's interpreter; cuda/test_training.py has smaller shapes")
+
+
+def assert_steps_are_right(backend, shape, similarity, loss, steps=((16, 0.0), (1, 0.2))):
+    random, (entities, d, *sizes) = np.random.default_rng(0), shape
     values = tables(random, entities, d)
     parameters, reference = load(backend, values), Reference(values)
-    for group, pull in ((16, 0.0), (1, 0.2)):
+    for group, pull in steps:
         options = batch(random, entities, *sizes), objective(similarity, loss, group, pull=pull)
         totals, expected = complete(parameters.differentiate(*options)), reference.differentiate(*options)
         np.testing.assert_allclose(totals, expected, rtol=1e-4, atol=1e-5)
@@ -166,6 +178,7 @@ def test_negatives_equal_to_the_answer_tie_with_it(backend):
 
 
 def test_dropping_negligible_negatives_changes_the_step_by_about_their_share(backend):
+    skip_if_interpreted(backend)
     random = np.random.default_rng(2)
     values, queries, moves = tables(random, 200, 64), batch(random, 200, 50, 1, 150, 50), []
     for negligible in (0.0, 0.01):

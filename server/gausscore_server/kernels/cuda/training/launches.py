@@ -93,7 +93,10 @@ class Plan:
         self._operands, self._gathered = floats((2, self._quads, count, 3, cells.shape[-1]))
         self._offsets, self._gradients = floats(count), floats((stored, 2, self._quads * cells.shape[-1]))
         doubles = partial(floats, dtype=torch.float64)
-        self._statistics, self.totals = doubles((count, weights.STATISTICS.value)), doubles((weights.TOTALS.value, count))
+        self._statistics, self.totals = (
+            doubles((count, weights.STATISTICS.value)),
+            doubles((weights.TOTALS.value, count)),
+        )
 
         block = _QUERY_SCORES + _SHARED_SCORES * batch.shared.size // count
         block -= block % TILES.score_shared.rows

@@ -134,7 +134,17 @@ def weigh(
     if (stages & CLOSE) != 0:
         rank = 1.0 + places
         loss = tl.where(bpr, loss / denominator, behind + tl.log(denominator))
-        sums = loss, rank, 1.0 / rank, rank <= _FIRST_K, rank <= _SECOND_K, rank <= _THIRD_K, positive, number, score_sum
+        sums = (
+            loss,
+            rank,
+            1.0 / rank,
+            rank <= _FIRST_K,
+            rank <= _SECOND_K,
+            rank <= _THIRD_K,
+            positive,
+            number,
+            score_sum,
+        )
         for field in tl.static_range(TOTALS):
             tl.store(totals + field * count + q, sums[field].to(tl.float64), real)
         tl.store(answer, -mass.to(tl.float32) * scale - pull * factor * sharpness, real)
