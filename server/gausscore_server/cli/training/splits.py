@@ -67,7 +67,7 @@ class HeldOut:
 @dataclass(frozen=True)
 class Splits:
     train: Triples
-    labels: dict[str, list[str] | None]
+    labels: dict[str, Any]
     """Those of the training triples alone, as arguments of `Client.trainer`."""
     valid: HeldOut | None
     test: HeldOut | None
@@ -96,4 +96,4 @@ def read_splits(train: Path, valid: Path | None, test: Path | None, options: Fil
 
 
 def _is_seen(ids: Triples, learned: Triples) -> NDArray[np.bool_]:
-    return np.isin(ids[:, ::2], learned[:, ::2]).all(axis=1) & np.isin(ids[:, 1], learned[:, 1])  # type: ignore[no-any-return]
+    return np.isin(ids[:, ::2], learned[:, ::2]).all(axis=1) & np.isin(ids[:, 1], learned[:, 1])

@@ -4,6 +4,7 @@ import contextlib
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from gausscore import Client, Model, Trainer
 from gausscore_server.cli.connection import Remote
@@ -30,7 +31,7 @@ class FileTarget:
                 from gausscore_server.rpc.embedded import embedded
 
                 # This process is the only caller, so a call may take whatever memory there is.
-                limits = dict.fromkeys(("max_request_bytes", "max_queue_bytes"), 1 << 50)
+                limits: dict[str, Any] = dict.fromkeys(("max_request_bytes", "max_queue_bytes"), 1 << 50)
                 client = stack.enter_context(embedded(self._folder, device=self._device, lease_seconds=1e6, **limits))
             yield client
 

@@ -113,4 +113,4 @@ def _describe(engine: Engine, session: Session) -> pb.TrainerInfo:
 
 
 def _write(progress: Progress) -> pb.TrainingResult:
-    return pb.TrainingResult(**{**progress._asdict(), "metrics": write_metrics(progress.metrics)})  # type: ignore[arg-type]
+    return pb.TrainingResult(**{**progress._asdict(), "metrics": write_metrics(progress.metrics)})
