@@ -15,7 +15,7 @@ from gausscore_server.kernels.cpu.training.layout import CHUNK, STATISTICS, Bloc
 from gausscore_server.kernels.cpu.vector import LANES
 from gausscore_server.kernels.interface import Floats, Ints, Queries
 from gausscore_server.kernels.scan import FULL_PACE, Pace
-from gausscore_server.kernels.trainable import NO_ID, Batch, Ids, Objective, Optimiser, Totals
+from gausscore_server.kernels.trainable import Batch, Ids, Objective, Optimiser, Totals
 
 _BLOCK_NUMBERS = 1 << 16  # means in a block of negatives, which stays in the second-level cache
 _LISTED_COST = 12  # a listed pair costs as much as this many shared ones
@@ -69,7 +69,7 @@ class _Plan:
         statistics = np.empty((count, STATISTICS))
         self.work = Work(np.empty(uses, np.int32), signs, variances, listed, sums, statistics, width)
         self.previous: Ids = np.empty(uses, np.int32)
-        self.distinct: Ids = np.empty(uses, np.int32)
+        self.heads: Ids = np.empty(uses, np.int32)
 
     def rounds(self) -> Iterator[Ints]:
         """Lists of tasks that may run together, as no two of them have the same chunk or the same gradients."""
@@ -93,7 +93,8 @@ class CpuParameters:
     def __init__(self, entities: int, relations: int, dimension: int) -> None:
         count, self._dimension, self._padded = entities + relations, dimension, _whole_vectors(dimension)
         values, moments, warmth = (_aligned((count, width)) for width in (2 * dimension, 4 * dimension, 2))
-        self._state = updates.State(values, moments, warmth, np.full(count, NO_ID, np.int32), entities)
+        self._state = updates.State(values, moments, warmth, entities)
+        self._places = np.zeros(count, np.int32)
         self._first_rows = {"entities": 0, "relations": entities}
         self._block_rows = size = max(1, min(1024, _BLOCK_NUMBERS // self._padded) // LANES) * LANES
         shapes = (size, self._padded), (size, self._padded), (size * CHUNK,)
@@ -148,14 +149,14 @@ class CpuParameters:
         for part in pace.parts(uses, _SLICE_LINKS):
             if part.start:
                 yield
-            found = updates.link(plan.work.rows, part.start, part.stop, state.last, plan.previous, plan.distinct, found)
+            found = updates.link(plan.work.rows, part.start, part.stop, self._places, plan.previous, plan.heads, found)
         step = partial(updates.step, state, self._kind, plan.operands[0], plan.work, plan.previous, optimiser)
         row_numbers, counters = uses * self._padded // found, np.zeros(2, np.int64)
         most = max(1, _SLICE_NUMBERS // row_numbers) * cores.count()
         for part in pace.parts(found, most):
             if part.start:
                 yield
-            rows, counters[0] = plan.distinct[part], 0
-            work = partial(step, rows, counters)
-            cores.share(lambda _: work(), len(rows) * row_numbers // _THREAD_NUMBERS, pace)  # noqa: B023
+            heads, counters[0] = plan.heads[part], 0
+            work = partial(step, heads, counters)
+            cores.share(lambda _: work(), len(heads) * row_numbers // _THREAD_NUMBERS, pace)  # noqa: B023
         return not counters[1]

@@ -18,6 +18,7 @@ from gausscore_server.kernels.trainable import LARGEST_MEAN, NO_ID, Ids, Optimis
 derivatives, adam = bound.derivatives, bound.adam
 _RUN = 64  # rows that a thread claims at a time
 _AHEAD = 3  # rows between a prefetch and its use
+_FETCHED_USES = 3
 _TINY = 1e-15  # added to each gradient, so that the moments of an idle row never decay into slow, subnormal numbers
 
 
@@ -27,22 +28,44 @@ class State(NamedTuple):
     values: Floats  # (n, 2·d)
     moments: Floats  # (n, 4·d); the first moments of the mean and the log-variance, and then the second
     warmth: Floats  # (n, 2); 1 − βᵗ for both moments, after the row's t steps
-    last: Ids  # (n,); during an update, the row's last use; otherwise NO_ID
     entities: int
 
 
-STATE = types.NamedTuple((MATRIX, MATRIX, MATRIX, writes(int32), int64), State)
+STATE = types.NamedTuple((MATRIX, MATRIX, MATRIX, int64), State)
 
 
 @kernel(reads(int32), int64, int64, writes(int32), writes(int32), writes(int32), int64)
-def link(rows: Ids, first: int, stop: int, last: Ids, previous: Ids, distinct: Ids, found: int) -> int:
-    """Chain these uses to the earlier ones of their rows. Append new rows to `distinct`, and return its new length."""
+def link(rows: Ids, first: int, stop: int, places: Ids, previous: Ids, heads: Ids, found: int) -> int:
+    """Chain these uses to the earlier ones of their rows, and return how many chains there are now.
+
+    `heads` has the last use of each chain, and `places` the place of each row's chain in it. An entry of `places` counts
+    only if that chain is the row's, so it never needs clearing.
+    """
     for use in range(first, stop):
         row = rows[use]
         if row != NO_ID:
-            previous[use], last[row], distinct[found] = last[row], use, row
-            found += previous[use] == NO_ID
+            place = places[row]
+            if place < found and rows[heads[place]] == row:
+                previous[use], heads[place] = heads[place], use
+            else:
+                previous[use], heads[found], places[row] = NO_ID, use, found
+                found += 1
     return found
+
+
+@inline
+def _fetch_uses(means: Floats, work: Work, previous: Ids, use: int) -> None:
+    """Start reading what `_gradient` needs for the first few uses of a chain."""
+    for _ in range(_FETCHED_USES):
+        if use == NO_ID:
+            return
+        if use < len(work.gradients):
+            fetch(work.gradients, use)
+        else:
+            q = (use - len(work.gradients)) // work.width
+            fetch(means, q)
+            fetch(work.variances, q)
+        use = element(previous, use)
 
 
 @inline
@@ -81,21 +104,22 @@ def _direction(
 
 @kernel(STATE, int64, reads(float32, 2), WORK, reads(int32), OPTIMISER, reads(int32), writes(int64))
 def step(
-    state: State, kind: int, means: Floats, work: Work, previous: Ids, optimiser: Optimiser, rows: Ids, counters: Ints
+    state: State, kind: int, means: Floats, work: Work, previous: Ids, optimiser: Optimiser, heads: Ids, counters: Ints
 ) -> None:
-    """Step distinct rows, claimed through `counters[0]`. `counters[1]` is set if a mean becomes too large or NaN."""
+    """Step the rows of chains, claimed through `counters[0]`. `counters[1]` is set if a mean is too large or NaN."""
     values, d = state.values, state.values.shape[1] // 2
     blend = np.float32(1 - optimiser.beta1), np.float32(1 - optimiser.beta2)
     while True:
         first = claim(counters, _RUN)
-        if first >= len(rows):
+        if first >= len(heads):
             return
-        for place in range(first, min(first + _RUN, len(rows))):
-            row, ahead = rows[place], rows[min(place + _AHEAD, len(rows) - 1)]
+        for place in range(first, min(first + _RUN, len(heads))):
+            later = heads[min(place + _AHEAD, len(heads) - 1)]
+            row, ahead = work.rows[heads[place]], work.rows[later]
             fetch(values, ahead)
             fetch(state.moments, ahead)
             prefetch(location(state.warmth, 2 * ahead))
-            prefetch(location(state.last, ahead))
+            _fetch_uses(means, work, previous, later)
             rates = optimiser.entities if row < state.entities else optimiser.relations
             for i in range(2):
                 state.warmth[row, i] += blend[i] * (np.float32(1) - state.warmth[row, i])
@@ -103,7 +127,7 @@ def step(
             for j in range(0, d, LANES):
                 at, moment, count = 2 * d * row + j, 4 * d * row + j, d - j
                 mean, variance = load_first(values, at, count, 0.0), load_first(values, at + d, count, ENTITY_PADDING)
-                by_mean, by_variance = _gradient(kind, means, work, previous, int(state.last[row]), j, mean, variance)
+                by_mean, by_variance = _gradient(kind, means, work, previous, int(heads[place]), j, mean, variance)
                 direction = _direction(state.moments, moment, count, by_mean, blend, correction, optimiser.epsilon)
                 mean = fma(direction, -rates.mean, mean * (1 - rates.shrink))
                 store_first(values, at, count, mean)
@@ -116,4 +140,3 @@ def step(
                     )
                     variance = variance * exp(minimum(direction * -rates.variance, 40))
                     store_first(values, at + d, count, minimum(maximum(variance, optimiser.lowest), optimiser.highest))
-            state.last[row] = NO_ID
