@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -11,7 +13,7 @@ from gausscore_server.models.known import NO_TRIPLES
 from gausscore_server.ops.steps import complete
 from gausscore_server.training.sampler import Sampler
 from gausscore_server.training.settings import GraphSize, TrainingSettings
-from gausscore_server.training.trainer import Trainer
+from gausscore_server.training.trainer import Trainer, footprint
 from tests import oracle
 from tests.kernels.backends import opened
 
@@ -94,12 +96,14 @@ def test_a_step_on_the_callers_negatives_has_the_loss_of_the_models_scores(inver
     assert (progress.loss, progress.metrics.rows) == (pytest.approx(np.mean(expected), rel=1e-4), len(expected))
 
 
-@pytest.mark.parametrize("count", [1, 2, 5, 64, 257])
+@pytest.mark.parametrize("count", [1, 2, 5, 64, 257, 40_000])
 def test_an_epoch_takes_each_triple_once_in_an_order_of_its_own(count):
     size, triples = GraphSize(count, 1, count), np.int32([(i, 0, 0) for i in range(count)])
     sampler = Sampler(triples, size, TrainingSettings.for_graph(size))
     halves = slice(0, count // 2), slice(count // 2, count)
-    orders = [np.concatenate([sampler.triples(epoch, half)[:, 0] for half in halves]).tolist() for epoch in (0, 1)]
+    orders = [
+        np.concatenate([complete(sampler.triples(epoch, half))[:, 0] for half in halves]).tolist() for epoch in (0, 1)
+    ]
     assert sorted(orders[0]) == sorted(orders[1]) == list(range(count))
     assert count < 64 or orders[0] != orders[1]
 
@@ -141,6 +145,26 @@ def test_a_step_that_is_abandoned_is_taken_whole_or_not_at_all():
         assert bits(broken) == (bits(trainer) if broken.steps else before)
         seen.add(broken.steps)
     assert seen == {0, 1}
+
+
+@pytest.mark.parametrize(
+    "chosen", [{"negatives": 1000}, {"negatives": "all"}, {"shared_negatives": False, "negatives": 300}], ids=str
+)
+def test_a_trainer_takes_no_more_memory_than_its_footprint(chosen):
+    make()  # so that loading the kernels is not counted
+    size, threads = SIZE._replace(entities=20_000), 2e6 * cores.count()
+    tracemalloc.start()
+    try:
+        trainer = make(size=size, dimension=33, batch=600, **chosen)
+        created, setting_up = tracemalloc.get_traced_memory()
+        tracemalloc.reset_peak()
+        complete(trainer.epoch())
+        training = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    needs = footprint(size, trainer.settings)
+    assert created < training < needs.device + needs.host + threads
+    assert setting_up < sum(needs) + threads
 
 
 def test_training_goes_on_from_a_resident_model_with_rows_added():

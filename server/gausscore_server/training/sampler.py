@@ -9,6 +9,7 @@ import numpy as np
 from gausscore.errors import InvalidArgument
 from gausscore_server.kernels.trainable import NO_ID, Batch, Ids
 from gausscore_server.ops.gaussians import Array, refuse
+from gausscore_server.ops.steps import Steps, parts, pause
 from gausscore_server.training.settings import MAX_BATCH, GraphSize, TrainingSettings
 
 SHARING = 128
@@ -19,6 +20,8 @@ MAX_OWN_NEGATIVES = 1 << 27
 INITIAL, ORDER, NEGATIVES = range(3)
 _FEISTEL_ROUNDS = 6
 _HEAD, _RELATION, _TAIL = range(3)
+_FIELDS = {_TAIL: "tail_negatives", _HEAD: "head_negatives"}
+_SLICE_TRIPLES, _SLICE_IDS = 1 << 14, 1 << 18
 
 
 def generator(seed: int, purpose: int, number: int = 0) -> np.random.Generator:
@@ -47,6 +50,13 @@ def id_counts(size: GraphSize, settings: TrainingSettings, triples: int) -> tupl
     return queries * (2 + negatives), 0
 
 
+def widths(*negatives: Array) -> tuple[int, int]:
+    """The most negatives that a query has of its own, and the most that it shares, among a caller's arrays."""
+    own = [ids.shape[1] for ids in negatives if ids.ndim == 2 and len(ids) > 1]
+    shared = [ids.size for ids in negatives if ids.ndim != 2 or len(ids) == 1]
+    return max(own, default=0), max(shared, default=0)
+
+
 def _sampled(size: GraphSize, settings: TrainingSettings) -> int | None:
     """How many negatives to draw, or None to take all entities, which is better than drawing as many."""
     return None if settings.negatives == "all" or settings.negatives >= size.entities else settings.negatives
@@ -67,68 +77,85 @@ class Sampler:
         self._everyone = np.arange(size.entities if self._negatives is None else 0, dtype=np.int32)[None]
         self._keys = (-1, np.empty(0, np.uint64))
 
-    def triples(self, epoch: int, places: slice) -> Ids:
+    def triples(self, epoch: int, places: slice) -> Steps[Ids]:
         """The triples at these places of an epoch's order."""
         if self._keys[0] != epoch:
             random = generator(self._settings.seed, ORDER, epoch)
             self._keys = epoch, random.integers(2**64, size=_FEISTEL_ROUNDS, dtype=np.uint64)
         chosen = np.empty((places.stop - places.start, 3), np.int32)
-        self._shuffled(self._triples, self._keys[1], places.start, chosen)
+        for rows in parts(len(chosen), _SLICE_TRIPLES):
+            yield from pause(rows)
+            self._shuffled(self._triples, self._keys[1], places.start + rows.start, chosen[rows])
         return chosen
 
-    def draw(self, triples: Ids, step: int) -> Batch:
+    def draw(self, triples: Ids, step: int) -> Steps[Batch]:
         """A query for each triple's tail and one for its head, with negatives drawn uniformly.
 
         A query's own entity is always among them. It tends to score well, and a uniform draw would rarely find it.
         """
-        anchors, relations, signs, answers = self._queries(triples, (_TAIL, _HEAD))
         if self._negatives is None:
-            return Batch(anchors, relations, signs, answers[:, None], self._everyone, len(anchors))
-        shared = self._settings.shared_negatives
-        shape = -(-len(anchors) // SHARING) if shared else len(anchors), self._negatives
-        drawn = generator(self._settings.seed, NEGATIVES, step).integers(
-            self._size.entities, size=shape, dtype=np.int32
-        )
-        if shared:
-            return Batch(anchors, relations, signs, np.column_stack([answers, anchors]), drawn, SHARING)
-        listed = np.column_stack([answers, anchors, drawn])
-        return Batch(anchors, relations, signs, listed, self._everyone, len(anchors))
+            batch = yield from self._queries(triples, (_TAIL, _HEAD), 0)
+            return batch._replace(shared=self._everyone, sharing=len(batch.anchors))
+        is_shared = self._settings.shared_negatives
+        batch = yield from self._queries(triples, (_TAIL, _HEAD), 1 if is_shared else 1 + self._negatives)
+        batch.listed[:, 1], drawn = batch.anchors, batch.listed[:, 2:]
+        if is_shared:
+            drawn = np.empty((-(-len(batch.anchors) // SHARING), self._negatives), np.int32)
+            batch = batch._replace(shared=drawn, sharing=SHARING)
+        random = generator(self._settings.seed, NEGATIVES, step)
+        for rows in parts(len(drawn), _SLICE_IDS // self._negatives):
+            yield from pause(rows)
+            drawn[rows] = random.integers(self._size.entities, size=drawn[rows].shape, dtype=np.int32)
+        return batch
 
-    def given(self, triples: Array, tails: Array | None, heads: Array | None, step: int) -> Batch:
+    def given(self, triples: Array, tails: Array | None, heads: Array | None, step: int) -> Steps[Batch]:
         """The batch of a caller's triples. With negatives, it has queries only for the sides that have some.
 
         Negatives of shape (K,) or (1, K) are shared by all triples, and those of shape (n, K) are each triple's own.
         """
-        triples, count = check_triples(triples, self._size, "batch"), len(triples)
-        if count > MAX_BATCH:
+        if (count := len(triples)) > MAX_BATCH:
             raise InvalidArgument(f"batch has {count:,} triples; the limit is {MAX_BATCH:,}", "batch")
-        named = {_TAIL: ("tail_negatives", tails), _HEAD: ("head_negatives", heads)}
-        sides = {side: self._check(field, ids, count) for side, (field, ids) in named.items() if ids is not None}
+        triples = check_triples(triples, self._size, "batch")
+        sides = {side: ids for side, ids in ((_TAIL, tails), (_HEAD, heads)) if ids is not None}
         if not sides:
             id_counts(self._size, self._settings, count)
-            return self.draw(triples, step)
-        anchors, relations, signs, answers = self._queries(triples, tuple(sides))
-        widths = [max((ids.shape[1] for ids in sides.values() if (len(ids) > 1) == own), default=0) for own in (0, 1)]
-        _check_own(len(anchors) * widths[1], "batch")
-        shared = np.full((len(sides), widths[0]), NO_ID, np.int32)
-        listed = np.full((len(anchors), 1 + widths[1]), NO_ID, np.int32)
-        listed[:, 0] = answers
-        for place, ids in enumerate(sides.values()):
-            target = listed[place * count : (place + 1) * count, 1:] if len(ids) > 1 else shared[place : place + 1]
-            target[:, : ids.shape[1]] = ids
-        return Batch(anchors, relations, signs, listed, shared, count)
+            return (yield from self.draw(triples, step))
+        for side, ids in sides.items():
+            yield from self._check(_FIELDS[side], ids, count)
+        own, common = widths(*sides.values())
+        _check_own(len(sides) * count * own, "batch")
+        batch = yield from self._queries(triples, tuple(sides), own)
+        shared = np.full((len(sides), common), NO_ID, np.int32)
+        for place, ids in enumerate(map(np.atleast_2d, sides.values())):
+            target = batch.listed[place * count :, 1:] if len(ids) > 1 else shared[place:]
+            for rows in parts(len(ids), _SLICE_IDS // ids.shape[1]):
+                yield from pause(rows)
+                target[rows, : ids.shape[1]] = ids[rows]
+        return batch._replace(shared=shared)
 
-    def _check(self, field: str, ids: Array, count: int) -> Array:
+    def _check(self, field: str, ids: Array, count: int) -> Steps[None]:
         if ids.ndim not in (1, 2) or not ids.size or (ids.ndim == 2 and len(ids) not in (1, count)):
             rule = f"it must be (K,) for negatives that all triples share, or ({count}, K), with K of 1 or more"
             raise InvalidArgument(f"{field} has shape {ids.shape}; {rule}", field)
-        refuse(ids, (ids < 0) | (ids >= self._size.entities), field, f"the trainer has {self._size.entities} entities")
-        return np.atleast_2d(ids)
+        entities = self._size.entities
+        for rows in parts(len(ids), _SLICE_IDS * len(ids) // ids.size):
+            yield from pause(rows)
+            bad = (ids[rows] < 0) | (ids[rows] >= entities)
+            refuse(ids[rows], bad, field, f"the trainer has {entities} entities", rows.start)
 
-    def _queries(self, triples: Ids, sides: tuple[int, ...]) -> tuple[Array, Array, Array, Array]:
-        """The anchors, relation rows, signs and answers of the queries that ask for these columns in turn."""
-        inverse, relations = self._settings.scoring.inverse_relations, triples[:, _RELATION]
-        rows = [2 * relations + (side == _HEAD) if inverse else relations for side in sides]
-        signs = np.array([1 if side == _HEAD and not inverse else -1 for side in sides], np.float32)
-        anchors, answers = (np.concatenate([triples[:, abs(end - side)] for side in sides]) for end in (_TAIL, _HEAD))
-        return anchors, np.concatenate(rows), signs.repeat(len(triples)), answers
+    def _queries(self, triples: Ids, sides: tuple[int, ...], own: int) -> Steps[Batch]:
+        """The queries that ask for these columns in turn, with room for `own` negatives each, but with none yet."""
+        shape, inverse = (len(sides), len(triples)), self._settings.scoring.inverse_relations
+        anchors, relations, signs = np.empty(shape, np.int32), np.empty(shape, np.int32), np.empty(shape, np.float32)
+        listed = np.empty((*shape, 1 + own), np.int32)
+        for rows in parts(len(triples), min(_SLICE_TRIPLES, _SLICE_IDS // (1 + own))):
+            yield from pause(rows)
+            listed[:, rows], relation = NO_ID, triples[rows, _RELATION]
+            for place, side in enumerate(sides):
+                anchors[place, rows], listed[place, rows, 0] = triples[rows, _TAIL - side], triples[rows, side]
+                relations[place, rows] = 2 * relation + (side == _HEAD) if inverse else relation
+                signs[place, rows] = 1 if side == _HEAD and not inverse else -1
+        nobody = np.empty((len(sides), 0), np.int32)
+        return Batch(
+            anchors.ravel(), relations.ravel(), signs.ravel(), listed.reshape(-1, 1 + own), nobody, len(triples)
+        )

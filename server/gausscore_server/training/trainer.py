@@ -14,7 +14,7 @@ from gausscore_server.ops.gaussians import Array, Gaussians
 from gausscore_server.ops.steps import Steps
 from gausscore_server.training import optimiser
 from gausscore_server.training.initial import initialise
-from gausscore_server.training.sampler import Sampler, check_triples, id_counts
+from gausscore_server.training.sampler import Sampler, check_triples, id_counts, widths
 from gausscore_server.training.settings import GraphSize, TrainingSettings
 
 
@@ -53,9 +53,7 @@ def step_bytes(
     given = [ids for ids in (tails, heads) if ids is not None]
     if not given:
         return batch_bytes(2 * triples, *id_counts(size, settings, triples), settings.dimension)
-    own = max((ids.shape[1] for ids in given if ids.ndim == 2 and len(ids) > 1), default=0)
-    shared = max((ids.size for ids in given if ids.ndim != 2 or len(ids) == 1), default=0)
-    queries = len(given) * triples
+    (own, shared), queries = widths(*given), len(given) * triples
     return batch_bytes(queries, queries * (1 + own), len(given) * shared, settings.dimension)
 
 
@@ -100,7 +98,7 @@ class Trainer:
     ) -> Steps[Progress]:
         """One step on the caller's (n, 3) ids, with the negative tails and heads that `Sampler.given` describes."""
         yield from self.settle()
-        batch = self._sampler.given(triples, tails, heads, self.steps)
+        batch = yield from self._sampler.given(triples, tails, heads, self.steps)
         totals = yield from self._begin(batch, len(triples), pace)
         yield from self.settle()
         return self._report(totals, len(batch.anchors))
@@ -110,11 +108,12 @@ class Trainer:
         yield from self.settle()
         count, first, epoch, sums = self.size.triples, self.place, self.epochs, Totals(*[0.0] * len(Totals._fields))
         steps = -(-count // self.settings.batch)
-        batch = -(-count // steps)  # steps of nearly one size, so that no small last one gets a full step's say
+        most = -(-count // steps)  # steps of nearly one size, so that no small last one gets a full step's say
         while self.epochs == epoch:
-            places = slice(self.place, min(self.place + batch, count))
-            triples = self._sampler.triples(epoch, places)
-            totals = yield from self._begin(self._sampler.draw(triples, self.steps), len(triples), pace)
+            places = slice(self.place, min(self.place + most, count))
+            triples = yield from self._sampler.triples(epoch, places)
+            batch = yield from self._sampler.draw(triples, self.steps)
+            totals = yield from self._begin(batch, len(triples), pace)
             finished, self.place = divmod(places.stop, count)
             self.epochs += finished
             sums = Totals(*map(sum, zip(sums, totals, strict=True)))

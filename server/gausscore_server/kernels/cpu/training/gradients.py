@@ -43,6 +43,7 @@ add the block to the queries' statistics; take the block's gradients; and take t
 
 derivatives = bound.derivatives
 _AHEAD = 6  # rows between a prefetch and its use
+_RECENT = 64  # relations that a task remembers
 _TILE = CHUNK * LANES
 _variable: Any = np.int64  # Numba would compile another copy of a function for each literal argument
 
@@ -205,6 +206,22 @@ def _close(values: Floats, mean: Floats, work: Work, block: Block, objective: Ob
             _push(objective.kind, mean, work, block, q, zero, work.listed, q * stride + column, zero - 1)
 
 
+@subroutine
+def _merge_relations(work: Work, first: int, stop: int) -> None:
+    """Fold later uses of a relation into an earlier one, so that no one thread has a whole batch's uses to add up."""
+    recent, count, width = stack(np.int64, _RECENT), len(work.signs), work.gradients.shape[1]
+    for slot in range(_RECENT):
+        recent[slot] = count + first
+    for use in range(count + first + 1, count + stop):
+        slot = work.rows[use] % _RECENT
+        if work.rows[recent[slot]] == work.rows[use]:
+            for j in range(0, width, LANES):
+                _add(work.gradients, recent[slot] * width + j, load(work.gradients, use * width + j))
+            work.rows[use] = NO_ID
+        else:
+            recent[slot] = use
+
+
 @kernel(MATRIX, QUERIES, WORK, OBJECTIVE, reads(int64, 2), writes(int64), BLOCK)
 def run(
     values: Floats, queries: Queries, work: Work, objective: Objective, tasks: Ints, counter: Ints, block: Block
@@ -240,3 +257,4 @@ def run(
                     _push(objective.kind, queries.mean, work, block, q, row, block.scores, at, use + row)
         if stages & CLOSE:
             _close(values, queries.mean, work, block, objective, first, stop)
+            _merge_relations(work, first, stop)

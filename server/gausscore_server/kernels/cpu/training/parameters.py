@@ -21,7 +21,7 @@ _BLOCK_NUMBERS = 1 << 16  # means in a block of negatives, which stays in the se
 _LISTED_COST = 12  # a listed pair costs as much as this many shared ones
 _SLICE_TERMS, _THREAD_TERMS = 20_000_000, 1_500_000  # a core's work between yields; the least that repays a thread
 _SLICE_NUMBERS, _THREAD_NUMBERS = 600_000, 60_000  # the same for an update, in uses times dimensions
-_SLICE_LINKS = 1 << 18
+_SLICE_USES = 1 << 18
 
 
 def _whole_vectors(count: int) -> int:
@@ -48,16 +48,16 @@ class _Plan:
         self._negatives, self._block = negatives, block
         chunk = max(1, min(CHUNK, _SLICE_TERMS // 4 // (_LISTED_COST * width * padded)))
         self.task_terms = min(chunk, count) * (min(block, negatives) + _LISTED_COST * width) * padded
-        places = np.arange(count) % sharing
-        self._first = np.flatnonzero(places % chunk == 0)
-        self._stop, self._place = np.append(self._first[1:], count), places[self._first] // chunk
+        starts = np.arange(0, count, sharing)[:, None] + np.arange(0, min(sharing, count), chunk)
+        self._first = starts[starts < count]
+        self._stop, self._place = np.append(self._first[1:], count), self._first % sharing // chunk
         self._fused = not negatives or (negatives <= block and self.task_terms < _SLICE_TERMS and chunk == CHUNK)
         groups = self._first // sharing
-        self.copies = groups if self._fused else np.arange(groups[-1] + 1)
+        self._copies = groups if self._fused else np.arange(groups[-1] + 1)
         self._use = 2 * count + negatives * (np.arange(len(groups)) if self._fused else groups)
         self._all = self._tasks(0, negatives, OPEN | CLEAR | OBSERVE | PUSH | CLOSE)
 
-        stored = 2 * count + len(self.copies) * negatives
+        stored = 2 * count + len(self._copies) * negatives
         uses = stored + count * width
         self.operands: list[Any] = [
             *(_aligned((count, padded)) for _ in range(3)),
@@ -70,6 +70,21 @@ class _Plan:
         self.work = Work(np.empty(uses, np.int32), signs, variances, listed, sums, statistics, width)
         self.previous: Ids = np.empty(uses, np.int32)
         self.heads: Ids = np.empty(uses, np.int32)
+
+    def load(self, batch: Batch, entities: int) -> Generator[None, None, None]:
+        """Fill the rows of a batch's uses."""
+        count, rows, stored = len(batch.signs), self.work.rows, len(self.work.gradients)
+        self.work.signs[:], rows[:count], rows[count : 2 * count] = (
+            batch.signs,
+            batch.anchors,
+            batch.relations + entities,
+        )
+        shared = batch.shared[self._copies] if len(self._copies) > len(batch.shared) else batch.shared
+        for target, ids in ((rows[2 * count : stored], shared.ravel()), (rows[stored:], batch.listed.ravel())):
+            for part in FULL_PACE.parts(len(ids), 8 * _SLICE_USES):
+                if part.start:
+                    yield
+                target[part] = ids[part]
 
     def rounds(self) -> Iterator[Ints]:
         """Lists of tasks that may run together, as no two of them have the same chunk or the same gradients."""
@@ -123,9 +138,7 @@ class CpuParameters:
             self._plan = None  # the old arrays go before the new ones come
             self._plan = _Plan(*shape, self._padded, self._block_rows)
         plan, self._kind = self._plan, objective.kind
-        relations, shared = batch.relations + self._state.entities, batch.shared[plan.copies]
-        np.concatenate([batch.anchors, relations, shared.ravel(), batch.listed.ravel()], out=plan.work.rows)
-        plan.work.signs[:] = batch.signs
+        yield from plan.load(batch, self._state.entities)
         queries = Queries(WEIGHTED if objective.kind == KL else FRACTION, objective.factor, *plan.operands)
         run = partial(gradients.run, self._state.values, queries, plan.work, objective)
         most = max(1, _SLICE_TERMS // plan.task_terms) * cores.count()
@@ -136,7 +149,10 @@ class CpuParameters:
                 cores.share(partial(self._on_thread, partial(run, some, np.zeros(1, np.int64))), threads, pace)
                 yield
         totals = np.zeros(len(Totals._fields))
-        weights.add_up(plan.work.statistics, totals)
+        for part in pace.parts(count, _SLICE_USES):
+            if part.start:
+                yield
+            weights.add_up(plan.work.statistics[part], totals)
         return Totals(*totals.tolist())
 
     def _on_thread(self, run: Callable[[Block], None], thread: int) -> None:
@@ -146,7 +162,7 @@ class CpuParameters:
         assert self._plan is not None
         plan, state, found = self._plan, self._state, 0
         uses = len(plan.work.rows)
-        for part in pace.parts(uses, _SLICE_LINKS):
+        for part in pace.parts(uses, _SLICE_USES):
             if part.start:
                 yield
             found = updates.link(plan.work.rows, part.start, part.stop, self._places, plan.previous, plan.heads, found)

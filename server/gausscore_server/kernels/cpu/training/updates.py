@@ -38,8 +38,8 @@ STATE = types.NamedTuple((MATRIX, MATRIX, MATRIX, int64), State)
 def link(rows: Ids, first: int, stop: int, places: Ids, previous: Ids, heads: Ids, found: int) -> int:
     """Chain these uses to the earlier ones of their rows, and return how many chains there are now.
 
-    `heads` has the last use of each chain, and `places` the place of each row's chain in it. An entry of `places` counts
-    only if that chain is the row's, so it never needs clearing.
+    `heads` has the last use of each chain, and `places` the place of each row's chain in it. An entry of `places`
+    counts only if that chain is the row's, so it never needs clearing.
     """
     for use in range(first, stop):
         row = rows[use]
