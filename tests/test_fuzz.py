@@ -68,6 +68,7 @@ MATRIX = {"scores": tensor([[1, 2, 3], [3, 2, 1]]), "labels": tensor([[1, 0, 0],
 TOP_K = {"model": MODEL, "queries": QUERIES, "k": 2, "candidates": LISTS, "exclude": {"keys": KEYS}}
 TABLES = {"entities": gaussians(2), "relations": gaussians(2), "entity_labels": LABELS, "known": TRIPLES}
 EVALUATION = {"triples": TRIPLES, "known": [TRIPLES], "ks": [1], "by_relation": True, "bootstrap": {"samples": 5}}
+RELEVANT = {"relevant": LISTS, "grades": tensor([1, 2, 3]), "exclude": {"keys": {"ints": [0]}}, "per_row": True}
 TRAINER, TRAINING = {"trainer": "t"}, {"dimension": 4, "batch": 2, "negatives": 1, "learning_rate": 0.1}
 SOUND = {
     "PutModel": {"name": "put", "contents": {"settings": {"similarity": KL}, **TABLES}},
@@ -84,6 +85,7 @@ SOUND = {
     "TopK": TOP_K,
     "Stream": {"id": 1, "top_k": TOP_K},
     "Evaluate": {"model": MODEL, "candidates": [{"entities": KEYS}], **EVALUATION},
+    "EvaluateItems": {"model": {"name": "items"}, "queries": {"items": {"keys": KEYS}}, **RELEVANT},
     "Similarity": {**OPERANDS, "backward": {"weights": tensor([1, 2])}},
     "PairSimilarity": {"query": gaussians(2, 1), "item": gaussians(3), "kind": KL},
     "Loss": {**MATRIX, "kind": "LOSS_KIND_INFONCE", "gradient": True},
@@ -191,6 +193,7 @@ def test_a_damaged_request_gets_an_answer_or_a_clear_error(fuzzed, name):
     with fuzzed.client() as client, grpc.insecure_channel(fuzzed.target) as channel:
         for model in "mn":
             client.put_model(model, entity_labels=[f"e{i}" for i in range(20)], **contents())
+        client.put_model("items", entities=contents()["entities"], similarity="kl")
         if name == "RollbackModel":
             client.delete_model("n")
         if "Train" in name:

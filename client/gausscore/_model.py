@@ -9,8 +9,8 @@ import numpy as np
 
 from gausscore._calls import Call, operation
 from gausscore._inputs import as_known_by_kind, as_rows
+from gausscore._items import ItemQueries
 from gausscore._options import as_replaces, model_ref
-from gausscore._queries import ModelQueries
 from gausscore._replies import read_contents, read_gaussian, read_info
 from gausscore._requests import put_gaussian, put_keys
 from gausscore._streams import AsyncStream, BlockingStream
@@ -26,7 +26,7 @@ T = TypeVar("T")
 Handle = TypeVar("Handle", bound="ModelHandle[Any]")
 
 
-class ModelHandle(ModelQueries, Generic[Handle]):
+class ModelHandle(ItemQueries, Generic[Handle]):
     """A model's name and, if the handle is pinned, its version. Only a handle from a change knows its `storage`."""
 
     def __init__(self, transport: Any, name: str, version: str | None, storage: str | None = None) -> None:

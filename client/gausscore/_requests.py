@@ -61,7 +61,9 @@ def put_lists(packer: Packer, message: query_service_pb2.KeyLists, value: Any, f
     return int(lengths.max(initial=0))
 
 
-def put_filter(request: query_service_pb2.TopKRequest, where: Any, where_not: Any) -> None:
+def put_filter(
+    request: query_service_pb2.TopKRequest | query_service_pb2.EvaluateItemsRequest, where: Any, where_not: Any
+) -> None:
     """Each is None, a tag, or a list of tags and of lists of tags."""
     try:
         for group in [] if where is None else _as_list(where, "where"):

@@ -122,10 +122,14 @@ def copy_known(known: Any) -> tuple[Array, ...] | None:
 def _same_labels_and_known(new: dict[str, Any], old: dict[str, Any]) -> bool:
     """Whether a new upload can take its labels and known triples from the old one."""
     return (
-        all(new[table].mean.shape[:1] == old[table].mean.shape[:1] for table in ("entities", "relations"))
+        all(_rows(new.get(table)) == _rows(old.get(table)) for table in ("entities", "relations"))
         and new["inverse_relations"] == old["inverse_relations"]
         and all(_same_keys(new.get(field), old.get(field)) for field in _LABELS_AND_KNOWN)
     )
+
+
+def _rows(table: Gaussian | None) -> Any:
+    return table and table.mean.shape[:1]
 
 
 def _same_keys(new: Any, old: Any) -> bool:

@@ -42,6 +42,8 @@ class Metrics:
     average_precision_sum: float | None = None
     skipped_positives: int = 0
     """Relevant items that were left out because they were not among the candidates."""
+    version: str | None = field(default=None, compare=False)
+    """For `evaluate_items`, the version of the model that answered; None if merged results differ in it."""
 
     @property
     def mrr(self) -> float:
@@ -133,4 +135,6 @@ def _merge(ours: Any, theirs: Any) -> Any:
         return np.concatenate([ours, theirs])
     if isinstance(ours, dict):
         return {key: _merge(ours[key], theirs[key]) for key in ours}
-    return ours if isinstance(ours, str) else ours + theirs
+    if isinstance(ours, str):
+        return ours if ours == theirs else None
+    return ours + theirs

@@ -81,6 +81,18 @@ async def evaluate(worker, chunked):
     assert 1 + (leads > TOLERANCE).sum() <= report.tail.ranks[0] <= 1 + (leads > -TOLERANCE).sum()
 
 
+@case("EvaluateItems")
+async def evaluate_items(worker, chunked):
+    name, items, query = worker.new_name(), draw(worker.random, 50), draw(worker.random, 1)
+    model = await worker.call(worker.client.put_model, name, entities=items, similarity="kl")
+    worker.kept[name], seen = model.version, 1 + draw_ids(worker, chunked) % 20
+    with contextlib.suppress(gausscore.NotFound):  # as in `put_model`
+        found = await worker.call(model.evaluate_items, query, [[0]], exclude=seen)
+        scores = tables.pair_scores(tables.rows(query, 0), tables.rows(items, np.arange(50)))
+        leads = np.delete(scores, [0, *np.unique(seen)]) - scores[0]
+        assert 1 + (leads > TOLERANCE).sum() <= found.mean_rank <= 1 + (leads > -TOLERANCE).sum()
+
+
 @case("LookUp")
 async def look_up(worker, chunked):
     ids = draw_ids(worker, chunked)

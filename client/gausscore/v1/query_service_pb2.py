@@ -15,16 +15,19 @@ _sym_db = _symbol_database.Default()
 from gausscore.v1 import evaluation_pb2 as gausscore_dot_v1_dot_evaluation__pb2
 from gausscore.v1 import methods_pb2 as gausscore_dot_v1_dot_methods__pb2
 from gausscore.v1 import model_service_pb2 as gausscore_dot_v1_dot_model__service__pb2
+from gausscore.v1 import scoring_pb2 as gausscore_dot_v1_dot_scoring__pb2
 from gausscore.v1 import tensor_pb2 as gausscore_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n gausscore/v1/query_service.proto\x12\x0cgausscore.v1\x1a\x1dgausscore/v1/evaluation.proto\x1a\x1agausscore/v1/methods.proto\x1a gausscore/v1/model_service.proto\x1a\x19gausscore/v1/tensor.proto\"h\n\x08\x45ntities\x12$\n\x04keys\x18\x01 \x01(\x0b\x32\x14.gausscore.v1.TensorH\x00\x12,\n\tgaussians\x18\x02 \x01(\x0b\x32\x17.gausscore.v1.GaussiansH\x00\x42\x08\n\x06source\"\xa7\x01\n\x07Queries\x12%\n\x05heads\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.Entities\x12\'\n\trelations\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12%\n\x05tails\x18\x03 \x01(\x0b\x32\x16.gausscore.v1.Entities\x12%\n\x05items\x18\x04 \x01(\x0b\x32\x16.gausscore.v1.Entities\"U\n\x08KeyLists\x12\"\n\x04keys\x18\x01 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12%\n\x07lengths\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"\x84\x01\n\x0cScoreRequest\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\x12&\n\x07queries\x18\x02 \x01(\x0b\x32\x15.gausscore.v1.Queries\x12%\n\x07\x61nswers\x18\x03 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"F\n\rScoreResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12$\n\x06scores\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"\x93\x01\n\x16ScoreCandidatesRequest\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\x12&\n\x07queries\x18\x02 \x01(\x0b\x32\x15.gausscore.v1.Queries\x12*\n\ncandidates\x18\x03 \x01(\x0b\x32\x16.gausscore.v1.KeyLists\"w\n\x17ScoreCandidatesResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12$\n\x06scores\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12%\n\x07lengths\x18\x03 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"\xb6\x02\n\x0bTopKRequest\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\x12&\n\x07queries\x18\x02 \x01(\x0b\x32\x15.gausscore.v1.Queries\x12\t\n\x01k\x18\x03 \x01(\x03\x12*\n\ncandidates\x18\x04 \x01(\x0b\x32\x16.gausscore.v1.KeyLists\x12\'\n\x07\x65xclude\x18\x05 \x01(\x0b\x32\x16.gausscore.v1.KeyLists\x12\x15\n\rinclude_known\x18\x06 \x01(\x08\x12\x13\n\x0bomit_labels\x18\x07 \x01(\x08\x12#\n\x05where\x18\x08 \x03(\x0b\x32\x14.gausscore.v1.AnyTag\x12\x11\n\twhere_not\x18\t \x03(\t\x12\x14\n\x0cskip_unknown\x18\n \x01(\x08\"\x16\n\x06\x41nyTag\x12\x0c\n\x04tags\x18\x01 \x03(\t\"\xb5\x01\n\x0cTopKResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12!\n\x03ids\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12$\n\x06scores\x18\x03 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12$\n\x06labels\x18\x04 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12%\n\x07lengths\x18\x05 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"\x95\x01\n\rLookUpRequest\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\x12$\n\x06labels\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12\x0f\n\x07suggest\x18\x03 \x01(\x08\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.Payload\"\xc9\x01\n\x0eLookUpResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12&\n\x08\x65ntities\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12\'\n\trelations\x18\x03 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12\x15\n\rnear_entities\x18\x04 \x03(\t\x12\x16\n\x0enear_relations\x18\x05 \x03(\t\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.Payload\"\xaa\x02\n\rStreamRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12+\n\x05score\x18\x02 \x01(\x0b\x32\x1a.gausscore.v1.ScoreRequestH\x00\x12@\n\x10score_candidates\x18\x03 \x01(\x0b\x32$.gausscore.v1.ScoreCandidatesRequestH\x00\x12*\n\x05top_k\x18\x04 \x01(\x0b\x32\x19.gausscore.v1.TopKRequestH\x00\x12\x17\n\x0ftimeout_seconds\x18\x05 \x01(\x01\x12)\n\x04more\x18\x06 \x03(\x0b\x32\x1b.gausscore.v1.StreamRequest\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.PayloadB\x06\n\x04\x63\x61ll\"\xc3\x02\n\x0eStreamResponse\x12\n\n\x02id\x18\x01 \x01(\x04\x12,\n\x05score\x18\x02 \x01(\x0b\x32\x1b.gausscore.v1.ScoreResponseH\x00\x12\x41\n\x10score_candidates\x18\x03 \x01(\x0b\x32%.gausscore.v1.ScoreCandidatesResponseH\x00\x12+\n\x05top_k\x18\x04 \x01(\x0b\x32\x1a.gausscore.v1.TopKResponseH\x00\x12(\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x15.gausscore.v1.FailureH\x00\x12*\n\x04more\x18\x06 \x03(\x0b\x32\x1c.gausscore.v1.StreamResponse\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.PayloadB\t\n\x07outcome\"H\n\x07\x46\x61ilure\x12\x0e\n\x06status\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05\x66ield\x18\x03 \x01(\t\x12\r\n\x05index\x18\x04 \x03(\x03\x32\x8c\x04\n\x0cQueryService\x12J\n\x05Score\x12\x1a.gausscore.v1.ScoreRequest\x1a\x1b.gausscore.v1.ScoreResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01\x12h\n\x0fScoreCandidates\x12$.gausscore.v1.ScoreCandidatesRequest\x1a%.gausscore.v1.ScoreCandidatesResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01\x12G\n\x04TopK\x12\x19.gausscore.v1.TopKRequest\x1a\x1a.gausscore.v1.TopKResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01\x12Q\n\x06Stream\x12\x1b.gausscore.v1.StreamRequest\x1a\x1c.gausscore.v1.StreamResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01(\x01\x30\x01\x12W\n\x08\x45valuate\x12\x1d.gausscore.v1.EvaluateRequest\x1a\x1e.gausscore.v1.EvaluateResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01(\x01\x30\x01\x12Q\n\x06LookUp\x12\x1b.gausscore.v1.LookUpRequest\x1a\x1c.gausscore.v1.LookUpResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n gausscore/v1/query_service.proto\x12\x0cgausscore.v1\x1a\x1dgausscore/v1/evaluation.proto\x1a\x1agausscore/v1/methods.proto\x1a gausscore/v1/model_service.proto\x1a\x1agausscore/v1/scoring.proto\x1a\x19gausscore/v1/tensor.proto\"h\n\x08\x45ntities\x12$\n\x04keys\x18\x01 \x01(\x0b\x32\x14.gausscore.v1.TensorH\x00\x12,\n\tgaussians\x18\x02 \x01(\x0b\x32\x17.gausscore.v1.GaussiansH\x00\x42\x08\n\x06source\"\xa7\x01\n\x07Queries\x12%\n\x05heads\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.Entities\x12\'\n\trelations\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12%\n\x05tails\x18\x03 \x01(\x0b\x32\x16.gausscore.v1.Entities\x12%\n\x05items\x18\x04 \x01(\x0b\x32\x16.gausscore.v1.Entities\"U\n\x08KeyLists\x12\"\n\x04keys\x18\x01 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12%\n\x07lengths\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"\x84\x01\n\x0cScoreRequest\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\x12&\n\x07queries\x18\x02 \x01(\x0b\x32\x15.gausscore.v1.Queries\x12%\n\x07\x61nswers\x18\x03 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"F\n\rScoreResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12$\n\x06scores\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"\x93\x01\n\x16ScoreCandidatesRequest\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\x12&\n\x07queries\x18\x02 \x01(\x0b\x32\x15.gausscore.v1.Queries\x12*\n\ncandidates\x18\x03 \x01(\x0b\x32\x16.gausscore.v1.KeyLists\"w\n\x17ScoreCandidatesResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12$\n\x06scores\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12%\n\x07lengths\x18\x03 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"\xb6\x02\n\x0bTopKRequest\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\x12&\n\x07queries\x18\x02 \x01(\x0b\x32\x15.gausscore.v1.Queries\x12\t\n\x01k\x18\x03 \x01(\x03\x12*\n\ncandidates\x18\x04 \x01(\x0b\x32\x16.gausscore.v1.KeyLists\x12\'\n\x07\x65xclude\x18\x05 \x01(\x0b\x32\x16.gausscore.v1.KeyLists\x12\x15\n\rinclude_known\x18\x06 \x01(\x08\x12\x13\n\x0bomit_labels\x18\x07 \x01(\x08\x12#\n\x05where\x18\x08 \x03(\x0b\x32\x14.gausscore.v1.AnyTag\x12\x11\n\twhere_not\x18\t \x03(\t\x12\x14\n\x0cskip_unknown\x18\n \x01(\x08\"\x16\n\x06\x41nyTag\x12\x0c\n\x04tags\x18\x01 \x03(\t\"\xb5\x01\n\x0cTopKResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12!\n\x03ids\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12$\n\x06scores\x18\x03 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12$\n\x06labels\x18\x04 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12%\n\x07lengths\x18\x05 \x01(\x0b\x32\x14.gausscore.v1.Tensor\"\x93\x03\n\x14\x45valuateItemsRequest\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\x12&\n\x07queries\x18\x02 \x01(\x0b\x32\x15.gausscore.v1.Queries\x12(\n\x08relevant\x18\x03 \x01(\x0b\x32\x16.gausscore.v1.KeyLists\x12$\n\x06grades\x18\x04 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12\'\n\x07\x65xclude\x18\x05 \x01(\x0b\x32\x16.gausscore.v1.KeyLists\x12\n\n\x02ks\x18\x06 \x03(\x03\x12 \n\x04ties\x18\x07 \x01(\x0e\x32\x12.gausscore.v1.Ties\x12#\n\x05where\x18\x08 \x03(\x0b\x32\x14.gausscore.v1.AnyTag\x12\x11\n\twhere_not\x18\t \x03(\t\x12\x14\n\x0cskip_unknown\x18\n \x01(\x08\x12\x0f\n\x07per_row\x18\x0b \x01(\x08\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.Payload\"\xfc\x02\n\x15\x45valuateItemsResponse\x12(\n\x08progress\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.Progress\x12\x0f\n\x07version\x18\x02 \x01(\t\x12*\n\x07metrics\x18\x03 \x01(\x0b\x32\x19.gausscore.v1.RankMetrics\x12#\n\x05ranks\x18\x04 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12(\n\ncandidates\x18\x05 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12@\n\x07per_row\x18\x06 \x03(\x0b\x32/.gausscore.v1.EvaluateItemsResponse.PerRowEntry\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.Payload\x1a\x43\n\x0bPerRowEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor:\x02\x38\x01\"\x95\x01\n\rLookUpRequest\x12%\n\x05model\x18\x01 \x01(\x0b\x32\x16.gausscore.v1.ModelRef\x12$\n\x06labels\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12\x0f\n\x07suggest\x18\x03 \x01(\x08\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.Payload\"\xc9\x01\n\x0eLookUpResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12&\n\x08\x65ntities\x18\x02 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12\'\n\trelations\x18\x03 \x01(\x0b\x32\x14.gausscore.v1.Tensor\x12\x15\n\rnear_entities\x18\x04 \x03(\t\x12\x16\n\x0enear_relations\x18\x05 \x03(\t\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.Payload\"\xaa\x02\n\rStreamRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12+\n\x05score\x18\x02 \x01(\x0b\x32\x1a.gausscore.v1.ScoreRequestH\x00\x12@\n\x10score_candidates\x18\x03 \x01(\x0b\x32$.gausscore.v1.ScoreCandidatesRequestH\x00\x12*\n\x05top_k\x18\x04 \x01(\x0b\x32\x19.gausscore.v1.TopKRequestH\x00\x12\x17\n\x0ftimeout_seconds\x18\x05 \x01(\x01\x12)\n\x04more\x18\x06 \x03(\x0b\x32\x1b.gausscore.v1.StreamRequest\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.PayloadB\x06\n\x04\x63\x61ll\"\xc3\x02\n\x0eStreamResponse\x12\n\n\x02id\x18\x01 \x01(\x04\x12,\n\x05score\x18\x02 \x01(\x0b\x32\x1b.gausscore.v1.ScoreResponseH\x00\x12\x41\n\x10score_candidates\x18\x03 \x01(\x0b\x32%.gausscore.v1.ScoreCandidatesResponseH\x00\x12+\n\x05top_k\x18\x04 \x01(\x0b\x32\x1a.gausscore.v1.TopKResponseH\x00\x12(\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x15.gausscore.v1.FailureH\x00\x12*\n\x04more\x18\x06 \x03(\x0b\x32\x1c.gausscore.v1.StreamResponse\x12&\n\x07payload\x18\x0f \x01(\x0b\x32\x15.gausscore.v1.PayloadB\t\n\x07outcome\"H\n\x07\x46\x61ilure\x12\x0e\n\x06status\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\r\n\x05\x66ield\x18\x03 \x01(\t\x12\r\n\x05index\x18\x04 \x03(\x03\x32\xf4\x04\n\x0cQueryService\x12J\n\x05Score\x12\x1a.gausscore.v1.ScoreRequest\x1a\x1b.gausscore.v1.ScoreResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01\x12h\n\x0fScoreCandidates\x12$.gausscore.v1.ScoreCandidatesRequest\x1a%.gausscore.v1.ScoreCandidatesResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01\x12G\n\x04TopK\x12\x19.gausscore.v1.TopKRequest\x1a\x1a.gausscore.v1.TopKResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01\x12Q\n\x06Stream\x12\x1b.gausscore.v1.StreamRequest\x1a\x1c.gausscore.v1.StreamResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01(\x01\x30\x01\x12W\n\x08\x45valuate\x12\x1d.gausscore.v1.EvaluateRequest\x1a\x1e.gausscore.v1.EvaluateResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01(\x01\x30\x01\x12\x66\n\rEvaluateItems\x12\".gausscore.v1.EvaluateItemsRequest\x1a#.gausscore.v1.EvaluateItemsResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01(\x01\x30\x01\x12Q\n\x06LookUp\x12\x1b.gausscore.v1.LookUpRequest\x1a\x1c.gausscore.v1.LookUpResponse\"\x08\x9a\xa1\x19\x04\x08\x01\x10\x01(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'gausscore.v1.query_service_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
+  _globals['_EVALUATEITEMSRESPONSE_PERROWENTRY']._options = None
+  _globals['_EVALUATEITEMSRESPONSE_PERROWENTRY']._serialized_options = b'8\001'
   _globals['_QUERYSERVICE'].methods_by_name['Score']._options = None
   _globals['_QUERYSERVICE'].methods_by_name['Score']._serialized_options = b'\232\241\031\004\010\001\020\001'
   _globals['_QUERYSERVICE'].methods_by_name['ScoreCandidates']._options = None
@@ -35,38 +38,46 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_QUERYSERVICE'].methods_by_name['Stream']._serialized_options = b'\232\241\031\004\010\001\020\001'
   _globals['_QUERYSERVICE'].methods_by_name['Evaluate']._options = None
   _globals['_QUERYSERVICE'].methods_by_name['Evaluate']._serialized_options = b'\232\241\031\004\010\001\020\001'
+  _globals['_QUERYSERVICE'].methods_by_name['EvaluateItems']._options = None
+  _globals['_QUERYSERVICE'].methods_by_name['EvaluateItems']._serialized_options = b'\232\241\031\004\010\001\020\001'
   _globals['_QUERYSERVICE'].methods_by_name['LookUp']._options = None
   _globals['_QUERYSERVICE'].methods_by_name['LookUp']._serialized_options = b'\232\241\031\004\010\001\020\001'
-  _globals['_ENTITIES']._serialized_start=170
-  _globals['_ENTITIES']._serialized_end=274
-  _globals['_QUERIES']._serialized_start=277
-  _globals['_QUERIES']._serialized_end=444
-  _globals['_KEYLISTS']._serialized_start=446
-  _globals['_KEYLISTS']._serialized_end=531
-  _globals['_SCOREREQUEST']._serialized_start=534
-  _globals['_SCOREREQUEST']._serialized_end=666
-  _globals['_SCORERESPONSE']._serialized_start=668
-  _globals['_SCORERESPONSE']._serialized_end=738
-  _globals['_SCORECANDIDATESREQUEST']._serialized_start=741
-  _globals['_SCORECANDIDATESREQUEST']._serialized_end=888
-  _globals['_SCORECANDIDATESRESPONSE']._serialized_start=890
-  _globals['_SCORECANDIDATESRESPONSE']._serialized_end=1009
-  _globals['_TOPKREQUEST']._serialized_start=1012
-  _globals['_TOPKREQUEST']._serialized_end=1322
-  _globals['_ANYTAG']._serialized_start=1324
-  _globals['_ANYTAG']._serialized_end=1346
-  _globals['_TOPKRESPONSE']._serialized_start=1349
-  _globals['_TOPKRESPONSE']._serialized_end=1530
-  _globals['_LOOKUPREQUEST']._serialized_start=1533
-  _globals['_LOOKUPREQUEST']._serialized_end=1682
-  _globals['_LOOKUPRESPONSE']._serialized_start=1685
-  _globals['_LOOKUPRESPONSE']._serialized_end=1886
-  _globals['_STREAMREQUEST']._serialized_start=1889
-  _globals['_STREAMREQUEST']._serialized_end=2187
-  _globals['_STREAMRESPONSE']._serialized_start=2190
-  _globals['_STREAMRESPONSE']._serialized_end=2513
-  _globals['_FAILURE']._serialized_start=2515
-  _globals['_FAILURE']._serialized_end=2587
-  _globals['_QUERYSERVICE']._serialized_start=2590
-  _globals['_QUERYSERVICE']._serialized_end=3114
+  _globals['_ENTITIES']._serialized_start=198
+  _globals['_ENTITIES']._serialized_end=302
+  _globals['_QUERIES']._serialized_start=305
+  _globals['_QUERIES']._serialized_end=472
+  _globals['_KEYLISTS']._serialized_start=474
+  _globals['_KEYLISTS']._serialized_end=559
+  _globals['_SCOREREQUEST']._serialized_start=562
+  _globals['_SCOREREQUEST']._serialized_end=694
+  _globals['_SCORERESPONSE']._serialized_start=696
+  _globals['_SCORERESPONSE']._serialized_end=766
+  _globals['_SCORECANDIDATESREQUEST']._serialized_start=769
+  _globals['_SCORECANDIDATESREQUEST']._serialized_end=916
+  _globals['_SCORECANDIDATESRESPONSE']._serialized_start=918
+  _globals['_SCORECANDIDATESRESPONSE']._serialized_end=1037
+  _globals['_TOPKREQUEST']._serialized_start=1040
+  _globals['_TOPKREQUEST']._serialized_end=1350
+  _globals['_ANYTAG']._serialized_start=1352
+  _globals['_ANYTAG']._serialized_end=1374
+  _globals['_TOPKRESPONSE']._serialized_start=1377
+  _globals['_TOPKRESPONSE']._serialized_end=1558
+  _globals['_EVALUATEITEMSREQUEST']._serialized_start=1561
+  _globals['_EVALUATEITEMSREQUEST']._serialized_end=1964
+  _globals['_EVALUATEITEMSRESPONSE']._serialized_start=1967
+  _globals['_EVALUATEITEMSRESPONSE']._serialized_end=2347
+  _globals['_EVALUATEITEMSRESPONSE_PERROWENTRY']._serialized_start=2280
+  _globals['_EVALUATEITEMSRESPONSE_PERROWENTRY']._serialized_end=2347
+  _globals['_LOOKUPREQUEST']._serialized_start=2350
+  _globals['_LOOKUPREQUEST']._serialized_end=2499
+  _globals['_LOOKUPRESPONSE']._serialized_start=2502
+  _globals['_LOOKUPRESPONSE']._serialized_end=2703
+  _globals['_STREAMREQUEST']._serialized_start=2706
+  _globals['_STREAMREQUEST']._serialized_end=3004
+  _globals['_STREAMRESPONSE']._serialized_start=3007
+  _globals['_STREAMRESPONSE']._serialized_end=3330
+  _globals['_FAILURE']._serialized_start=3332
+  _globals['_FAILURE']._serialized_end=3404
+  _globals['_QUERYSERVICE']._serialized_start=3407
+  _globals['_QUERYSERVICE']._serialized_end=4035
 # @@protoc_insertion_point(module_scope)

@@ -5,7 +5,9 @@ isort:skip_file
 
 import builtins
 import collections.abc
+import gausscore.v1.evaluation_pb2
 import gausscore.v1.model_service_pb2
+import gausscore.v1.scoring_pb2
 import gausscore.v1.tensor_pb2
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
@@ -359,6 +361,160 @@ class TopKResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["ids", b"ids", "labels", b"labels", "lengths", b"lengths", "scores", b"scores", "version", b"version"]) -> None: ...
 
 global___TopKResponse = TopKResponse
+
+@typing.final
+class EvaluateItemsRequest(google.protobuf.message.Message):
+    """Queries, each with the items that it should find."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: builtins.int
+    QUERIES_FIELD_NUMBER: builtins.int
+    RELEVANT_FIELD_NUMBER: builtins.int
+    GRADES_FIELD_NUMBER: builtins.int
+    EXCLUDE_FIELD_NUMBER: builtins.int
+    KS_FIELD_NUMBER: builtins.int
+    TIES_FIELD_NUMBER: builtins.int
+    WHERE_FIELD_NUMBER: builtins.int
+    WHERE_NOT_FIELD_NUMBER: builtins.int
+    SKIP_UNKNOWN_FIELD_NUMBER: builtins.int
+    PER_ROW_FIELD_NUMBER: builtins.int
+    PAYLOAD_FIELD_NUMBER: builtins.int
+    ties: gausscore.v1.scoring_pb2.Ties.ValueType
+    """The tie policy."""
+    skip_unknown: builtins.bool
+    """Skip and count unknown and removed queries and relevant items, and ignore such keys in `exclude`."""
+    per_row: builtins.bool
+    """Also give each query's own values."""
+    @property
+    def model(self) -> gausscore.v1.model_service_pb2.ModelRef:
+        """The model, which has no relations."""
+
+    @property
+    def queries(self) -> global___Queries:
+        """A vector of queries, in `items`."""
+
+    @property
+    def relevant(self) -> global___KeyLists:
+        """Each query's relevant items, without repeats. A query that has none among its candidates is skipped and counted."""
+
+    @property
+    def grades(self) -> gausscore.v1.tensor_pb2.Tensor:
+        """A grade from 0 up for each key of `relevant`; 1 by default. An item of grade 0 is not relevant."""
+
+    @property
+    def exclude(self) -> global___KeyLists:
+        """These are no candidates. None may be relevant to the same query."""
+
+    @property
+    def ks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The cut-offs of the metrics at k; 1, 3 and 10 by default."""
+
+    @property
+    def where(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AnyTag]:
+        """A candidate must have a tag of each of these groups. A relevant item that is no candidate is skipped and counted."""
+
+    @property
+    def where_not(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """A candidate must have none of these tags."""
+
+    @property
+    def payload(self) -> gausscore.v1.tensor_pb2.Payload:
+        """The bytes of large tensors."""
+
+    def __init__(
+        self,
+        *,
+        model: gausscore.v1.model_service_pb2.ModelRef | None = ...,
+        queries: global___Queries | None = ...,
+        relevant: global___KeyLists | None = ...,
+        grades: gausscore.v1.tensor_pb2.Tensor | None = ...,
+        exclude: global___KeyLists | None = ...,
+        ks: collections.abc.Iterable[builtins.int] | None = ...,
+        ties: gausscore.v1.scoring_pb2.Ties.ValueType = ...,
+        where: collections.abc.Iterable[global___AnyTag] | None = ...,
+        where_not: collections.abc.Iterable[builtins.str] | None = ...,
+        skip_unknown: builtins.bool = ...,
+        per_row: builtins.bool = ...,
+        payload: gausscore.v1.tensor_pb2.Payload | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["exclude", b"exclude", "grades", b"grades", "model", b"model", "payload", b"payload", "queries", b"queries", "relevant", b"relevant"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["exclude", b"exclude", "grades", b"grades", "ks", b"ks", "model", b"model", "payload", b"payload", "per_row", b"per_row", "queries", b"queries", "relevant", b"relevant", "skip_unknown", b"skip_unknown", "ties", b"ties", "where", b"where", "where_not", b"where_not"]) -> None: ...
+
+global___EvaluateItemsRequest = EvaluateItemsRequest
+
+@typing.final
+class EvaluateItemsResponse(google.protobuf.message.Message):
+    """News of an evaluation of items: `progress` alone, or the result."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class PerRowEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        @property
+        def value(self) -> gausscore.v1.tensor_pb2.Tensor: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: gausscore.v1.tensor_pb2.Tensor | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    PROGRESS_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
+    METRICS_FIELD_NUMBER: builtins.int
+    RANKS_FIELD_NUMBER: builtins.int
+    CANDIDATES_FIELD_NUMBER: builtins.int
+    PER_ROW_FIELD_NUMBER: builtins.int
+    PAYLOAD_FIELD_NUMBER: builtins.int
+    version: builtins.str
+    """The version that answered."""
+    @property
+    def progress(self) -> gausscore.v1.evaluation_pb2.Progress:
+        """How far it has come; sent a few times a second."""
+
+    @property
+    def metrics(self) -> gausscore.v1.scoring_pb2.RankMetrics:
+        """The metrics of the queries that were ranked."""
+
+    @property
+    def ranks(self) -> gausscore.v1.tensor_pb2.Tensor:
+        """The rank of each query's best relevant item, in float64, if asked for; NaN for a skipped query."""
+
+    @property
+    def candidates(self) -> gausscore.v1.tensor_pb2.Tensor:
+        """Each query's number of candidates, if asked for."""
+
+    @property
+    def per_row(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, gausscore.v1.tensor_pb2.Tensor]:
+        """Each query's value of every metric, in float64, by a name such as "map" or "ndcg@10", if asked for."""
+
+    @property
+    def payload(self) -> gausscore.v1.tensor_pb2.Payload:
+        """The bytes of large tensors."""
+
+    def __init__(
+        self,
+        *,
+        progress: gausscore.v1.evaluation_pb2.Progress | None = ...,
+        version: builtins.str = ...,
+        metrics: gausscore.v1.scoring_pb2.RankMetrics | None = ...,
+        ranks: gausscore.v1.tensor_pb2.Tensor | None = ...,
+        candidates: gausscore.v1.tensor_pb2.Tensor | None = ...,
+        per_row: collections.abc.Mapping[builtins.str, gausscore.v1.tensor_pb2.Tensor] | None = ...,
+        payload: gausscore.v1.tensor_pb2.Payload | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["candidates", b"candidates", "metrics", b"metrics", "payload", b"payload", "progress", b"progress", "ranks", b"ranks"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["candidates", b"candidates", "metrics", b"metrics", "payload", b"payload", "per_row", b"per_row", "progress", b"progress", "ranks", b"ranks", "version", b"version"]) -> None: ...
+
+global___EvaluateItemsResponse = EvaluateItemsResponse
 
 @typing.final
 class LookUpRequest(google.protobuf.message.Message):

@@ -1,5 +1,6 @@
 """Options that several commands share are written once, as the fields of a dataclass."""
 
+import csv
 import dataclasses
 import functools
 import inspect
@@ -7,6 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 import typer
+
+from gausscore.errors import InvalidArgument
 
 
 def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
@@ -35,3 +38,11 @@ def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
 def panel(title: str) -> Callable[..., Any]:
     """A version of `typer.Option` that takes the help text first, and that --help lists under `title`."""
     return lambda meaning, *names, **more: typer.Option(*names, help=meaning, rich_help_panel=title, **more)
+
+
+def tag_groups(options: list[str] | None) -> list[list[str]]:
+    """Each option is a line of CSV, so a tag that has a comma goes in double quotes."""
+    try:
+        return [next(csv.reader([text], skipinitialspace=True, strict=True)) or [""] for text in options or []]
+    except csv.Error as error:
+        raise InvalidArgument(f"--where and --where-not take tags separated by commas, as in CSV: {error}") from None

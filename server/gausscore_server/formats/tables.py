@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gausscore.errors import InvalidArgument, quote
+from gausscore.gaussian import Gaussian
 from gausscore_server.formats.tensor_files import FileError, FileTensor, read_tensors
 from gausscore_server.models.building import Column
 from gausscore_server.models.tensor_file import Sliceable
@@ -99,6 +100,20 @@ def open_tables(paths: Sequence[Path], names: Mapping[str, str]) -> Iterator[Tab
         if unused := [tensor for tensor in found if id(tensor) not in used]:
             tables.notes.append(f"left out {_listed(unused, 5)}")
         yield tables
+
+
+def read_gaussians(path: Path, noun: str) -> Gaussian:
+    """(n, d) Gaussians from a file's tensors `mean` and `variance`, `log_variance` or `std`, perhaps after `noun`_."""
+    with path.open("rb") as file:
+        found = read_tensors(path, file)
+        named = {part: _matches(found, f"{noun}_{part}") or _matches(found, part) for part in ("mean", *_SPREADS)}
+        parts = {part: tensors[0] for part, tensors in named.items() if len(tensors) == 1 and tensors[0].shape}
+        if len(parts) != 2 or "mean" not in parts or len(parts["mean"].shape) != 2:
+            raise InvalidArgument(
+                f"{path} must have a tensor named mean, of shape (n, d), and one named variance, log_variance or std;"
+                f" its tensors are {_listed(found, _MOST_LISTED) or 'none'}"
+            )
+        return Gaussian(**{part: np.array(tensor[0 : tensor.shape[0]]) for part, tensor in parts.items()})
 
 
 def _roles(noun: str) -> list[str]:

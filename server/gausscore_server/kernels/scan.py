@@ -78,6 +78,13 @@ class Scan(ABC):
         """How many of `rows` score above, and how many exactly at, each query's threshold, shape (Q, 2)."""
 
     @abstractmethod
+    def count_each(self, rows: Rows, offsets: Ints, thresholds: Floats) -> Ints:
+        """As `count`, in one pass for T thresholds, shape (2, T).
+
+        Query q has `thresholds[offsets[q]:offsets[q + 1]]`, which are at least one, with the highest first.
+        """
+
+    @abstractmethod
     def best(self, rows: Rows, k: int, floors: Ints, allowed: Mask | None = None) -> Ints:
         """Packed keys (see `keys`), shape (Q, any), in any order, padded with `keys.NONE`.
 

@@ -7,10 +7,11 @@ import numpy as np
 
 from gausscore.errors import InvalidArgument
 from gausscore.metrics import Metrics
-from gausscore_server.kernels.cpu.list_counts import FEW_POSITIVES, count_positives
+from gausscore_server.kernels.cpu.list_counts import count_positives
 from gausscore_server.kernels.cpu.row_counts import INVALID, count_rows
 from gausscore_server.kernels.interface import Ints
 from gausscore_server.kernels.scan import FULL_PACE, Pace
+from gausscore_server.kernels.thresholds import FEW
 from gausscore_server.ops import lists
 from gausscore_server.ops.gaussians import Array
 from gausscore_server.ops.matrix import Cost, Matrix
@@ -37,7 +38,7 @@ def is_long_row(positives: int, columns: int) -> bool:
 
 def _work(positives: Any, columns: int) -> Any:
     """The cost of the second pass over a row, in comparisons."""
-    return positives * _POSITIVE_CELLS + np.minimum(positives + 8, 2 * FEW_POSITIVES) * columns
+    return positives * _POSITIVE_CELLS + np.minimum(positives + 8, 2 * FEW) * columns
 
 
 def measure(

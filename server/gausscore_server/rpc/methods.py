@@ -1,7 +1,7 @@
 """Which function handles each method. The proto declares everything else about it; see `gausscore.v1.methods`."""
 
 from gausscore_server.rpc.exchange import Handler
-from gausscore_server.rpc.handlers import evaluate, labels, models, queries, tensors, training, uploads
+from gausscore_server.rpc.handlers import evaluate, items, labels, models, queries, tensors, training, uploads
 
 HANDLERS: dict[str, Handler] = {
     "PutModel": uploads.put_model,
@@ -16,6 +16,7 @@ HANDLERS: dict[str, Handler] = {
     "ScoreCandidates": queries.score_candidates,
     "TopK": queries.find_top_k,
     "Evaluate": evaluate.run_evaluation,
+    "EvaluateItems": items.run_item_evaluation,
     "LookUp": labels.look_up,
     "Similarity": tensors.similarity,
     "PairSimilarity": tensors.pair_similarity,

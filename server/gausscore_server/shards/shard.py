@@ -91,7 +91,7 @@ class Shard:
         return self.tables[number].gather(ids)
 
     def scan(self, number: int, scan: list[Any], method: str, *arguments: Any) -> Any:
-        """Call a method of a scan that returns scores: `score_pairs` or `score_all`."""
+        """Call a method of a scan that takes no mask and returns no ids: `score_pairs`, `score_all` or `count_each`."""
         return getattr(self._open(number, *scan), method)(*arguments)
 
     def count(self, number: int, scan: list[Any], mask: list[Any], rows: Rows, thresholds: Floats) -> Ints:

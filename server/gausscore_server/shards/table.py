@@ -146,6 +146,13 @@ class ShardedScan(Scan):
     def count(self, rows: Rows, thresholds: Floats, allowed: Mask | None = None) -> Ints:
         return sum(self._reduce(Shard.count, rows, allowed, thresholds), np.zeros((self.size, 2), np.int64))
 
+    def count_each(self, rows: Rows, offsets: Ints, thresholds: Floats) -> Ints:
+        def arguments(shard: Partition, own: Rows) -> tuple[Any, ...]:
+            return self._on(shard), "count_each", own, offsets, thresholds
+
+        replies = self.table.ask(SCANS, Shard.scan, rows, arguments)
+        return sum(replies.values(), np.zeros((2, len(thresholds)), np.int64))
+
     def best(self, rows: Rows, k: int, floors: Ints, allowed: Mask | None = None) -> Ints:
         found = self._reduce(Shard.best, rows, allowed, k, floors)
         return np.concatenate(found or [np.full((self.size, 1), keys.NONE)], axis=1)

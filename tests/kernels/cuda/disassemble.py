@@ -28,9 +28,8 @@ def inner_loop(listing):
     code = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+ )?(.*?);", listing)]
     jumps = [(int(text.split()[-1], 16), at) for at, text in code if text.startswith("BRA")]
     loops = [[text.split()[0] for at, text in code if start <= at <= end] for start, end in jumps]
-    return min(
-        (loop for loop in loops if any(name.startswith(("LDG.E.128", "IMMA", "IGMMA")) for name in loop)), key=len
-    )
+    wanted = [loop for loop in loops if any(name.startswith(("LDG.E.128", "IMMA", "IGMMA")) for name in loop)]
+    return min(wanted, key=len, default=[])
 
 
 def describe(binary):

@@ -35,6 +35,7 @@ def test_every_variant_compiles_to_exact_unspecialised_and_tight_code(capability
             assert binary["stack_bytes"] <= 64, binary
             continue
         assert not binary["assumes_alignment"], binary
+        assert binary["loop_length"] or binary["kernel"] == "count_each", binary  # which scores nothing
         # No spills, no shared memory and no barriers in the loop over dimensions.
         assert not {"LDL", "STL", "LDS", "STS", "BAR"} & set(binary["loop_operations"]), binary
         assert binary["stack_bytes"] <= 512, binary  # a few values may wait there from one span to the next

@@ -9,6 +9,7 @@ from gausscore_server.formats.tabular.graph import Graph, read_graph
 from gausscore_server.formats.tabular.label_maps import read_labels
 from gausscore_server.formats.tabular.lists import read_candidates, read_list, read_negatives, read_relation_candidates
 from gausscore_server.formats.tabular.lookup import Lookup
+from gausscore_server.formats.tabular.pairs import Pairs, read_pairs
 from gausscore_server.formats.tabular.queries import read_queries
 from gausscore_server.formats.tabular.reader import Keys, Layout, Reader
 from gausscore_server.formats.tabular.tags import read_tags
@@ -19,12 +20,14 @@ __all__ = [
     "Keys",
     "Layout",
     "Lookup",
+    "Pairs",
     "Reader",
     "read_candidates",
     "read_graph",
     "read_labels",
     "read_list",
     "read_negatives",
+    "read_pairs",
     "read_queries",
     "read_relation_candidates",
     "read_tags",

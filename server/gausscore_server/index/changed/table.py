@@ -146,6 +146,12 @@ class ChangedScan(Scan):
         counts = self._base.count(split.rows, thresholds, split.allowed)
         return counts + self._log.count(split.slots, thresholds) if len(split.slots) else counts
 
+    def count_each(self, rows: Rows, offsets: Ints, thresholds: Floats) -> Ints:
+        split = self._layers.split(rows, None)
+        unchanged = split.allowed.among(split.rows) if split.allowed else split.rows
+        counts = self._base.count_each(unchanged, offsets, thresholds)
+        return counts + self._log.count_each(split.slots, offsets, thresholds) if len(split.slots) else counts
+
     def best(self, rows: Rows, k: int, floors: Ints, allowed: Mask | None = None) -> Ints:
         split = self._layers.split(rows, allowed)
         found = self._base.best(split.rows, k, floors, split.allowed)

@@ -74,6 +74,9 @@ class ScreenScan(Scan):
     def count(self, rows: Rows, thresholds: Floats, allowed: Mask | None = None) -> Ints:
         return self._choose("count", rows, allowed, lambda path: path.count(rows, thresholds, allowed))
 
+    def count_each(self, rows: Rows, offsets: Ints, thresholds: Floats) -> Ints:
+        return self._direct.count_each(rows, offsets, thresholds)  # several thresholds leave too many rows in doubt
+
     def best(self, rows: Rows, k: int, floors: Ints, allowed: Mask | None = None) -> Ints:
         kind = ("best", k.bit_length(), floors.min(initial=0) == keys.NONE)
         return self._choose(kind, rows, allowed, lambda path: path.best(rows, k, floors, allowed))

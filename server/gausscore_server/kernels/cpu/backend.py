@@ -1,7 +1,7 @@
 """The CPU's `Backend`, `Table` and `Scan`: two NumPy arrays, and the kernels of `scans` run on all cores."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ import psutil
 
 from gausscore_server import memory_limit
 from gausscore_server.kernels.cpu import cores, reductions, scans
+from gausscore_server.kernels.cpu.counting import Counter
 from gausscore_server.kernels.cpu.reductions import NO_IDS, SCORES, TILE_QUERIES, Reduction
 from gausscore_server.kernels.cpu.vector import HAS_AVX512, LANES
 from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries, Rows
@@ -71,6 +72,13 @@ class CpuScan(DeviceScan):
 
     def count(self, rows: Rows, thresholds: Floats, allowed: Mask | None = None) -> Ints:
         return reductions.count(partial(self._walk, rows, allowed), thresholds)
+
+    def count_each(self, rows: Rows, offsets: Ints, thresholds: Floats) -> Ints:
+        return self._counter.count(rows, offsets, thresholds, self._plan(len(rows), self.size))
+
+    @cached_property
+    def _counter(self) -> Counter:
+        return Counter(self.queries, self.table.parts, self.pace)
 
     def best(self, rows: Rows, k: int, floors: Ints, allowed: Mask | None = None) -> Ints:
         return reductions.best(partial(self._walk, rows, allowed), min(k, len(rows)), floors, self.excluded)

@@ -8,9 +8,7 @@ from numba import boolean, float64, int64
 from gausscore_server.kernels.cpu.memory import claim
 from gausscore_server.kernels.cpu.rows import Array, row_kernel
 from gausscore_server.kernels.jit import inline, kernel, reads, subroutine, writes
-
-FEW_POSITIVES = 64
-"""Up to here, one vectorised pass over a row for each positive is faster than a binary search for each cell."""
+from gausscore_server.kernels.thresholds import FEW, accumulate_list, tally
 
 
 @inline
@@ -49,16 +47,6 @@ def sort_lists(offsets: Array, scores: Array, grades: Array) -> None:
 
 
 @inline
-def first_not_above(descending: Array, value: Any) -> int:
-    """The place of the first number that is at most `value`, which the last one is. No branch depends on the data."""
-    at, left = 0, len(descending)
-    while left > 1:
-        half = left // 2
-        at, left = at + half * (descending[np.uint64(at + half - 1)] > value), left - half
-    return at
-
-
-@inline
 def _compare_with_each(scores: Array, found: Array, above: Array, level: Array) -> None:
     for i in range(len(found)):
         threshold, higher, equal = scores.dtype.type(found[i]), np.uint32(0), np.uint32(0)
@@ -71,15 +59,8 @@ def _compare_with_each(scores: Array, found: Array, above: Array, level: Array) 
 def _search_for_each(scores: Array, found: Array, above: Array, level: Array) -> None:
     above[:], level[:] = 0, 0
     for score in scores:
-        if score >= found[-1]:
-            at = first_not_above(found, score)
-            above[at] += score > found[at]
-            level[at] += score == found[at]
-    for i in range(1, len(found)):
-        if found[i] == found[i - 1]:
-            above[i], level[i] = above[i - 1], level[i - 1]
-        else:
-            above[i] += above[i - 1] + level[i - 1]
+        tally(score, found, above, level)
+    accumulate_list(found, above, level)
 
 
 @row_kernel(lambda _: (reads(int64), boolean, writes(float64), writes(float64), writes(int64), writes(int64)))
@@ -112,7 +93,7 @@ def count_positives(
                     found[at], grades[at] = cells[j], grades[at] if has_grades else labels[j]
                     at += 1
             sort_descending(found[start:stop], grades[start:stop])
-            if stop - start <= FEW_POSITIVES:
+            if stop - start <= FEW:
                 _compare_with_each(cells, found[start:stop], above[start:stop], level[start:stop])
             else:
                 _search_for_each(cells, found[start:stop], above[start:stop], level[start:stop])

@@ -22,6 +22,7 @@ from gausscore_server.kernels.cuda.training.parameters import CudaParameters
 from gausscore_server.kernels.interface import MEAN, VARIANCE, Floats, Ints, Lists, Queries, Rows
 from gausscore_server.kernels.masks import Mask
 from gausscore_server.kernels.scan import FULL_PACE, SLICE_SECONDS, DeviceScan, Pace
+from gausscore_server.kernels.thresholds import accumulate
 from gausscore_server.kernels.trainable import Parameters
 
 _STAGED_FLOATS = 2**22  # written at a time
@@ -115,6 +116,14 @@ class CudaScan(DeviceScan):
             rows, words = self.table.restrict(rows, allowed)
             for which, batch in self._batches_for(rows):
                 counts[which] = batch.counts(rows, thresholds[which], words)
+        return counts
+
+    def count_each(self, rows: Rows, offsets: Ints, thresholds: Floats) -> Ints:
+        counts, spans = np.zeros((2, len(thresholds)), np.int64), np.stack([offsets[:-1], offsets[1:]], 1)
+        with self.table.device.scanning():
+            for which, batch in self._batches_for(rows):
+                counts += batch.counts_each(rows, spans[which], thresholds)
+        accumulate(offsets, thresholds, counts)
         return counts
 
     def best(self, rows: Rows, k: int, floors: Ints, allowed: Mask | None = None) -> Ints:

@@ -11,7 +11,7 @@ import triton
 from numpy.typing import NDArray
 
 from gausscore.errors import InvalidArgument
-from gausscore_server.kernels.cuda import scans, screen
+from gausscore_server.kernels.cuda import counting, scans, screen
 from gausscore_server.kernels.cuda.jit import ALIGNMENT, Kernel, Tile
 
 _ALIGNMENT: int = ALIGNMENT.value
@@ -21,7 +21,7 @@ _PROCESSOR_TERMS = 60_000_000  # in two milliseconds: 128 lanes at 1.7 GHz, and 
 
 def variants(capability: int) -> list[tuple[Kernel, int, Tile]]:
     """Every binary that a GPU of this compute capability, such as 75 for 7.5, needs for its scans."""
-    return scans.VARIANTS + (screen.VARIANTS if capability >= screen.LEAST_CAPABILITY else [])
+    return scans.VARIANTS + counting.VARIANTS + (screen.VARIANTS if capability >= screen.LEAST_CAPABILITY else [])
 
 
 class Device(Protocol):

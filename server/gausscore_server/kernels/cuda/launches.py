@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.arithmetic import DISTANCE
-from gausscore_server.kernels.cuda import scans
+from gausscore_server.kernels.cuda import counting, scans
 from gausscore_server.kernels.cuda.device import Device, upload
 from gausscore_server.kernels.cuda.jit import Kernel
 from gausscore_server.kernels.cuda.tiles import QUAD
@@ -78,6 +78,20 @@ class Batch:
         ids, sent, tally = self.send(listed(rows), thresholds[self._padded], np.zeros((self._width, 2), np.int64))
         self._scan(rows, (ids, *self._run(rows, allowed)), scans.COUNTS, sent, tally, ids, ids, 1)
         return tally.cpu().numpy().reshape(-1, 2)[: self._count]
+
+    def counts_each(self, rows: Rows, spans: Ints, thresholds: Floats) -> Ints:
+        """`spans` is where each query's thresholds start and stop. `thresholds.accumulate` finishes the result."""
+        ids, *sent, tally = self.send(listed(rows), spans, thresholds, np.zeros(2 * len(thresholds), np.int64))
+        most = max(1, counting.BLOCK_SCORES // self._count)
+        scores = self._cells.new_empty(self._count * min(most, len(rows)))
+        for start in range(0, len(rows), most):
+            some = rows[start : start + most]
+            source = ids if isinstance(rows, range) else ids[start:], *self._run(some, None)
+            self._scan(some, source, scans.SCORES, scores, ids, ids, ids, 1)
+            tile = self._device.fit(counting.ROW, 1, len(some))
+            arguments = (tile.programs(self._count, len(some)), scores, len(some), *sent, *tally.chunk(2))
+            self._device.launch(counting.count_each, counting.ANY_FORM, tile, *arguments)
+        return tally.cpu().numpy().reshape(2, -1)
 
     def best(self, rows: Rows, k: int, floors: Ints, allowed: Allowed, names: Ints | None = None) -> Ints:
         """Exactly k packed keys for each query, for k up to the number of rows. `scans` explains the two steps."""

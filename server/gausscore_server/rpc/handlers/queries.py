@@ -12,6 +12,7 @@ from gausscore_server.engine.queries import scoring
 from gausscore_server.engine.queries.skipping import top_k_of_known
 from gausscore_server.engine.queries.top_k import Search, top_k
 from gausscore_server.kernels.interface import Ints, Lists
+from gausscore_server.kernels.masks import Mask
 from gausscore_server.models.filters import MAX_FILTER_TAGS, Filter
 from gausscore_server.models.model import Model
 from gausscore_server.models.queries import QueryBatch
@@ -21,6 +22,7 @@ from gausscore_server.rpc.exchange import Exchange
 from gausscore_server.rpc.handlers.fields import read_gaussians, read_selection
 from gausscore_server.rpc.handlers.labels import put_labels, read_keys, written_bytes
 
+Filtered = pb.TopKRequest | pb.EvaluateItemsRequest
 _LABEL_BYTES = 24  # what measuring an answer's label takes; its text is reserved once its length is known
 
 
@@ -42,8 +44,8 @@ async def score_candidates(exchange: Exchange, request: pb.ScoreCandidatesReques
     model = exchange.model(request.model)
 
     def read() -> tuple[QueryBatch, Lists | Ints]:
-        batch = _read_vector(model, request.queries, exchange.buffer)
-        return batch, _read_lists(batch, request.candidates, exchange.buffer, "candidates")
+        batch = read_vector(model, request.queries, exchange.buffer)
+        return batch, read_lists(batch, request.candidates, exchange.buffer, "candidates")
 
     scores, lengths = await scoring.score_candidates(exchange.ticket, *await exchange.decode(request, read))
 
@@ -60,18 +62,16 @@ async def find_top_k(exchange: Exchange, request: pb.TopKRequest) -> pb.TopKResp
     model, buffer, check_ids = exchange.model(request.model), exchange.buffer, not request.skip_unknown
 
     def read() -> Search:
-        batch = _read_vector(model, request.queries, buffer, check_ids)
+        batch = read_vector(model, request.queries, buffer, check_ids)
         candidates, exclude = (
-            _read_lists(batch, getattr(request, name), buffer, name, check_ids) if request.HasField(name) else None
+            read_lists(batch, getattr(request, name), buffer, name, check_ids) if request.HasField(name) else None
             for name in ("candidates", "exclude")
         )
         return Search(batch, whole_number(request.k, "k"), candidates, exclude, not request.include_known)
 
     search = await exchange.decode(request, read)
     if request.where or request.where_not:
-        wanted = await exchange.offload(lambda: _read_filter(request, search.batch))
-        allowed = await exchange.engine.filters.mask(exchange.ticket, request.model.name, model, wanted)
-        search = replace(search, allowed=allowed)
+        search = replace(search, allowed=await read_allowed(exchange, request, search.batch))
     labels = None if request.omit_labels else search.batch.answers.labels
     find = top_k if check_ids else top_k_of_known
     scores, ids, lengths = await find(exchange.ticket, search, _LABEL_BYTES if labels else 0)
@@ -90,7 +90,15 @@ async def find_top_k(exchange: Exchange, request: pb.TopKRequest) -> pb.TopKResp
     return await exchange.offload(write, ids.size + lengths.size + text_bytes)
 
 
-def _read_filter(request: pb.TopKRequest, batch: QueryBatch) -> Filter:
+async def read_allowed(exchange: Exchange, request: Filtered, batch: QueryBatch) -> Mask | None:
+    """The entities that pass a request's `where` and `where_not`; None if it has neither."""
+    if not (request.where or request.where_not):
+        return None
+    wanted = await exchange.offload(lambda: _read_filter(request, batch))
+    return await exchange.engine.filters.mask(exchange.ticket, request.model.name, batch.model, wanted)
+
+
+def _read_filter(request: Filtered, batch: QueryBatch) -> Filter:
     field, where = "where" if request.where else "where_not", request.where
     if batch.side == "relation":
         raise InvalidArgument(f"{field} chooses among entities by their tags, but this query asks for relations", field)
@@ -111,14 +119,14 @@ def _read_batch(model: Model, message: pb.Queries, buffer: Buffer, check_ids: bo
     return QueryBatch.ask(model, check_ids, **named)
 
 
-def _read_vector(model: Model, message: pb.Queries, buffer: Buffer, check_ids: bool = True) -> QueryBatch:
+def read_vector(model: Model, message: pb.Queries, buffer: Buffer, check_ids: bool = True) -> QueryBatch:
     batch = _read_batch(model, message, buffer, check_ids)
     if len(batch.shape) > 1:
         raise InvalidArgument(f"the queries have shape {batch.shape}; this call takes one query or a vector of them")
     return QueryBatch.join([batch])
 
 
-def _read_lists(
+def read_lists(
     batch: QueryBatch, message: pb.KeyLists, buffer: Buffer, field: str, check_ids: bool = True
 ) -> Lists | Ints:
     keys = read_selection(message.keys, buffer, field).reshape(-1)

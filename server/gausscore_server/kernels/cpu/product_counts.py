@@ -1,0 +1,208 @@
+"""Counting against many thresholds by a matrix product, which takes half the arithmetic of the direct kernel.
+
+Where a = 0, or for DISTANCE, a sum of `arithmetic` is a product of 2·d coefficients of the query with 2·d features of
+the row, plus a term of each alone. That gives an interval that holds the direct kernel's score. A threshold outside
+the interval is settled, and the others are listed for exact scoring. docs/kernels.md has the terms and the bound.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import float32, int64
+
+from gausscore_server.kernels.arithmetic import DISTANCE, FRACTION, SPAN, WEIGHTED
+from gausscore_server.kernels.cpu.memory import claim, element, location, stack
+from gausscore_server.kernels.cpu.scans import IDS, MATRIX
+from gausscore_server.kernels.cpu.tiles import STAGED, STARTS, _stage_rows, careful_step, finish
+from gausscore_server.kernels.cpu.vector import (
+    HAS_AVX512,
+    LANES,
+    above,
+    as_bits,
+    at_least,
+    count_bits,
+    floats,
+    fma,
+    ints,
+    load,
+    lowest_bit,
+    sqrt,
+    store,
+    to_float,
+)
+from gausscore_server.kernels.interface import Floats, Ints, Queries
+from gausscore_server.kernels.jit import inline, kernel, reads, subroutine, writes
+from gausscore_server.kernels.thresholds import FEW, first_not_above
+
+_GROUP = 6 if HAS_AVX512 else 3  # queries whose sums fit the registers
+_SUMS, _BOUNDS = 2 * _GROUP * LANES, 2 * LANES
+_LEAST_QUERIES = 12  # for fewer, making the features costs more than the product saves
+_DIMENSIONS = range(8, 1025)  # with more, the bound leaves too many in doubt
+
+
+class Product(NamedTuple):
+    """Q queries as one side of the product."""
+
+    centre: Floats  # (d,); all means are taken from it, so that large and nearly equal ones do not cancel
+    coefficients: Floats  # (Q / _GROUP, 2·d, _GROUP)
+    terms: Floats  # (Q, 4): what multiplies the sum and what is added to it, then the same for the radius
+
+
+def prepare(queries: Queries) -> Product | None:
+    """None if these queries are no matrix product, or are too few to gain from one."""
+    count, d = queries.mean.shape
+    if count < _LEAST_QUERIES or d not in _DIMENSIONS or (queries.form != DISTANCE and queries.a.any()):
+        return None
+    with np.errstate(all="ignore"):  # an overflow makes the interval infinite or NaN, which settles nothing
+        centre = queries.mean.mean(0)
+        m, a, w = queries.mean.astype(np.float64) - centre, queries.a.astype(np.float64), queries.w
+        if queries.form == FRACTION:
+            halves, own = [m * m + w, -2 * m], np.zeros(count)
+        elif queries.form == WEIGHTED:
+            halves, own = [w, -2 * m * w], (w * m * m).sum(1)
+        else:
+            halves, own = [-2 * a, -2 * m], (m * m + a * a).sum(1)
+        rounding, factor = (5 * d + 480) * 2.0**-24, np.full(count, queries.factor)
+        margin = rounding * abs(factor) * (own + 1e-30) + 2.0**-20 * abs(queries.offset) + 1e-36
+        terms = np.stack([factor, queries.offset + factor * own, rounding * abs(factor) + 1e-37, margin], 1)
+        padded = np.pad(np.hstack(halves), ((0, -count % _GROUP), (0, 0))).reshape(-1, _GROUP, 2 * d)
+        return Product(centre, padded.swapaxes(1, 2).astype(np.float32, order="C"), terms.astype(np.float32))
+
+
+@inline
+def fill_starts(starts: Ints, ids: Ints, first: int, place: int, count: int, dimension: int) -> int:
+    """Name the rows of the tile at `place` and of the next. Returns the bit mask of its lanes that are real rows."""
+    for i in range(STARTS):
+        at = min(place + i, count - 1)
+        starts[i] = (ids[at] if len(ids) else first + at) * dimension
+    return (1 << min(LANES, count - place)) - 1
+
+
+@subroutine
+def _expand_rows(form: int, centre: Floats, table: Any, starts: Ints, features: Floats, alone: Floats) -> None:
+    """Fill a tile's features, and in `alone` the sum of each row's own terms and a bound on their magnitudes."""
+    rows, d, zero = (stack(np.float32, STAGED), stack(np.float32, STAGED)), len(centre), floats(0)
+    own, squares, product, exponent = zero, zero, floats(1), ints(0)
+    for first in range(0, d, SPAN):
+        _stage_rows(form, table, starts, first, min(SPAN, d - first), rows)
+        for j in range(first, min(first + SPAN, d)):
+            mu, b = load(rows[0], (j - first) * LANES) - centre[j], load(rows[1], (j - first) * LANES)
+            if form == DISTANCE:  # staging has taken the square root of b
+                one, other, own = b, mu, fma(b, b, fma(mu, mu, own))
+            else:
+                one = floats(1) / b if form == FRACTION else fma(mu, mu, b)
+                other = mu * one if form == FRACTION else mu
+                own = fma(mu, other, own) if form == FRACTION else own
+                _, product, exponent = careful_step(np.int64(WEIGHTED), zero, product, exponent, zero, zero, b, zero)
+                power = to_float((as_bits(b) >> 23) - 127)
+                squares = fma(power, power, squares)
+            store(features, j * LANES, one)
+            store(features, (d + j) * LANES, other)
+    minus_logs = finish(np.int64(WEIGHTED), zero, product, exponent)
+    store(alone, 0, own - minus_logs if form == FRACTION else own + minus_logs)
+    store(alone, LANES, own if form == DISTANCE else own + sqrt(squares * d) + 2 * d)
+
+
+@inline
+def _multiply(coefficients: Floats, start: int, features: Floats, dimension: int, sums: Floats) -> None:
+    """The products of a group of queries with a tile: after the first half of the features, and then after all."""
+    a = b = c = d = e = f = floats(0)
+    for half in range(2):
+        for j in range(half * dimension, (half + 1) * dimension):
+            lanes, k = load(features, j * LANES), start + j * _GROUP
+            a = fma(lanes, element(coefficients, k), a)
+            b = fma(lanes, element(coefficients, k + 1), b)
+            c = fma(lanes, element(coefficients, k + 2), c)
+            if _GROUP == 6:
+                d = fma(lanes, element(coefficients, k + 3), d)
+                e = fma(lanes, element(coefficients, k + 4), e)
+                f = fma(lanes, element(coefficients, k + 5), f)
+        for i, total in enumerate((a, b, c, d, e, f)):
+            if i < _GROUP:
+                store(sums, (half * _GROUP + i) * LANES, total)
+
+
+@inline
+def _doubt(doubts: Ints, found: int, q: int, row: int, at: int) -> int:
+    """List a query, a row and a threshold's place, if there is room. Returns the new number in doubt."""
+    if found < doubts.shape[1]:
+        doubts[0, found], doubts[1, found], doubts[2, found] = q, row, at
+    return found + 1
+
+
+@kernel(
+    *(int64, reads(float32), reads(float32, 3), MATRIX, MATRIX, MATRIX, IDS, int64, int64, IDS, reads(float32)),
+    *(writes(int64), int64, writes(float32), writes(int64), writes(int64, 2)),
+)
+def count(
+    form: int,
+    centre: Floats,
+    coefficients: Floats,
+    terms: Floats,
+    mean: Floats,
+    variance: Floats,
+    ids: Ints,
+    first: int,
+    rows: int,
+    offsets: Ints,
+    thresholds: Floats,
+    counter: Ints,
+    run: int,
+    scratch: Floats,
+    higher: Ints,
+    doubts: Ints,
+) -> int:
+    """Add to `higher` the rows that are surely above each threshold, and list in `doubts` those that may reach it.
+
+    Returns how many it listed, or −1 if they do not fit or a bound has overflowed.
+    """
+    starts, sums = stack(np.int64, STARTS), stack(np.float32, _SUMS)
+    alone, bounds = stack(np.float32, _BOUNDS), stack(np.float32, _BOUNDS)
+    d, found, features = len(centre), 0, scratch[-location(scratch, 0) % 64 // 4 :]  # from a cache line's start
+    while True:
+        begin = claim(counter, run)
+        if begin >= rows:
+            break
+        for place in range(begin, min(begin + run, rows), LANES):
+            real = fill_starts(starts, ids, first, place, rows, d)
+            _expand_rows(form, centre, (mean, variance), starts, features, alone)
+            for q in range(len(terms)):
+                member, own = q % _GROUP, terms[np.uint64(q)]
+                if not member:
+                    _multiply(coefficients, q * 2 * d, features, d, sums)
+                size = load(alone, LANES) if form == DISTANCE else load(alone, LANES) + load(sums, member * LANES)
+                middle = fma(load(sums, (_GROUP + member) * LANES) + load(alone, 0), own[0], own[1])
+                radius = fma(size, own[2], own[3])
+                lower, upper = middle - radius, middle + radius
+                if at_least(upper - lower, 0) & real != real:
+                    return -1
+                start, stop = element(offsets, q), element(offsets, q + 1)
+                if stop - start <= FEW:
+                    for at in range(stop - 1, start - 1, -1):
+                        reached = at_least(upper, element(thresholds, at)) & real
+                        if not reached:
+                            break
+                        passed = above(lower, element(thresholds, at)) & real
+                        higher[np.uint64(at)] += count_bits(passed)
+                        lanes = reached ^ passed
+                        while lanes:
+                            found = _doubt(doubts, found, q, starts[lowest_bit(lanes)] // d, at)
+                            lanes &= lanes - 1
+                    continue
+                store(bounds, 0, lower)
+                store(bounds, LANES, upper)
+                lanes = at_least(upper, element(thresholds, stop - 1)) & real
+                while lanes:
+                    lane, lanes = lowest_bit(lanes), lanes & (lanes - 1)
+                    at = start + first_not_above(thresholds[start:stop], bounds[LANES + lane])
+                    while at < stop and thresholds[at] >= bounds[lane] and found <= doubts.shape[1]:
+                        found, at = _doubt(doubts, found, q, starts[lane] // d, at), at + 1
+                    if at < stop:
+                        higher[at] += 1
+            if found > doubts.shape[1]:
+                return -1
+    for q in range(len(terms)):
+        if offsets[q + 1] - offsets[q] > FEW:  # a row was counted only for the first threshold that it surely passed
+            for at in range(offsets[q] + 1, offsets[q + 1]):
+                higher[at] += higher[at - 1]
+    return found
