@@ -48,7 +48,7 @@ def labels(count):
 
 
 def write_models(folder):
-    """A tiny graph, a large labelled one with a hub and many relations, and a graph of the largest dimension."""
+    """A tiny graph, a large labelled one with a hub and many relations, one of the largest dimension, and items."""
     random = np.random.default_rng(0)
     hub = np.column_stack([np.zeros((HUB, 2), np.int32), np.arange(HUB)])
     with Server(folder) as server, server.client() as client:
@@ -59,6 +59,7 @@ def write_models(folder):
         ):
             tables = {"entities": table(random, rows, dimension), "relations": table(random, relations, dimension)}
             client.put_model(name, **tables, similarity="kl", **more)
+        client.put_model("items", entities=table(random, ROWS, 16), similarity="kl")
 
 
 def on(model, method, arguments):
@@ -131,6 +132,12 @@ CASES = [
         **query(), exclude=np.arange(n, dtype=np.int32)[None] % ROWS))),
     ("TopK", "one long candidate list", 100_000_000, on("large", "top_k", lambda n: dict(
         **query(), candidates=np.arange(n, dtype=np.int32)[None] % ROWS))),
+    ("EvaluateItems", "one long relevant list", 1 << 19, on("items", "evaluate_items", lambda n: dict(
+        queries=[0], relevant=np.arange(n)[None], ties="expected"))),
+    ("EvaluateItems", "one long exclusion list", 100_000_000, on("items", "evaluate_items", lambda n: dict(
+        queries=[0], relevant=[[0]], exclude=1 + np.arange(n, dtype=np.int32)[None] % (ROWS - 1)))),
+    ("EvaluateItems", "many queries, 100 ks", 20_000_000, on("items", "evaluate_items", lambda n: dict(
+        queries=same(0, n, dtype=np.int32), relevant=same(1, n, 1, dtype=np.int32), ks=range(1, 101)))),
     ("Stream", "many queries, as every large query travels", 30_000_000, on("tiny", "top_k", lambda n: dict(
         **query(n), k=1))),
     ("Evaluate", "many triples", 6_000_000, on("tiny", "evaluate", lambda n: dict(
