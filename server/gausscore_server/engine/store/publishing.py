@@ -135,7 +135,10 @@ class Publisher:
 
         def switch() -> os.stat_result | None:
             with self._keeper(name).copy_of_file(journal) as file:
-                return self._switch(name, file, journal.base.version, journal, journal.base.start, 0)
+                status = self._switch(name, file, journal.base.version, journal, journal.base.start, 0)
+            if status:
+                journal.path.unlink()  # even if the rollback displaced nothing, this version is no longer the kept one
+            return status
 
         before = self.follower.stored.get(name)
         if status := await self._run(switch):
