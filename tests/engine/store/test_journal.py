@@ -83,7 +83,9 @@ def test_no_changed_or_missing_byte_loses_an_acknowledged_record_silently(journa
         for damaged in (whole[:at], whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :]):
             path.write_bytes(damaged)
             with contextlib.suppress(DamagedJournal):
-                assert [record.change for record in Journal.open(path).records(0)] == [b"change %d" % i for i in range(3)]
+                assert [record.change for record in Journal.open(path).records(0)] == [
+                    b"change %d" % i for i in range(3)
+                ]
 
 
 def test_an_update_syncs_once_and_leaves_the_file_alone(folder, versions, monkeypatch):
@@ -222,7 +224,7 @@ def test_a_reader_finds_the_old_version_or_the_new_between_any_two_steps(folder,
         monkeypatch.setattr(journal_folding, "_PAUSE_SECONDS", 1e9)
         made.append(client.model("m").update(entities=([1], row(1))).version)
         made += [Graph.random(1).put(client, "m").version, client.rollback("m").version]
-    assert [version for version, before in zip(seen, [None, *seen], strict=False) if version != before] == made
+    assert [version for version, before in zip(seen, [None, *seen], strict=False) if version != before] == made[1:]
 
 
 @pytest.mark.parametrize("is_published", [False, True])

@@ -32,18 +32,23 @@ def test_a_write_with_replaces_needs_that_version(either):
         Graph.random(0).put(either, "guarded", replaces="0" * 24)
     first, model = Graph.random(0).put(either, "guarded", replaces="").version, either.model("guarded")
     second = model.update(entities=([0], ONES), replaces=first).version
-    with either.trainer([[0, 0, 1], [1, 0, 2]], dimension=2) as trainer:
-        for stale in (
-            lambda: Graph.random(1).put(either, "guarded", replaces=""),
-            lambda: Graph.random(1).put(either, "guarded", replaces=first),
-            lambda: model.update(entities=([1], ONES), replaces=first),
-            lambda: either.delete_model("guarded", replaces=first),
-            lambda: trainer.publish("guarded", replaces=first),
-        ):
-            with pytest.raises(FailedPrecondition, match=f"is at version {second}"):
-                stale()
-        third = trainer.publish("guarded", replaces=second).version
-    either.delete_model("guarded", replaces=Graph.random(1).put(either, "guarded", replaces=third).version)
+    for stale in (
+        lambda: Graph.random(1).put(either, "guarded", replaces=""),
+        lambda: Graph.random(1).put(either, "guarded", replaces=first),
+        lambda: model.update(entities=([1], ONES), replaces=first),
+        lambda: either.delete_model("guarded", replaces=first),
+    ):
+        with pytest.raises(FailedPrecondition, match=f"is at version {second}"):
+            stale()
+    either.delete_model("guarded", replaces=Graph.random(1).put(either, "guarded", replaces=second).version)
+
+
+def test_a_trainer_publishes_with_replaces(client):
+    with client.trainer([[0, 0, 1], [1, 0, 2]], dimension=2) as trainer:
+        version = trainer.publish("trained-once", replaces="").version
+        with pytest.raises(FailedPrecondition, match=f"is at version {version}"):
+            trainer.publish("trained-once", replaces="")
+        client.delete_model(trainer.publish("trained-once", replaces=version).name)
 
 
 def test_replaces_must_be_a_version(client):

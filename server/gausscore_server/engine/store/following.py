@@ -98,7 +98,7 @@ class Follower:
         self._retries.pop(name, None)
         self.handled[name], self.stored[name] = signature, stored
         if not resident or resident.model is not stored.model:
-            self.registry.install(name, stored.model, "disk")
+            self.registry.install(name, stored.model, "disk", is_update=bool(old and old.identity == stored.identity))
         self.registry.problems.pop(name, None)
         if stored.damage:
             self.registry.problems[name] = stored.damage

@@ -105,6 +105,14 @@ class Journal:
             raise DamagedJournal(self.path, "it has been cut short")
         return None
 
+    def ends_at(self, offset: int, version: str) -> bool:
+        """Whether nothing follows this offset, not even part of a record, and the model has this version there."""
+        with self.path.open("rb") as file:
+            if not (os.fstat(file.fileno()).st_size == self._position(offset) and _read_mark(file) <= offset):
+                return False
+            file.seek(-_TRAILER.size, os.SEEK_END)  # the header ends as a record does
+            return file.read().startswith(version.encode())
+
     def last_version(self) -> str:
         with self.path.open("rb") as file:
             offset = max(_read_mark(file), self.base.start)

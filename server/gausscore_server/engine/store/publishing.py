@@ -12,7 +12,8 @@ from typing import Any, BinaryIO, TypeVar
 
 from gausscore.errors import Error, FailedPrecondition, quote
 from gausscore_server.engine.scheduling.workers import Lane, until_done
-from gausscore_server.engine.store import replaying
+from gausscore_server.engine.store import appending, replaying
+from gausscore_server.engine.store.appending import WRITE
 from gausscore_server.engine.store.folder import Signature
 from gausscore_server.engine.store.following import Follower
 from gausscore_server.engine.store.history import View
@@ -23,10 +24,10 @@ from gausscore_server.engine.store.replaying import Stored
 from gausscore_server.models.file import ModelWriter, disk_errors
 from gausscore_server.models.model import Model
 from gausscore_server.models.rewriting import rewrite_file, rewriting_bytes
+from gausscore_server.models.updating import Update
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
-_WRITE = "write to the models folder"
 _LOCK_POLL_SECONDS = 0.005
 _ATTEMPTS = 3  # at opening the journal of a file that others keep replacing
 
@@ -51,7 +52,7 @@ class Publisher:
         """Wait until nobody else is changing this model's files, and keep them out for the block."""
         lock, deadline = FileLock(self.folder.file(name)), time.monotonic() + patience_seconds
         try:
-            with disk_errors(_WRITE):
+            with disk_errors(WRITE):
                 while not await self._run(lambda: self.folder.try_lock(name, lock)):
                     if time.monotonic() >= deadline:
                         raise FailedPrecondition(f"another server holds the lock of {quote(name)}")
@@ -63,7 +64,7 @@ class Publisher:
     @contextlib.asynccontextmanager
     async def writing(self, name: str, kind: type[ModelWriter] = ModelWriter) -> AsyncIterator[ModelWriter]:
         """A new file for this model, which is removed unless it is published within the block."""
-        with disk_errors(_WRITE):
+        with disk_errors(WRITE):
             writer = kind(self.folder.file(name))
             try:
                 yield writer
@@ -75,6 +76,24 @@ class Publisher:
         with self.follower.budget.claims() as claim:
             claim.take_host(rewriting_bytes(model), "writing the model's file")
             await self._workers.run_steps(rewrite_file(writer, model, source), Lane.STORE)
+
+    async def update(self, name: str, version: str, update: Update) -> None:
+        """Apply an update to the model's newest version, which another process may just have written."""
+        follower, registry, stored = self.follower, self.follower.registry, self.follower.stored.get(name)
+        if stored and name not in registry.problems and version in ("", stored.model.version):
+            steps = appending.appended_at_once(self.folder, name, stored, update, follower.budget)
+            if stored := await self._workers.run_steps(steps, Lane.STORE):
+                follower.serve(name, follower.handled[name], stored)
+                return
+        async with self.locked(name):
+            journal = await self.open_journal(name)
+            registry.get(name, version)
+            registry.check_file(name)
+            assert journal is not None
+            stored = await self._workers.run_steps(
+                appending.appended(follower.stored[name], journal, update, follower.budget), Lane.STORE
+            )
+            follower.serve(name, follower.handled[name], stored)
 
     async def open_journal(self, name: str) -> Journal | None:
         """Serve the model's newest version, and return its journal. None if it has no file, or one with a problem."""
@@ -88,11 +107,6 @@ class Publisher:
             if view.is_settled and view.current[0].base.identity == stored.identity:
                 return view.current[0]
         raise FailedPrecondition(f"the file of {quote(name)} keeps being replaced by someone else; try again")
-
-    async def append(self, name: str, journal: Journal, change: bytes | memoryview, model: Model) -> None:
-        stored = self.follower.stored[name]
-        end = await self._run(lambda: journal.append(stored.offset, change, model.version))
-        self.follower.serve(name, self.follower.handled[name], stored.after(model, end))
 
     async def publish(self, name: str, writer: ModelWriter, model: Model, is_conditional: bool) -> bool:
         """Give a sealed file its name. False if that `is_conditional`, and a file has come that has not been seen."""
@@ -160,7 +174,7 @@ class Publisher:
         A failure costs no served data, and the next update tries again and reports it, so here it is only logged.
         """
         try:
-            with disk_errors(_WRITE):
+            with disk_errors(WRITE):
                 await self._tidy(name, before)
         except Error as error:
             log.warning("cannot keep a model's history", extra={"model": name, "reason": str(error)})

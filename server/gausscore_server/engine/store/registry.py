@@ -84,11 +84,12 @@ class Registry:
             expected = f"to be at {quote(replaces)}" if replaces else "not to exist"
             raise FailedPrecondition(f"model {quote(name)} {found}, and `replaces` needs it {expected}", "replaces")
 
-    def install(self, name: str, model: Model, storage: str) -> Resident:
+    def install(self, name: str, model: Model, storage: str, is_update: bool = False) -> Resident:
         """Serve a model. Calls already running keep the version that they began with."""
         resident = self.residents[name] = Resident(name, model, storage)
         self.problems.pop(name, None)
-        log.info("serving a model", extra={"model": name, "version": model.version, "storage": storage})
+        facts = {"model": name, "version": model.version, "storage": storage}
+        log.log(logging.DEBUG if is_update else logging.INFO, "serving a model", extra=facts)
         return resident
 
     def remove(self, name: str, reason: str) -> None:

@@ -16,9 +16,9 @@ import numpy as np
 
 from gausscore.errors import FailedPrecondition, ResourceExhausted, quote
 from gausscore_server.engine.scheduling.workers import Lane, Workers
-from gausscore_server.engine.store import replaying
-from gausscore_server.engine.store.budget import Claim, MemoryBudget
-from gausscore_server.engine.store.drafts import Draft, changed_model, resolved_change
+from gausscore_server.engine.store import appending, replaying
+from gausscore_server.engine.store.budget import MemoryBudget
+from gausscore_server.engine.store.drafts import Draft
 from gausscore_server.engine.store.folder import Folder
 from gausscore_server.engine.store.following import Follower
 from gausscore_server.engine.store.journal_folding import JournalFolding
@@ -127,22 +127,13 @@ class Store:
 
     async def update(self, name: str, version: str, update: Update) -> Resident:
         async with self._lock(name):
-            files = await self._files_of(name)
-            async with files.locked(name) if files else nullcontext():
-                journal = await files.open_journal(name) if files else None
-                old = self._registry.get(name, version)
-                if files:
-                    self._registry.check_file(name)
-                with self._budget.claims() as claim:
-                    steps = _apply(old.model, update, claim, journal is not None)
-                    model, record = await self._workers.run_steps(steps, Lane.STORE)
-                    if not files:
-                        return self._registry.install(name, model, old.storage)
-                    assert journal is not None
-                    assert self._folding is not None
-                    self._folding.note_update(name)
-                    await to_the_end(files.append(name, journal, record, model))
+            if self._folding and (files := await self._files_of(name)):
+                await files.update(name, version, update)
+                self._folding.note_update(name)
                 return self._registry.get(name)
+            old = self._registry.get(name, version)
+            model = await self._workers.run_steps(appending.updated(old.model, update, self._budget), Lane.STORE)
+            return self._registry.install(name, model, old.storage, is_update=True)
 
     async def delete(self, name: str, version: str) -> None:
         """Remove a model. Without a `version`, its file goes whatever it holds, even if it was refused."""
@@ -210,14 +201,3 @@ class Store:
             raise FailedPrecondition(
                 f"a temporary model cannot replace the lasting model {quote(name)}; choose another name"
             )
-
-
-def _apply(old: Model, update: Update, claim: Claim, is_journalled: bool) -> Steps[tuple[Model, bytes | memoryview]]:
-    """The next version, hashed, and the journal's record of the change."""
-    change = yield from resolved_change(old, update, claim)
-    model = yield from changed_model(old, change, claim)
-    _ = model.version
-    if not is_journalled:
-        return model, b""
-    claim.take_host(change.nbytes, "the update")
-    return model, change.to_bytes()

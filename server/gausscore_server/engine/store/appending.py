@@ -1,0 +1,64 @@
+"""An update from start to end on a worker: apply it, and append it to the journal."""
+
+from gausscore_server.engine.store import replaying
+from gausscore_server.engine.store.budget import Claim, MemoryBudget
+from gausscore_server.engine.store.drafts import changed_model, resolved_change
+from gausscore_server.engine.store.folder import Folder
+from gausscore_server.engine.store.history import History
+from gausscore_server.engine.store.journal import Journal
+from gausscore_server.engine.store.locking import FileLock
+from gausscore_server.engine.store.replaying import Stored
+from gausscore_server.models.change import Change
+from gausscore_server.models.file import disk_errors
+from gausscore_server.models.model import Model
+from gausscore_server.models.updating import Update
+from gausscore_server.ops.steps import Steps
+
+WRITE = "write to the models folder"
+
+
+def updated(old: Model, update: Update, budget: MemoryBudget) -> Steps[Model]:
+    """The next version of a model that has no file."""
+    with budget.claims() as claim:
+        return (yield from _apply(old, update, claim))[0]
+
+
+def appended(stored: Stored, journal: Journal, update: Update, budget: MemoryBudget) -> Steps[Stored]:
+    """The next version, once its record is on the disk. The caller holds the lock, and `stored` is the newest version.
+
+    If the call is cancelled during the write, the version is not returned, and the next poll finds and serves it.
+    """
+    with budget.claims() as claim:
+        model, change = yield from _apply(stored.model, update, claim)
+        claim.take_host(change.nbytes, "the update")
+        yield
+        return stored.after(model, journal.append(stored.offset, change.to_bytes(), model.version))
+
+
+def appended_at_once(
+    folder: Folder, name: str, stored: Stored, update: Update, budget: MemoryBudget
+) -> Steps[Stored | None]:
+    """`appended`, taking the lock too, as each hand-over to a worker costs about as much as a small update.
+
+    Returns None, having changed nothing, if the lock is taken or `stored` is no longer the newest version.
+    """
+    lock = FileLock(file := folder.file(name))
+    try:
+        with disk_errors(WRITE):
+            if not folder.try_lock(name, lock):
+                return None
+            view = replaying.look(History(file))
+            if not (view.is_settled and view.current[0].base.identity == stored.identity):
+                return None
+            if not view.current[0].ends_at(stored.offset, stored.model.version):
+                return None
+            return (yield from appended(stored, view.current[0], update, budget))
+    finally:
+        lock.release()
+
+
+def _apply(old: Model, update: Update, claim: Claim) -> Steps[tuple[Model, Change]]:
+    change = yield from resolved_change(old, update, claim)
+    model = yield from changed_model(old, change, claim)
+    _ = model.version  # it is hashed on first use, which must not be on the event loop
+    return model, change
