@@ -17,6 +17,7 @@ from gausscore_server.cli.commands import (
     import_tables,
     models,
     predict,
+    rollback,
     serve,
     train,
 )
@@ -31,7 +32,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.command(cls=serve.Command)(serve.serve)
-for command in (demo.demo, train.train, evaluate.evaluate, predict.predict, models.models, health.health, bench.bench):
+for command in (
+    demo.demo,
+    train.train,
+    evaluate.evaluate,
+    predict.predict,
+    models.models,
+    rollback.rollback,
+    health.health,
+    bench.bench,
+):
     app.command()(expand_groups(command))
 
 importers = typer.Typer(help="Make a model file from a trained model.", no_args_is_help=True)

@@ -58,10 +58,11 @@ class JournalFolding:
         self._updated[name] = time.monotonic()
 
     async def fold_due(self) -> None:
-        for name, updated in list(self._updated.items()):
-            stored, now = self._files.follower.stored.get(name), time.monotonic()
+        for name in list(self._updated):
+            stored, now, updated = self._files.follower.stored.get(name), time.monotonic(), self._updated[name]
             if not stored or not stored.journal_bytes or stored.damage:
-                del self._updated[name]
+                if now - updated > _RETRY_SECONDS and not self._lock(name).locked():
+                    self._updated.pop(name)
             elif _is_due(stored, now - updated) and now >= self._failed.get(name, -_RETRY_SECONDS) + _RETRY_SECONDS:
                 await self._try_to_fold(name, stored)
         for name in [name for name, then in self._folded.items() if time.monotonic() - then > FOLDED_SECONDS + 1]:

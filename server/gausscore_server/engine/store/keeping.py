@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 FOLDED_SECONDS = 60.0
 """How long after its last record a folded journal stays, for the replicas that have yet to read it."""
+_MOST_FOLDED = 3  # a replica that is further behind than this many folds loads the model again
 
 
 class Keeper(History):
@@ -104,7 +105,8 @@ class Keeper(History):
         if view.displaced and (last := view.displaced[0][0]).base.identity and not self.has_file(last):
             log.warning("a displaced version cannot be kept, as its file is gone", extra=self._facts(last.base.version))
         needed = {path for each in journals for path in (each.path, self.link(each.base.identity))}
-        needed |= {each.path for each in view.current if time.time() - each.path.stat().st_mtime < FOLDED_SECONDS}
+        folded = view.current[1 : 1 + _MOST_FOLDED]
+        needed |= {each.path for each in folded if time.time() - each.path.stat().st_mtime < FOLDED_SECONDS}
         # The oldest go first, so that a crash cannot make an old journal the newest.
         for path in [*map(self.journal, reversed(self.numbers())), *self.path.iterdir()]:
             if path not in needed and not (needed and path == self.stamp_file):

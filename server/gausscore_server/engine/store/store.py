@@ -128,8 +128,10 @@ class Store:
     async def update(self, name: str, version: str, update: Update) -> Resident:
         async with self._lock(name):
             if self._folding and (files := await self._files_of(name)):
-                await files.update(name, version, update)
-                self._folding.note_update(name)
+                try:
+                    await files.update(name, version, update)
+                finally:  # an update that is cancelled may have been written all the same
+                    self._folding.note_update(name)
                 return self._registry.get(name)
             old = self._registry.get(name, version)
             model = await self._workers.run_steps(appending.updated(old.model, update, self._budget), Lane.STORE)
