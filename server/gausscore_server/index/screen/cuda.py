@@ -12,7 +12,6 @@ from gausscore_server.kernels import keys
 from gausscore_server.kernels.cuda import scans, screen
 from gausscore_server.kernels.cuda.backend import CudaScan, CudaTable
 from gausscore_server.kernels.cuda.device import upload
-from gausscore_server.kernels.cuda.jit import ALIGNMENT
 from gausscore_server.kernels.cuda.launches import Allowed, Batch
 from gausscore_server.kernels.interface import Floats, Ints, Rows
 from gausscore_server.kernels.screen import ROW_TERMS
@@ -21,7 +20,7 @@ from gausscore_server.kernels.screen import ROW_TERMS
 # is bound by memory and costs about as much as a dozen pairs of a scan.
 _FEW, _SHARE = 16, 24
 _SEED = 4  # times √(k·rows) are scanned directly for a first threshold, which balances their cost with the rescoring's
-_ALIGNMENT, _DEPTH, _WORD = ALIGNMENT.value, screen.DEPTH.value, screen.WORD.value
+_ALIGNMENT, _DEPTH, _WORD = screen.CODE_ALIGNMENT, screen.DEPTH.value, screen.WORD.value
 
 
 class Attempt(NamedTuple):

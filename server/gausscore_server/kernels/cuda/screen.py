@@ -30,6 +30,8 @@ from gausscore_server.kernels.screen import interval
 WORD = tl.constexpr(32)
 DEPTH = tl.constexpr(64)
 """Features in a step of the product. Past a row's end come the next row's codes, which meet weights of zero."""
+CODE_ALIGNMENT: int = ALIGNMENT.value
+"""A row of codes is padded to a multiple of this many bytes."""
 ABOVE, TIED, DOUBTFUL, FOUND, TALLIES = map(tl.constexpr, range(5))
 """The columns of `tally`, which has a row for each query."""
 ANY_FORM = WEIGHTED  # `mark` is the same for all
