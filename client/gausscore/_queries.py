@@ -175,7 +175,8 @@ class ModelQueries:
         keys = as_triples(triples, "triples")
         if keys.ndim != 2 or keys.shape[1] != 3:
             raise InvalidArgument(f"triples has shape {keys.shape}; it must be (n, 3)", "triples")
-        enum_code(evaluation_pb2.Side, side, "side")
+        if not isinstance(side, str) or side not in ("head", "tail"):
+            raise InvalidArgument(f"side is {side!r}; it must be one of head, tail", "side")
         anchors, relations, targets = (keys if side == "tail" else keys[:, ::-1]).T
         pairs = list(zip(anchors.tolist(), relations.tolist(), strict=True))
         seen: dict[tuple[Any, Any], int] = {}
@@ -228,12 +229,13 @@ class ModelQueries:
         on_progress: Callable[[int, int], object] | None = None,
         timeout: float | None = None,
     ) -> Call[Report]:
-        """Rank the head and the tail of each of (n, 3) triples.
+        """Rank the head and the tail of each of (n, 3) triples, or only one `side`: "head", "tail" or "relation".
 
         Filtering removes the other answers among the model's triples, `known` (one (k, 3) array, or a list
         of them) and `triples`. Each of the three candidate arguments is a list of keys, or a mapping from
-        relation to such a list. Negatives are (n, K) keys, each triple's own candidates. `bootstrap` is a
-        number of resamples. `on_progress(done, total)` is called with the queries ranked so far.
+        relation to such a list; relations are ranked among `candidates` alone, which then lists relations.
+        Negatives are (n, K) keys, each triple's own candidates. `bootstrap` is a number of resamples.
+        `on_progress(done, total)` is called with the queries ranked so far.
         """
         request = evaluation_pb2.EvaluateRequest(
             model=self._ref,

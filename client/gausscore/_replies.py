@@ -86,10 +86,12 @@ def read_contents(message: model_service_pb2.ModelContents, buffer: Buffer) -> M
 
 def read_report(message: evaluation_pb2.Report, buffer: Buffer, triples: Array) -> Report:
     skipped = read_array(message.skipped, buffer)
+    sides = {side: _read_side(message, side, buffer) for side in message.metrics}
     return Report(
-        both=_read_side(message, "both", buffer),
-        head=_read_side(message, "head", buffer) if "head" in message.metrics else None,
-        tail=_read_side(message, "tail", buffer) if "tail" in message.metrics else None,
+        both=sides["both"],
+        head=sides.get("head"),
+        tail=sides.get("tail"),
+        relation=sides.get("relation"),
         version=message.version,
         known={source: message.known[source] for source in ("model", "caller", "evaluated")},
         triples=np.delete(triples.reshape(-1, 3), skipped, axis=0),
@@ -124,4 +126,4 @@ def _read_intervals(message: evaluation_pb2.Intervals) -> Intervals:
 
 def _read_group(message: evaluation_pb2.Group) -> Group:
     sides = {side: read_metrics(metrics) for side, metrics in message.metrics.items()}
-    return Group(sides["both"], sides.get("head"), sides.get("tail"), message.relation_type)
+    return Group(sides["both"], sides.get("head"), sides.get("tail"), message.relation_type, sides.get("relation"))

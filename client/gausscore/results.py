@@ -145,11 +145,12 @@ class Group:
     head: Metrics | None
     tail: Metrics | None
     relation_type: str
+    relation: Metrics | None = None
 
 
 @dataclass(frozen=True)
 class Report:
-    """The result of an evaluation. A side that was not ranked is None."""
+    """The result of an evaluation. A side that was not ranked is None, and `both` pools those that were."""
 
     both: SideMetrics
     head: SideMetrics | None
@@ -165,6 +166,7 @@ class Report:
     by_relation: dict[str, Group]
     """Keyed by label or, in a model without relation labels, by the id as text."""
     by_relation_type: dict[str, Group]
+    relation: SideMetrics | None = None
 
     def as_dict(self) -> dict[str, Any]:
         """Everything but the individual ranks, ready for JSON."""
@@ -188,7 +190,7 @@ class Report:
         A label that a spreadsheet would run as a formula gets an apostrophe in front.
         """
         parts = zip(_TRIPLE, self.triples.T.tolist(), strict=True)
-        columns = {name: [_escape_formula(key) for key in keys] for name, keys in parts}
+        columns = {name: [escape_formula(key) for key in keys] for name, keys in parts}
         for name, side in _sides(self).items():
             if name != "both":
                 columns |= {f"{name}_rank": side.ranks.tolist(), f"{name}_candidates": side.candidates.tolist()}
@@ -200,8 +202,8 @@ _TRIPLE = ("head", "relation", "tail")
 
 
 def _sides(result: Report | Group) -> dict[str, Any]:
-    return {name: side for name in ("both", "head", "tail") if (side := getattr(result, name)) is not None}
+    return {name: side for name in ("both", "head", "tail", "relation") if (side := getattr(result, name)) is not None}
 
 
-def _escape_formula(key: int | str) -> int | str:
+def escape_formula(key: int | str) -> int | str:
     return f"'{key}" if isinstance(key, str) and key.startswith(("=", "+", "-", "@", "\t", "\r")) else key

@@ -176,3 +176,19 @@ def test_paths_are_checked_before_any_work(evaluate, tmp_path):
     assert "there is no folder" in evaluate("--ranks", tmp_path / "absent" / "ranks.csv").error
     assert "has no triples" in evaluate(test="head,relation,tail\n").error
     assert "add --server" in gausscore("evaluate", "line", "--test", tmp_path / "test.txt").error
+
+
+def test_relations_are_ranked_on_request(line, write, tmp_path):
+    # From a to b, "next" beats "same", but the model knows (a, next, b). From c to d it wins too.
+    command = "evaluate", *line, "--test", write("test.txt", "a\tsame\tb\nc\tsame\td\n"), "--side", "relation"
+    report = gausscore(*command, "--ranks", tmp_path / "ranks.csv", "--json").json
+    assert (report["relation"]["mrr"], report["both"]["mrr"], "tail" in report) == (0.75, 0.75, False)
+    assert (tmp_path / "ranks.csv").read_text().split() == [
+        "head,relation,tail,relation_rank,relation_candidates",
+        "a,same,b,1.0,1",
+        "c,same,d,2.0,2",
+    ]
+    assert gausscore(*command, "--raw", "--by-relation").out.splitlines()[2].split()[:2] == ["relation", "0.5000"]
+    some = write("some.txt", "same\n")
+    assert gausscore(*command, "--candidates", some, "--json").json["relation"]["mrr"] == 1
+    assert "takes only --candidates" in gausscore(*command, "--tail-candidates", some).error

@@ -6,13 +6,13 @@ import pickle
 
 import pytest
 from pykeen.datasets import Nations
-from pykeen.evaluation import RankBasedEvaluator
+from pykeen.evaluation import LCWAEvaluationLoop, RankBasedEvaluator
 from pykeen.hpo import hpo_pipeline
 from pykeen.models import KG2E, TransE
 from pykeen.training import SLCWATrainingLoop
 
 import gausscore
-from gausscore.pykeen import Evaluator
+from gausscore.pykeen import Evaluator, _contents
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(always shuffled|pin_memory|cannot be hashed|metric result class)")
 
@@ -138,3 +138,13 @@ def test_what_it_cannot_rank_as_pykeen_would_is_refused(client, nations):
         evaluator.evaluate(model, triples, restrict_entities_to={0, 1})
     with pytest.raises(gausscore.InvalidArgument, match="'head', 'tail' or both"):
         evaluator.evaluate(model, triples, targets=["relation"])
+
+
+def test_relation_prediction_gives_the_ranks_of_pykeens_evaluation_loop(client, nations):
+    model, data = nations
+    known = [data.training.mapped_triples, data.validation.mapped_triples]
+    loop = LCWAEvaluationLoop(data.testing, model=model, targets=["relation"], additional_filter_triples=known)
+    theirs = loop.evaluate(batch_size=256, use_tqdm=False).get_metric
+    served = client.put_model("nations", **_contents(model))
+    ours = served.evaluate(data.testing.mapped_triples, known=known, side="relation").relation
+    assert (ours.mrr, ours.mean_rank) == pytest.approx((theirs("both.realistic.mrr"), theirs("both.realistic.mr")))

@@ -17,7 +17,7 @@ def _brute_force(graph, model, triples, side, known, ties="realistic", candidate
     """Each query's `row_metrics` and its number of candidates. `candidates(i)` lists those of triple i."""
     measured, counts = [], []
     for i, scores in enumerate(graph.served(model, triples, side)):
-        target = triples[i, 0 if side == "head" else 2]
+        target = triples[i, ("head", "relation", "tail").index(side)]
         out = {target, *answers(known, triples[i], side)}
         row = [target, *(e for e in (candidates(i) if candidates else range(len(scores))) if e not in out)]
         measured.append(oracle.row_metrics(scores[row], [0], ties, KS))
@@ -55,6 +55,42 @@ def test_reports_match_brute_force(device_client):
         assert report.version == model.version
         chance = (np.mean(head[1] + tail[1]) + 1) / 2
         assert report.both.adjusted_mean_rank_index == approx(1 - (report.both.mean_rank - 1) / (chance - 1))
+
+
+def test_relation_prediction_matches_brute_force(device_client):
+    @for_all(device_client, SEEDS, st.sampled_from(oracle.TIES), st.booleans(), st.booleans(), st.booleans())
+    def _(seed, ties, raw, has_inverses, is_narrowed):
+        graph = Graph.random(seed, 4, 9, known=30, labelled=True, inverse_relations=has_inverses)
+        for part in (graph.relations.mean, graph.relations.variance):
+            part[-4:] = part[:4]  # so that some relations tie
+        model, test, given = graph.put(device_client), graph.triples(8, seed + 2), graph.triples(9, seed + 3)
+        among = [0, 3, 4, 8] if is_narrowed else range(9)
+        options = {"candidates": graph.keys(among, relations=True)} if is_narrowed else {}
+        report = model.evaluate(
+            graph.triple_keys(test), known=given, side="relation", ties=ties, filtered=not raw, **options
+        )
+        known = [] if raw else [*graph.known, *given, *test]
+        expected = _brute_force(graph, model, test, "relation", known, ties, lambda _: among)
+        _assert_side(report.relation, *expected)
+        _assert_side(report.both, *expected)
+        assert report.head is report.tail is None
+
+
+def test_a_pair_of_entities_may_have_hundreds_of_known_relations(client):
+    graph = Graph.random(relations=700, inverse_relations=True)
+    graph.known, test = np.array([[0, r, 1] for r in range(600)]), np.array([[0, 650, 1], [0, 3, 1], [1, 3, 0]])
+    model = graph.put(client)
+    report = model.evaluate(test, side="relation", by_relation=True, bootstrap=10)
+    measured, counts = _brute_force(graph, model, test, "relation", [*graph.known, *test])
+    _assert_side(report.relation, measured, counts)
+    _assert_metrics(report.by_relation["3"].relation, measured[1:])
+    assert report.relation.intervals == report.both.intervals is not None
+
+
+@pytest.mark.parametrize("option", [{"tail_negatives": [[1]]}, {"head_candidates": [1]}, {"candidates": {0: [1]}}])
+def test_options_for_ranking_entities_are_refused_for_relations(client, option):
+    with pytest.raises(InvalidArgument, match="are for ranking entities"):
+        Graph.random().put(client).evaluate([[0, 0, 1]], side="relation", **option)
 
 
 @pytest.mark.parametrize(

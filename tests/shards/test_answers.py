@@ -36,7 +36,8 @@ def answers(model, counts):
         model.hard_negatives(triples, side="head"),
     ):
         yield from (*best.ids, *best.scores)
-    for options in ({}, {"candidates": some, "filtered": False}, {"side": "tail", "tail_negatives": np.array(each)}):
+    negatives = {"side": "tail", "tail_negatives": np.array(each)}
+    for options in ({}, {"candidates": some, "filtered": False}, negatives, {"side": "relation"}):
         ranks = model.evaluate(triples, **options).both
         yield from (ranks.optimistic_ranks, ranks.pessimistic_ranks)
     contents = model.read()

@@ -29,21 +29,25 @@ class _Side:
 class _SideEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Side.ValueType], builtins.type):
     DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
     SIDE_UNSPECIFIED: _Side.ValueType  # 0
-    """Both ends."""
+    """The head and the tail."""
     SIDE_HEAD: _Side.ValueType  # 1
     """The head, for the query (?, r, t)."""
     SIDE_TAIL: _Side.ValueType  # 2
     """The tail, for the query (h, r, ?)."""
+    SIDE_RELATION: _Side.ValueType  # 3
+    """The relation, for the query (h, ?, t). Inverse relations are not candidates."""
 
 class Side(_Side, metaclass=_SideEnumTypeWrapper):
-    """Which end of a triple is ranked."""
+    """Which part of a triple is ranked."""
 
 SIDE_UNSPECIFIED: Side.ValueType  # 0
-"""Both ends."""
+"""The head and the tail."""
 SIDE_HEAD: Side.ValueType  # 1
 """The head, for the query (?, r, t)."""
 SIDE_TAIL: Side.ValueType  # 2
 """The tail, for the query (h, r, ?)."""
+SIDE_RELATION: Side.ValueType  # 3
+"""The relation, for the query (h, ?, t). Inverse relations are not candidates."""
 global___Side = Side
 
 @typing.final
@@ -52,6 +56,8 @@ class CandidateSet(google.protobuf.message.Message):
 
     A query takes the set that fits it most closely: its relation and side, its relation, its side, or neither.
     Where none fits, all entities are candidates.
+
+    An evaluation of SIDE_RELATION takes at most one set, with neither a side nor a relation, and its keys are relations.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -256,7 +262,9 @@ global___Progress = Progress
 
 @typing.final
 class Report(google.protobuf.message.Message):
-    """The result of an evaluation. Its maps are keyed by side: "head" and "tail" where ranked, and "both", which pools them."""
+    """The result of an evaluation. Its maps are keyed by side: "head", "tail" or "relation" where ranked, and "both", which
+    pools those.
+    """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -349,7 +357,7 @@ class Report(google.protobuf.message.Message):
 
     @property
     def ranks(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Ranks]:
-        """Each query's rank; "head" and "tail" only."""
+        """Each query's rank; not for "both"."""
 
     @property
     def intervals(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Intervals]:

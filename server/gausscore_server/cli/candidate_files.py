@@ -4,6 +4,7 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+from gausscore.errors import InvalidArgument
 from gausscore_server.cli.options import panel
 
 if TYPE_CHECKING:
@@ -16,7 +17,7 @@ _option = panel("Candidates")
 
 @dataclass(frozen=True)
 class CandidateFiles:
-    candidates: Annotated[Path | None, _option("Rank among these entities, one a line.")] = None
+    candidates: Annotated[Path | None, _option("Rank among these entities, or relations, one a line.")] = None
     head_candidates: Annotated[Path | None, _option("The same, for heads only.")] = None
     tail_candidates: Annotated[Path | None, _option("The same, for tails only.")] = None
     relation_candidates: Annotated[
@@ -28,10 +29,14 @@ class CandidateFiles:
     def paths(self) -> tuple[Path | None, ...]:
         return astuple(self)
 
-    def read(self, reader: "Reader", test: "Keys") -> dict[str, Any]:
-        """The arguments for `Model.evaluate`."""
+    def read(self, reader: "Reader", test: "Keys", of_relations: bool) -> dict[str, Any]:
+        """The arguments for `Model.evaluate`. Candidates are entities, unless the ranks are `of_relations`."""
         from gausscore_server.formats.tabular import read_candidates, read_negatives, read_relation_candidates
 
+        if of_relations:
+            if any(self.paths()[1:]):
+                raise InvalidArgument("--side relation takes only --candidates, which then lists relations")
+            return {"candidates": read_candidates(reader, self.candidates, table=1)} if self.candidates else {}
         arguments: dict[str, Any] = {}
         by_relation = read_relation_candidates(reader, self.relation_candidates) if self.relation_candidates else {}
         for side, name in _ARGUMENTS.items():

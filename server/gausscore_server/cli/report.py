@@ -4,7 +4,7 @@ from gausscore import Metrics, Report
 from gausscore.results import Group
 from gausscore_server.cli.output import counted, print_table, say
 
-_SIDES = ("head", "tail", "both")
+_SIDES = ("head", "tail", "relation", "both")
 
 
 def print_report(report: Report, confidence: float = 0.95) -> None:

@@ -21,6 +21,7 @@ class Side(str, enum.Enum):
     both = "both"
     head = "head"
     tail = "tail"
+    relation = "relation"
 
 
 class Ties(str, enum.Enum):
@@ -38,7 +39,9 @@ def evaluate(
         list[Path] | None, typer.Option(help="True triples to filter by, besides the model's own; repeatable.")
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Keep other true answers among the candidates.")] = False,
-    side: Annotated[Side, typer.Option(help="The end of each triple to rank.")] = Side.both,
+    side: Annotated[
+        Side, typer.Option(metavar="SIDE", help="What to rank: both ends, head, tail or relation.")
+    ] = Side.both,
     ties: Annotated[
         Ties, typer.Option(metavar="POLICY", help="Among equal scores: realistic, optimistic, pessimistic or expected.")
     ] = Ties.realistic,
@@ -84,7 +87,7 @@ def evaluate(
                     reader.notes.append(f"{path} has no triples")
                 filters += [keys.ids] if len(keys.ids) else []
                 skipped_known += len(keys.skipped)
-            arguments = candidates.read(reader, triples)
+            arguments = candidates.read(reader, triples, side is Side.relation)
         with progress("Ranking") as advance:
             report = handle.evaluate(
                 triples.ids,

@@ -1,13 +1,13 @@
 """Checking what an evaluation asks for, and turning its keys into one ranking for each side."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gausscore.errors import InvalidArgument
 from gausscore_server.engine.queries.bootstrap import Bootstrap
 from gausscore_server.engine.queries.ranking import Ranking
-from gausscore_server.kernels.interface import Ints
+from gausscore_server.kernels.interface import Ints, Lists
 from gausscore_server.models.answers import COLUMNS, Answers, split
 from gausscore_server.models.model import Model
 from gausscore_server.models.queries import QueryBatch
@@ -26,7 +26,7 @@ _Scope = tuple[int | None, str]  # what a set of candidates is for: its relation
 class CandidateSet:
     side: str  # "head", "tail" or "both"
     relation: Array | None
-    entities: Array
+    entities: Array  # or relations, if those are ranked
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,17 @@ class Evaluation:
     skip_unknown: bool
     by_relation: bool
     bootstrap: Bootstrap | None
+
+    def __post_init__(self) -> None:
+        if any(each.side == "relation" for each in self.candidates):
+            raise InvalidArgument("candidates.side is relation; it must be head, tail or both", "candidates.side")
+        is_narrowed = any(each.side != "both" or each.relation is not None for each in self.candidates)
+        if self.side == "relation" and (self.negatives or is_narrowed):
+            raise InvalidArgument(
+                "relations are ranked among all relations, or among one list of candidates; negatives, and the"
+                " candidates of one side or one relation, are for ranking entities",
+                "side",
+            )
 
     @property
     def sides(self) -> list[str]:
@@ -111,11 +122,11 @@ class Plan:
         sets = yield from self._candidate_sets()
         for side in evaluation.sides:
             codes, targets = split(triples, side)
-            given = triples[:, COLUMNS[side][0]], triples[:, 1]
+            given = tuple(triples[:, column] for column in COLUMNS[side][:2])
             queries = QueryBatch(evaluation.model, side, (len(triples),), given)
             answers = (yield from self._known_answers(side, codes)) if evaluation.filtered else None
             groups = _groups(sets, side, triples[:, 1], codes)
-            rankings[side] = Ranking(queries, codes, targets, answers, groups, self._negatives(side))
+            rankings[side] = _in_rows(Ranking(queries, codes, targets, answers, groups, self._negatives(side)))
         return rankings
 
     def _known_answers(self, side: str, asked: Ints) -> Steps[Answers]:
@@ -135,17 +146,18 @@ class Plan:
 
     def _candidate_sets(self) -> Steps[dict[_Scope, Ints]]:
         catalogue, sets = self.evaluation.model.catalogue, {}
+        answers = catalogue.relations if self.evaluation.side == "relation" else catalogue.entities
         for i, given in enumerate(self.evaluation.candidates):
             yield
             field = f"candidates[{i}]" if len(self.evaluation.candidates) > 1 else "candidates"
             if not given.entities.size or (given.relation is not None and given.relation.size != 1):
-                raise InvalidArgument(f"{field} must have one entity or more, and at most one relation", field)
+                raise InvalidArgument(f"{field} must have one key or more, and at most one relation", field)
             relation = None
             if given.relation is not None:
                 relation = catalogue.relations.resolve(given.relation, f"{field}.relation").item()
             if (relation, given.side) in sets:
                 raise InvalidArgument(f"{field} is for the same relation and side as an earlier set", field)
-            sets[relation, given.side] = lists.distinct(catalogue.entities.resolve(given.entities, field))
+            sets[relation, given.side] = lists.distinct(answers.resolve(given.entities, field))
         return sets
 
     def _negatives(self, side: str) -> Ints | None:
@@ -166,6 +178,16 @@ class Plan:
             index = divmod(int(unknown.argmax()), keys.shape[1])
             raise entities.unknown(keys[index], field, index)
         return np.delete(ids, self.skipped, axis=0)
+
+
+def _in_rows(ranking: Ranking) -> Ranking:
+    """A ranking with its answers as rows of the table. Those differ from ids for relations that have inverses."""
+    if (stride := ranking.batch.stride) == 1:
+        return ranking
+    if (known := ranking.known) is not None:
+        known = Answers(known.keys, Lists(known.lists.offsets, known.lists.ids * stride))
+    groups = [(members, None if ids is None else ids * stride) for members, ids in ranking.groups]
+    return replace(ranking, targets=ranking.targets * stride, known=known, groups=groups)
 
 
 def _groups(sets: dict[_Scope, Ints], side: str, relations: Ints, codes: Ints) -> list[tuple[Ints, Ints | None]]:

@@ -24,7 +24,7 @@ _HUB_AT_ONCE = 1 << 17
 
 @dataclass(frozen=True)
 class Ranking:
-    """One side of an evaluation: a vector of queries by id, each with its target."""
+    """One side of an evaluation: a vector of queries by id, each with its target. Answers are rows of the table."""
 
     batch: QueryBatch
     codes: Ints
@@ -70,7 +70,7 @@ def _rank(ranking: Ranking, advance: Callable[[int, int], None], pace: Pace) -> 
 
 def _among_set(ranking: Ranking, at: Ints, opened: Scan, thresholds: Floats, candidates: Ints | None) -> Steps[Ints]:
     """The counts of `_rank`, shape (Q, 3), for the queries `at` among shared candidates."""
-    known, rows = ranking.known, ranking.batch.rows(candidates)
+    known, rows = ranking.known, ranking.batch.rows() if candidates is None else candidates
     size = present.size if candidates is None and (present := opened.table.present) else len(rows)
     counts = np.column_stack([(yield from scan.count(opened, rows, thresholds)), np.full(len(at), size)])
     yield

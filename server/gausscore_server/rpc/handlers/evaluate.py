@@ -1,7 +1,5 @@
 """Evaluate: the request in, progress while it runs, and the report out."""
 
-import asyncio
-
 from gausscore.v1 import evaluation_pb2 as pb
 from gausscore.v1 import scoring_pb2
 from gausscore.v1.codec import Buffer, Packer
@@ -10,30 +8,24 @@ from gausscore_server.engine.queries.bootstrap import Bootstrap
 from gausscore_server.engine.queries.evaluation import Progress, evaluate
 from gausscore_server.engine.queries.planning import CandidateSet, Evaluation
 from gausscore_server.engine.queries.report import Group, Report
-from gausscore_server.engine.scheduling.workers import until_done
 from gausscore_server.models.model import Model
 from gausscore_server.ops.ranks import check_ks, ranks
 from gausscore_server.rpc.exchange import Exchange
 from gausscore_server.rpc.handlers.fields import read_selection
 from gausscore_server.rpc.handlers.labels import read_keys
+from gausscore_server.rpc.handlers.progress import with_progress
 
-_PROGRESS_SECONDS = 0.2
 _GROUP_BYTES = 1 << 14  # writing a group's metrics takes as long as copying this many bytes
 
 
 async def run_evaluation(exchange: Exchange, request: pb.EvaluateRequest) -> pb.EvaluateResponse:
     model, progress = exchange.model(request.model), Progress()
     evaluation = await exchange.decode(request, lambda: _read(model, request, exchange.buffer))
-    running = asyncio.create_task(evaluate(exchange.ticket, evaluation, progress))
-    try:
-        while not running.done():
-            await asyncio.wait([running], timeout=_PROGRESS_SECONDS)
-            if progress.total:
-                await exchange.send(pb.EvaluateResponse(progress=pb.Progress(**vars(progress))))
-    finally:
-        running.cancel()
-        await until_done(running)
-    report = running.result()
+
+    def news() -> pb.EvaluateResponse | None:
+        return pb.EvaluateResponse(progress=pb.Progress(**vars(progress))) if progress.total else None
+
+    report = await with_progress(exchange, evaluate(exchange.ticket, evaluation, progress), news)
     size = 64 * evaluation.queries + _GROUP_BYTES * len(report.by_relation)
     return await exchange.offload(lambda: _write(report, exchange.packer), size)
 
