@@ -58,14 +58,14 @@ def filters(model, tags):
             )
 
 
-def changer(model, count):
-    """A function that gives one row new values."""
+def changer(model, count, size=1):
+    """A function that gives `size` random rows new values."""
     rows, random = random_gaussians(1000, DIMENSION, seed=os.getpid()), np.random.default_rng()
 
     def change(number):
-        at = [number % 1000]
+        at, ids = (number + np.arange(size)) % 1000, random.choice(count, size, replace=False)
         values = gausscore.Gaussian(rows.mean[at], rows.variance[at])
-        model.update(entities=([f"item/{random.integers(count)}"], values))
+        model.update(entities=([f"item/{i}" for i in ids], values))
 
     return change
 
@@ -78,24 +78,24 @@ def durable_change(model, count, folder):
     row("A durable change of one row", duration(taken), f"one fsync, {duration(fsync)}", "", goal)
 
 
-def keep_changing(target, count, is_on, done):
-    """In a process of its own: change RATE rows a second, one a call, whenever `is_on` is set."""
+def keep_changing(target, count, size, is_on, done):
+    """In a process of its own: change RATE rows a second, `size` in each call, whenever `is_on` is set."""
     with gausscore.Client(target) as client:
-        change = changer(client.model("shop"), count)
+        change = changer(client.model("shop"), count, size)
         change(0)
         done.value = 1
         while is_on.wait():
             due = time.perf_counter()
             while is_on.is_set():
                 change(done.value)
-                done.value, due = done.value + 1, due + 1 / RATE
+                done.value, due = done.value + size, due + size / RATE
                 time.sleep(max(0, due - time.perf_counter()))
 
 
-def queries_amid_changes(model, count, target):
+def queries_amid_changes(model, count, size, target):
     context, quiet, busy = multiprocessing.get_context("spawn"), [], []
     is_on, done = context.Event(), context.Value("q", 0)
-    writer = context.Process(target=keep_changing, args=(target, count, is_on, done), daemon=True)
+    writer = context.Process(target=keep_changing, args=(target, count, size, is_on, done), daemon=True)
     writer.start()
     while not done.value:
         assert writer.is_alive()
@@ -107,7 +107,7 @@ def queries_amid_changes(model, count, target):
         is_on.clear()
     writer.terminate()
     for name, measure in (("median", np.median), ("mean", np.mean)):
-        work = f"Top 10 while {done.value / sum(busy):.0f} rows change a second, {name}"
+        work = f"Top 10 while {done.value / sum(busy):.0f} rows change a second, {size} a call, {name}"
         ratio_row(work, measure(busy), "no changes", measure(quiet), 1.2)
 
 
@@ -139,7 +139,8 @@ def main(sizes):
             heading(f"A live catalogue of {count:,} labelled rows, d = {DIMENSION}, with {TRIPLES:,} known triples")
             filters(model, tags)
             durable_change(model, count, Path(folder))
-            queries_amid_changes(model, count, server.target)
+            for size in (1, 10):
+                queries_amid_changes(model, count, size, server.target)
 
 
 if __name__ == "__main__":
