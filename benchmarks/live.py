@@ -71,9 +71,12 @@ def changer(model, count, size=1):
 
 
 def durable_change(model, count, folder):
+    """Changes and bare appends take turns, as a disk's speed drifts."""
+    change = changer(model, count)
     with (folder / ".probe").open("wb", buffering=0) as file:
-        fsync = np.median(times(lambda _: (file.write(bytes(1024)), os.fsync(file.fileno())), SECONDS / 4))
-    taken = np.median(times(changer(model, count)))
+        ways = change, lambda _: (file.write(bytes(1024)), os.fsync(file.fileno()))
+        both = times(lambda number: ways[number % 2](number), 2 * SECONDS)
+    fsync, taken = np.median(both[::2]), np.median(both[1::2])
     goal = verdict("5 ms beyond it", taken <= fsync + 0.005)
     row("A durable change of one row", duration(taken), f"one fsync, {duration(fsync)}", "", goal)
 

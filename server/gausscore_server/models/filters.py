@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from difflib import get_close_matches
 from itertools import islice
 
 from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
@@ -10,9 +9,10 @@ from pyroaring import AbstractBitMap, BitMap, FrozenBitMap
 from gausscore.errors import InvalidArgument, quote
 from gausscore_server.kernels.masks import Mask
 from gausscore_server.models.id_sets import id_blocks
+from gausscore_server.models.labels import Labels
 
 MAX_FILTER_TAGS = 1024
-_COMPARED_TAGS = 256  # for a suggestion, which is made on the event loop
+_COMPARED_TAGS = 1024  # for a suggestion, which is made on the event loop
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class Filter:
 def _unknown_tag(name: str, tags: Mapping[str, FrozenBitMap]) -> str:
     if not tags:
         return "but the model has no tags"
-    near = get_close_matches(name[:80], [tag[:80] for tag in islice(tags, _COMPARED_TAGS)], 1)
+    near = Labels.of(islice(tags, _COMPARED_TAGS), "tags").near(name, _COMPARED_TAGS)
     return "which is no tag of the model" + (f"; did you mean {quote(near[0])}?" if near else "")
 
 
