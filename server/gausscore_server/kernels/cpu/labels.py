@@ -31,7 +31,7 @@ def _mix(state: np.uint64, word: np.uint64) -> np.uint64:
 
 
 @inline
-def _first_slot(slots: Slots, text: Bytes) -> int:
+def first_slot(slots: Slots, text: Bytes) -> int:
     """Where the search for a text starts, from a hash of its words. The last word may overlap the one before."""
     state = _mix(np.uint64(0), np.uint64(len(text)))
     for at in range(0, len(text) - 8, 8):
@@ -44,7 +44,7 @@ def _first_slot(slots: Slots, text: Bytes) -> int:
 
 
 @inline
-def _are_equal(first: Bytes, second: Bytes) -> bool:
+def are_equal(first: Bytes, second: Bytes) -> bool:
     if len(first) != len(second):
         return False
     if len(first) < 8:
@@ -61,7 +61,7 @@ def _are_equal(first: Bytes, second: Bytes) -> bool:
 @inline
 def _probe(data: Bytes, offsets: Ints, slots: Slots, text: Bytes, slot: int) -> int:
     """From `slot` on, the slot that holds a text's id, or the free one where it would go."""
-    while slots[slot] >= 0 and not _are_equal(data[offsets[slots[slot]] : offsets[slots[slot] + 1]], text):
+    while slots[slot] >= 0 and not are_equal(data[offsets[slots[slot]] : offsets[slots[slot] + 1]], text):
         slot = slot + 1 if slot + 1 < len(slots) else 0
     return slot
 
@@ -71,7 +71,7 @@ def build_index(data: Bytes, offsets: Ints, slots: Slots) -> tuple[int, int]:
     """Fill the slots, which start as −1. Returns the two ids of the first repeated label, or −1s."""
     for label in range(len(offsets) - 1):
         text = data[offsets[label] : offsets[label + 1]]
-        slot = _probe(data, offsets, slots, text, _first_slot(slots, text))
+        slot = _probe(data, offsets, slots, text, first_slot(slots, text))
         if slots[slot] >= 0:
             return np.int64(slots[slot]), label  # type: ignore[return-value]
         slots[slot] = label
@@ -88,7 +88,7 @@ def find(data: Bytes, offsets: Ints, slots: Slots, wanted: Bytes, spans: Ints, i
     for first in range(0, len(ids), _GROUP):
         stop = min(first + _GROUP, len(ids))
         for i in range(first, stop):
-            ids[i] = _first_slot(slots, wanted[spans[i, 0] : spans[i, 1]])
+            ids[i] = first_slot(slots, wanted[spans[i, 0] : spans[i, 1]])
         # A search reads a slot, an offset and a label, and each may miss the cache. In this short loop with no
         # branch that is hard to predict, the processor overlaps the misses of a whole group.
         for i in range(first, stop if len(data) else first):

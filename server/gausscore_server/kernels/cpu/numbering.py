@@ -2,7 +2,7 @@
 
 from numba import int32, int64, uint8
 
-from gausscore_server.kernels.cpu.labels import Bytes, Slots, _are_equal, _first_slot
+from gausscore_server.kernels.cpu.labels import Bytes, Slots, are_equal, first_slot
 from gausscore_server.kernels.interface import Ints
 from gausscore_server.kernels.jit import kernel, reads, writes
 
@@ -15,8 +15,8 @@ def number_spans(data: Bytes, spans: Ints, slots: Slots, distinct: Ints, count: 
     """
     for i in range(len(spans)):
         text = data[spans[i, 0] : spans[i, 1]]
-        slot = _first_slot(slots, text)
-        while slots[slot] >= 0 and not _are_equal(data[distinct[slots[slot], 0] : distinct[slots[slot], 1]], text):
+        slot = first_slot(slots, text)
+        while slots[slot] >= 0 and not are_equal(data[distinct[slots[slot], 0] : distinct[slots[slot], 1]], text):
             slot = slot + 1 if slot + 1 < len(slots) else 0
         if slots[slot] < 0:
             slots[slot], distinct[count, 0], distinct[count, 1] = count, spans[i, 0], spans[i, 1]
