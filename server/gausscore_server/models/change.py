@@ -16,6 +16,7 @@ from gausscore_server.models.labels import Run
 from gausscore_server.models.model import Model
 from gausscore_server.models.pages import PAGE_ROWS
 from gausscore_server.models.tensor_file import pack_tensors, unpack_tensors
+from gausscore_server.models.versions import summary_bytes
 from gausscore_server.models.vocabulary import Vocabulary
 from gausscore_server.ops import lists
 from gausscore_server.ops.gaussians import Array
@@ -50,7 +51,7 @@ class Change:
     @property
     def nbytes(self) -> int:
         """About the length of `to_bytes`."""
-        arrays: list[Array] = [self.known, *itertools.chain.from_iterable(self.rows.values())]
+        arrays: list[Array] = [self.known, *(array for new in self.rows.values() for array in new._asdict().values())]
         arrays += [array for run in self.labels.values() for array in (run.data, run.offsets)]
         tagged = sum(16 + len(name) + 4 * len(ids or ()) for name, ids in (*self.tag.items(), *self.untag.items()))
         return sum(array.nbytes for array in arrays) + 4 * len(self.removed) + tagged
@@ -92,6 +93,8 @@ class Change:
         size = catalogue.known.changing_bytes(len(self.known), id_sets.to_ids(self.removed))
         size += catalogue.tags.changing_bytes(self.tag, self.untag, self.removed)
         size += sum(getattr(catalogue, table).labels.growing_bytes(run) for table, run in self.labels.items())
+        if catalogue.format == 1 and (len(self.known) or self.labels):  # these shift what the version's hash has kept
+            size += summary_bytes(catalogue)
         for table, count in self._changed_counts().items():
             size += _ID_BYTES * count + catalogue.page_stats[table].changing_bytes(count)
         return size

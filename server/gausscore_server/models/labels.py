@@ -14,6 +14,7 @@ from gausscore.errors import InvalidArgument, quote
 from gausscore_server.kernels.cpu import labels as kernels
 from gausscore_server.kernels.interface import Ints
 from gausscore_server.models.texts import Texts
+from gausscore_server.ops.gaussians import Array
 
 Bytes = NDArray[np.uint8]
 _AT_ONCE = 1 << 13  # work on Python strings holds the GIL, so it is done in pieces
@@ -62,6 +63,8 @@ class Labels:
 
     base: Run
     added: Run
+    base_digest: str
+    """A hash of the labels in `base`."""
     _hashes: tuple[xxhash.xxh3_128, xxhash.xxh3_128]  # of the bytes so far, and of where each label ends
 
     @staticmethod
@@ -69,7 +72,7 @@ class Labels:
         hashes = xxhash.xxh3_128(), xxhash.xxh3_128()
         hashes[0].update(data.data)
         hashes[1].update(offsets[1:].data)
-        return Labels(Run.of(data, offsets, field), _NO_RUN, hashes)
+        return Labels(Run.of(data, offsets, field), _NO_RUN, _joined(hashes), hashes)
 
     @staticmethod
     def of(texts: Iterable[str], field: str) -> "Labels":
@@ -91,13 +94,13 @@ class Labels:
     @property
     def digest(self) -> str:
         """A hash of the labels in their order."""
-        return "".join(each.hexdigest() for each in self._hashes)
+        return _joined(self._hashes)
 
-    def byte_blocks(self) -> list[Bytes]:
+    def byte_blocks(self) -> list[Array]:
         """The UTF-8 bytes of all labels, in pieces."""
         return [self.base.data, self.added.data]
 
-    def offset_blocks(self) -> list[Ints]:
+    def offset_blocks(self) -> list[Array]:
         """Where each label starts in those bytes, and where the last one ends, in pieces."""
         return [self.base.offsets, len(self.base.data) + self.added.offsets[1:]]
 
@@ -106,7 +109,7 @@ class Labels:
         hashes = self._hashes[0].copy(), self._hashes[1].copy()
         hashes[0].update(new.data.data)
         hashes[1].update((len(self.base.data) + len(self.added.data) + new.offsets[1:]).data)
-        return Labels(self.base, self.added.followed_by(new), hashes)
+        return Labels(self.base, self.added.followed_by(new), self.base_digest, hashes)
 
     def growing_bytes(self, new: Run) -> int:
         """The most memory that `followed_by` and then `folded_if_due` take."""
@@ -117,7 +120,7 @@ class Labels:
         """The same labels, in one run if many have been added."""
         if not self._is_due_to_fold(_NO_RUN):
             return self
-        return Labels(self.base.followed_by(self.added), _NO_RUN, self._hashes)
+        return Labels(self.base.followed_by(self.added), _NO_RUN, self.digest, self._hashes)
 
     def _is_due_to_fold(self, new: Run) -> bool:
         is_many = self.added.size + new.size > min(_MOST_ADDED, self.base.size // 4)
@@ -183,6 +186,10 @@ class Labels:
         likeness = {label: _likeness(text, label[:_LONGEST_COMPARED]) for label in self.texts(shortlist)}
         alike = [label for label in likeness if likeness[label] >= _LEAST_LIKENESS]
         return sorted(alike, key=lambda label: -likeness[label])[:3]
+
+
+def _joined(hashes: Iterable[xxhash.xxh3_128]) -> str:
+    return "".join(each.hexdigest() for each in hashes)
 
 
 def _likeness(first: str, second: str) -> float:
