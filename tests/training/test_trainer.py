@@ -184,6 +184,19 @@ def test_training_goes_on_from_a_resident_model_with_rows_added():
         make(start=start, dimension=7)
 
 
+def test_an_update_that_fails_half_way_ends_the_trainer(monkeypatch):
+    def update(*_):
+        yield
+        raise MemoryError
+
+    trainer = make()
+    monkeypatch.setattr(type(opened("cpu").parameters(1, 1, 1)), "update", update)
+    with pytest.raises(MemoryError):
+        complete(trainer.step(TRIPLES))
+    with pytest.raises(FailedPrecondition, match="step 1 failed during its update"):
+        complete(trainer.settle())
+
+
 def test_divergence_names_its_step_and_ends_the_trainer():
     trainer = make(learning_rate=1e30)
     for work in (trainer.epoch(), trainer.step(TRIPLES), trainer.settle()):

@@ -1,7 +1,6 @@
 """A model in training: its steps and epochs, and its rows for a snapshot."""
 
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from gausscore.errors import FailedPrecondition
@@ -76,8 +75,8 @@ class Trainer:
         self._variances = optimiser.variance_range(start)
         self._objective = optimiser.objective(settings, self._variances)
         self._seen, self._rate = 0, settings.learning_rate
-        self._update: Iterator[None] = iter(())
-        self._divergence = ""
+        self._update: Steps[bool] | None = None
+        self._failure = ""
 
     @staticmethod
     def create(
@@ -122,10 +121,20 @@ class Trainer:
 
     def settle(self) -> Steps[None]:
         """Finish the last step's update, and raise if training has diverged. Call it before `read`."""
-        for _ in self._update:  # unlike `yield from`, a loop does not close the update when this generator is closed
-            yield
-        if self._divergence:
-            raise FailedPrecondition(self._divergence)
+        while self._update:  # unlike `yield from`, this loop does not close the update when it is closed itself
+            try:
+                next(self._update)
+            except StopIteration as stop:
+                self._update = None
+                if not stop.value:
+                    self._diverge("its means have grown without bound")
+            except Exception:
+                self._update, self._failure = None, f"step {self.steps} failed during its update; start again"
+                raise
+            else:
+                yield
+        if self._failure:
+            raise FailedPrecondition(self._failure)
 
     def read(self, table: str, rows: range) -> Gaussians:
         """Copies of a run of rows of "entities" or "relations". With inverses, relation r has rows 2r and 2r + 1."""
@@ -137,19 +146,15 @@ class Trainer:
         self._rate = optimiser.learning_rate(self.settings, self._seen / self.size.triples)
         self.steps, self._seen = self.steps + 1, self._seen + triples
         if math.isfinite(sum(totals)):
-            self._update = self._apply(pace)
+            options = optimiser.optimiser(self.size, self.settings, self._variances, self._rate)
+            self._update = self._parameters.update(options, pace)
         else:
             self._diverge("its loss is not finite")
         return totals
 
-    def _apply(self, pace: Pace) -> Steps[None]:
-        options = optimiser.optimiser(self.size, self.settings, self._variances, self._rate)
-        if not (yield from self._parameters.update(options, pace)):
-            self._diverge("its means have grown without bound")
-
     def _diverge(self, sign: str) -> None:
         advice = f"start again with a learning_rate below {self.settings.learning_rate:g}"
-        self._divergence = f"training diverged at step {self.steps}: {sign}; {advice}"
+        self._failure = f"training diverged at step {self.steps}: {sign}; {advice}"
 
     def _report(self, totals: Totals, queries: int) -> Progress:
         metrics = Metrics(
