@@ -139,7 +139,7 @@ def _sum_block(_: Any, data: Any, keys: Any, sums: Any, block: Any) -> Any:
 @kernel(reads(uint8), reads(uint64, 2), writes(uint64, 2))
 def _sum_blocks(data: NDArray[np.uint8], keys: Words, sums: Words) -> None:
     for block in range(len(sums)):
-        _sum_block(data, keys, sums, block)  # type: ignore[call-arg]
+        _sum_block(data, keys, sums, block)
 
 
 @kernel(reads(uint64, 2), reads(uint64), writes(uint64))
