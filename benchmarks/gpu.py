@@ -1,12 +1,18 @@
-"""The GPU's targets: the direct kernels, the screen, and WN18RR through gRPC."""
+"""The GPU's targets: the direct kernels, the screen, and evaluating and training WN18RR through gRPC.
+
+`python -m benchmarks.gpu training` runs one part.
+"""
+
+import sys
 
 import numpy as np
 
-from benchmarks import exact, peers, trained
-from benchmarks.measure import compare, has_wn18rr, heading, in_turns, skip
+from benchmarks import exact, peers, trained, training_peers, wn18rr
+from benchmarks.measure import best_of, compare, has_wn18rr, heading, in_turns, skip
 from benchmarks.screened import beside_direct, scan_of
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.devices import has_gpu
+from tests.servers import Server
 
 
 def beside_pykeen(scan, work, ours, target):
@@ -35,12 +41,34 @@ def screened():
     beside_direct(name, scan_of("kl", trained.enlarged(*model, copies=8), "cuda"), [(1, "top_10", 2)])
 
 
+def evaluation():
+    if has_wn18rr("the evaluation"):
+        exact.evaluation("cuda")
+
+
+def training():
+    if not has_wn18rr("the training"):
+        return
+    triples, options = wn18rr.triples("train"), {"dimension": training_peers.DIMENSION, "batch": training_peers.BATCH}
+    steps = len(triples) / training_peers.BATCH
+    with Server("--device", "cuda") as server, server.client() as client:
+        for work, negatives, peer in (
+            ("128 shared negatives", 128, lambda: training_peers.compiled_sampled(triples, 128, True, "cuda")),
+            ("all entities", "all", lambda: training_peers.compiled_against_all(triples, "cuda")),
+        ):
+            with client.trainer(triples, negatives=negatives, shared_negatives=True, **options) as trainer:
+                first = trainer.epoch()
+                ours, last = best_of(trainer.epoch, repeats=3, warm=False)
+            assert last.loss < first.loss and last.metrics.rows == 2 * len(triples)
+            compare(f"An epoch of WN18RR, {work}", ours, "torch.compile", steps * peer(), 5)
+
+
+PARTS = {part.__name__: part for part in (direct, screened, evaluation, training)}
+
 if __name__ == "__main__":
     if has_gpu():
         heading("GPU")
-        direct()
-        screened()
-        if has_wn18rr("the evaluation"):
-            exact.evaluation("cuda")
+        for name in sys.argv[1:] or PARTS:
+            PARTS[name]()
     else:
         skip("the GPU's targets", "there is no GPU")

@@ -5,6 +5,7 @@ Each function returns the seconds of one step, timed on a sample of steps once e
 
 import itertools
 import time
+from functools import partial
 
 import torch
 from pykeen.losses import CrossEntropyLoss
@@ -15,7 +16,8 @@ from pykeen.triples import CoreTriplesFactory
 from benchmarks.measure import best_of
 
 DIMENSION, BATCH, SHARING, TEMPERATURE = 64, 1024, 128, 8.0
-CHUNKS = (32, 128)  # queries at a time against all entities
+CHUNKS = {"cpu": (32, 128), "cuda": (128, 512)}  # queries at a time against all entities
+GPU_RUNS = 20
 
 
 def _logits(anchor, relation, candidates):
@@ -50,25 +52,39 @@ def _full_loss(anchor, relation, answers, entities):
 
 def _tables(triples, sparse):
     counts = int(triples[:, ::2].max()) + 1, 2 * int(triples[:, 1].max()) + 2
-    tables = [torch.nn.Embedding(count, 2 * DIMENSION, sparse=sparse) for count in counts]
+    tables = [torch.nn.Embedding(count, 2 * DIMENSION, sparse=sparse, device=triples.device) for count in counts]
     for table in tables:
         torch.nn.init.normal_(table.weight, std=0.3)
     return tables
 
 
 def _queries(triples):
-    h, r, t = triples[torch.randint(len(triples), (BATCH,))].T
+    h, r, t = triples[torch.randint(len(triples), (BATCH,), device=triples.device)].T
     return torch.cat([h, t]), torch.cat([2 * r, 2 * r + 1]), torch.cat([t, h])
 
 
-def compiled_sampled(triples, negatives, shared):
-    triples, loss = torch.as_tensor(triples), torch.compile(sampled_loss, dynamic=False)
+def _seconds(work, device, repeats):
+    """The best time of `work`. A GPU runs it many times in a row, so that it waits only at the end."""
+    if device == "cpu":
+        return best_of(work, repeats)[0]
+
+    def several():
+        for _ in range(GPU_RUNS):
+            work()
+        torch.cuda.synchronize()
+
+    return best_of(several, repeats)[0] / GPU_RUNS
+
+
+def compiled_sampled(triples, negatives, shared, device="cpu"):
+    triples, loss = torch.as_tensor(triples, device=device), torch.compile(sampled_loss, dynamic=False)
     entities, relations = _tables(triples, sparse=True)
     optimiser = torch.optim.SparseAdam([entities.weight, relations.weight], lr=0.01)
 
     def step():
         anchors, rows, answers = _queries(triples)
-        drawn = torch.randint(len(entities.weight), (2 * BATCH // (SHARING if shared else 1), negatives))
+        shape = 2 * BATCH // (SHARING if shared else 1), negatives
+        drawn = torch.randint(len(entities.weight), shape, device=device)
         anchor, answer, wrong = entities(torch.cat([anchors, answers, drawn.ravel()])).split(
             [2 * BATCH] * 2 + [drawn.numel()]
         )
@@ -76,12 +92,12 @@ def compiled_sampled(triples, negatives, shared):
         loss(anchor, relations(rows), answer, wrong.unflatten(0, drawn.shape)).backward()
         optimiser.step()
 
-    return best_of(step, repeats=8)[0]
+    return _seconds(step, device, 8)
 
 
-def compiled_against_all(triples):
+def compiled_against_all(triples, device="cpu"):
     """One chunk of queries is timed, at the better of two sizes, and the optimiser's dense step is added."""
-    triples, loss = torch.as_tensor(triples), torch.compile(_full_loss, dynamic=False)
+    triples, loss = torch.as_tensor(triples, device=device), torch.compile(_full_loss, dynamic=False)
     entities, relations = _tables(triples, sparse=False)
     optimiser = torch.optim.Adam([entities.weight, relations.weight], lr=0.01, fused=True)
 
@@ -89,8 +105,8 @@ def compiled_against_all(triples):
         anchors, rows, answers = (ids[:size] for ids in _queries(triples))
         loss(entities(anchors), relations(rows), answers, entities.weight).backward()
 
-    gradients = min(best_of(lambda size=size: chunk(size), repeats=2)[0] * 2 * BATCH / size for size in CHUNKS)
-    return gradients + best_of(optimiser.step, repeats=2)[0]
+    gradients = min(_seconds(partial(chunk, size), device, 2) * 2 * BATCH / size for size in CHUNKS[device])
+    return gradients + _seconds(optimiser.step, device, 2)
 
 
 class _Clock(TrainingCallback):
