@@ -1,4 +1,4 @@
-"""A check of a GPU's training kernels against the CPU's, since a miscompiled kernel would train a poor model silently."""
+"""A check of a GPU's training kernels against the CPU's, since a wrong kernel would silently train a poor model."""
 
 import itertools
 from collections.abc import Callable, Generator
