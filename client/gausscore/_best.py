@@ -7,6 +7,7 @@ from typing import Any
 from gausscore._options import as_real
 from gausscore._snapshots import RemoteSnapshot
 from gausscore.errors import InvalidArgument
+from gausscore.metrics import Metrics
 from gausscore.results import ModelContents, Report
 
 
@@ -17,7 +18,7 @@ class BestSnapshot:
     number: int
     """Its place among the validator's submissions, from 1."""
     score: float
-    report: Report
+    report: Report | Metrics
     contents: ModelContents = field(repr=False)
 
 
@@ -26,10 +27,10 @@ class BestKeeper:
         if not (isinstance(keep_best, bool) or callable(keep_best)):
             problem = f"keep_best is {keep_best!r:.80}; it must be True, False, or a function that scores a report"
             raise InvalidArgument(problem, "keep_best")
-        self._score: Callable[[Report], Any] | None = _mrr if keep_best is True else keep_best or None
+        self._score: Callable[[Any], Any] | None = _mrr if keep_best is True else keep_best or None
         self.best: BestSnapshot | None = None
 
-    def consider(self, number: int, report: Report, remote: RemoteSnapshot) -> None:
+    def consider(self, number: int, report: Report | Metrics, remote: RemoteSnapshot) -> None:
         """Read the model back if its report beats all earlier ones. A score that is NaN never does."""
         if self._score:
             score = as_real(self._score(report), "the result of keep_best")
@@ -37,5 +38,5 @@ class BestKeeper:
                 self.best = BestSnapshot(number, score, report, remote.use(lambda model: model.read()))
 
 
-def _mrr(report: Report) -> float:
-    return report.both.mrr
+def _mrr(report: Report | Metrics) -> float:
+    return (report.both if isinstance(report, Report) else report).mrr

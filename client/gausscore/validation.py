@@ -1,5 +1,6 @@
 """Validation that runs while training goes on."""
 
+import copy
 import inspect
 import os
 import sys
@@ -12,12 +13,12 @@ from gausscore._best import BestKeeper, BestSnapshot
 from gausscore._callbacks import CallbackThread, RelayedFuture
 from gausscore._client import Client
 from gausscore._dataframes import index_of
-from gausscore._inputs import as_gaussian, as_labels, as_numbers, as_rows, as_triples, unrolled
+from gausscore._inputs import as_gaussian, as_keys, as_labels, as_numbers, as_rows, as_triples, unrolled
 from gausscore._model import Model
 from gausscore._snapshots import LOST, RemoteSnapshot, copy_known
 from gausscore.errors import Cancelled, Error, FailedPrecondition, InvalidArgument
 from gausscore.gaussian import Gaussian
-from gausscore.results import Report, TopK
+from gausscore.results import TopK
 from gausscore.v1.codec import Array
 from gausscore.v1.messages import whole_number
 
@@ -33,7 +34,7 @@ class Validator:
     def __init__(
         self,
         client: Client,
-        triples: Any,
+        triples: Any = None,
         *,
         similarity: str,
         known: Any = None,
@@ -42,20 +43,25 @@ class Validator:
         inverse_relations: bool = False,
         entity_labels: Any = None,
         relation_labels: Any = None,
+        tags: Any = None,
         max_pending: int = 4,
         patience: float = 60.0,
-        keep_best: bool | Callable[[Report], float] = False,
+        keep_best: bool | Callable[[Any], float] = False,
         **evaluation: Any,
     ) -> None:
-        """Validate on (n, 3) `triples`. It makes no call.
+        """Validate on (n, 3) `triples` or, for a table of items, on each query's `relevant` items. It makes no call.
 
         The model is described as for `Client.put_model`, though `known` may be a list of arrays, and `evaluation`
-        holds options of `Model.evaluate`. With `max_pending` validations unfinished, the next submission waits.
-        A server that goes away has `patience` seconds to come back. With `keep_best`, `best` is the snapshot with the
-        highest MRR, or with the highest result of that function.
+        holds options of `Model.evaluate`, or `relevant` and options of `Model.evaluate_items`. With `max_pending`
+        validations unfinished, the next submission waits. A server that goes away has `patience` seconds to come back.
+        With `keep_best`, `best` is the snapshot with the highest MRR, or with the highest result of that function.
         """
-        if unknown := set(evaluation) - set(inspect.signature(Model.evaluate).parameters):
-            raise InvalidArgument(f"{min(unknown)} is an option of neither Validator nor Model.evaluate", min(unknown))
+        if (triples is None) == (evaluation.get("relevant") is None):
+            raise InvalidArgument("a Validator takes either triples or, for a table of items, relevant", "triples")
+        self._method = "evaluate_items" if triples is None else "evaluate"
+        if unknown := set(evaluation) - set(inspect.signature(getattr(Model, self._method)).parameters):
+            problem = f"{min(unknown)} is an option of neither Validator nor Model.{self._method}"
+            raise InvalidArgument(problem, min(unknown))
         self._remote, self._keeper = RemoteSnapshot(client, patience), BestKeeper(keep_best)
         self._validated = 0
         self._description = {
@@ -64,17 +70,19 @@ class Validator:
             "scale": scale,
             "inverse_relations": inverse_relations,
             "known": copy_known(known),
+            "tags": copy.deepcopy(tags),
         }
         self._labels = {
             "entity_labels": _copy_labels(entity_labels, "entity_labels"),
             "relation_labels": _copy_labels(relation_labels, "relation_labels"),
         }
         options = {name: unrolled(value) for name, value in evaluation.items()}  # a generator can be read only once
-        self._evaluation = {
-            **options,
-            "triples": as_triples(triples, "triples").copy(),
-            "on_progress": self._report_progress,
-        }
+        if triples is None:
+            self._queries = _copy_queries(options.pop("queries", None))
+            options |= copy.deepcopy({name: options.get(name) for name in ("relevant", "grades", "exclude")})
+        else:
+            options["triples"] = as_triples(triples, "triples").copy()
+        self._evaluation = {**options, "on_progress": self._report_progress}
         self._on_progress = evaluation.get("on_progress")
         self._progress_thread: threading.Thread | None = None
         self._slots = threading.Semaphore(whole_number(max_pending, "max_pending"))
@@ -85,18 +93,25 @@ class Validator:
         self._uploaded: Future[Model] | None = None
         self._process, self._closing, self._abandoned = os.getpid(), False, False
 
-    def submit(self, entities: Gaussian, relations: Gaussian) -> Future[Report]:
-        """Copy both tables, and return the future report on exactly these values."""
+    def submit(self, entities: Gaussian, relations: Gaussian | None = None, *, queries: Any = None) -> Future[Any]:
+        """Copy both tables, and return the future `Report` on exactly these values.
+
+        For a table of items, give the items and the `queries`, and get a future `Metrics`. Without `queries`, the
+        last ones are used again.
+        """
+        if (relations is None) != (self._method == "evaluate_items"):
+            raise InvalidArgument("submit takes relations to validate triples, and none for items", "relations")
 
         def snapshot() -> Callable[[], Model]:
-            tables = {"entities": _copy(entities, "entities"), "relations": _copy(relations, "relations")}
+            tables = {"entities": _copy(entities, "entities")}
+            tables |= {} if relations is None else {"relations": _copy(relations, "relations")}
             labels = {
                 field: given if index_of(given) is None else as_labels(given, field, table)
                 for (field, given), table in zip(self._labels.items(), (entities, relations), strict=True)
             }
             return lambda: self._put(tables, labels)
 
-        return self._enqueue(snapshot)
+        return self._enqueue(snapshot, queries)
 
     def submit_rows(
         self,
@@ -105,7 +120,8 @@ class Validator:
         relations: tuple[Any, Gaussian] | None = None,
         known: Any = None,
         add: bool = False,
-    ) -> Future[Report]:
+        queries: Any = None,
+    ) -> Future[Any]:
         """Like `submit`, given only what differs from the last snapshot, as for `Model.update`."""
 
         def snapshot() -> Callable[[], Model]:
@@ -113,7 +129,7 @@ class Validator:
             change = {**rows, "known": copy_known(known), "add": add}
             return lambda: self._remote.update(**change)
 
-        return self._enqueue(snapshot)
+        return self._enqueue(snapshot, queries)
 
     @property
     def model(self) -> Model:
@@ -179,24 +195,37 @@ class Validator:
         if closed:
             raise Cancelled("the validator is closed")
 
-    def _enqueue(self, snapshot: Callable[[], Callable[[], Model]]) -> Future[Report]:
+    def _enqueue(self, snapshot: Callable[[], Callable[[], Model]], queries: Any) -> Future[Any]:
         """Wait for a free slot, and queue a validation. `snapshot` copies the weights and returns their uploader."""
         self._check_usable(self._closing)
         uploaded: Future[Model] = Future()
-        report: Future[Report] = RelayedFuture(self._callbacks)
+        report: Future[Any] = RelayedFuture(self._callbacks)
         self._slots.acquire()
         try:
-            upload = snapshot()
+            upload, arguments = snapshot(), self._arguments(queries)
             with self._queueing:
                 self._check_usable(self._closing)
-                self._last_validation = self._worker.submit(self._validate, upload, uploaded, report)
+                self._last_validation = self._worker.submit(self._validate, upload, arguments, uploaded, report)
                 self._uploaded = uploaded
         except BaseException:
             self._slots.release()
             raise
         return report
 
-    def _validate(self, upload: Callable[[], Model], uploaded: Future[Model], report: Future[Report]) -> None:
+    def _arguments(self, queries: Any) -> dict[str, Any]:
+        """The arguments of one validation, with a copy of its queries."""
+        if self._method == "evaluate":
+            if queries is not None:
+                raise InvalidArgument("queries are for a table of items; this Validator has triples", "queries")
+            return self._evaluation
+        self._queries = latest = self._queries if queries is None else _copy_queries(queries)
+        if latest is None:
+            raise InvalidArgument("the first submission needs queries, as a Gaussian or as keys", "queries")
+        return {**self._evaluation, "queries": latest}
+
+    def _validate(
+        self, upload: Callable[[], Model], arguments: dict[str, Any], uploaded: Future[Model], report: Future[Any]
+    ) -> None:
         """A snapshot is uploaded even if its report is cancelled, since later rows may build on it."""
         outcome: Any = None
         self._validated += 1
@@ -204,7 +233,7 @@ class Validator:
             self._check_wanted()
             uploaded.set_result(upload())
             if not report.cancelled():
-                outcome = self._remote.use(lambda model: model.evaluate(**self._evaluation))
+                outcome = self._remote.use(lambda model: getattr(model, self._method)(**arguments))
                 self._keeper.consider(self._validated, outcome, self._remote)
         except Exception as error:
             if isinstance(error, Error):  # its traceback would keep the snapshot in memory along with the future
@@ -243,6 +272,12 @@ def _copy(gaussian: Gaussian, field: str) -> Gaussian:
         return as_numbers(values, f"{field}.{part}").copy()
 
     return Gaussian(copy(gaussian.mean, "mean"), **{name: copy(gaussian.spread, name)})
+
+
+def _copy_queries(queries: Any) -> Gaussian | Array | None:
+    if queries is None:
+        return None
+    return _copy(queries, "queries") if isinstance(queries, Gaussian) else as_keys(queries, "queries").copy()
 
 
 def _copy_labels(labels: Any, field: str) -> Any:

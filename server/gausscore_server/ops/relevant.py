@@ -16,6 +16,7 @@ from gausscore_server.ops.ranks import Doubles, ListCounts
 from gausscore_server.ops.steps import Steps, pause
 
 _SEARCH_TERMS = 32  # the cost of one step of a binary search; comparing a score with one threshold costs 1
+_LONGER = 3  # times an ordinary slice, since each one also starts a rescoring and returns two counts a threshold
 
 
 class Thresholds(NamedTuple):
@@ -44,7 +45,7 @@ def count_each(scan: Scan, rows: Rows, offsets: Ints, thresholds: Floats) -> Ste
     """`Scan.count_each` in slices, which are shorter the more thresholds there are."""
     lengths, counts = np.diff(offsets), np.zeros((2, len(thresholds)), np.int64)
     counting = int(np.where(lengths <= FEW, lengths, _SEARCH_TERMS * np.log2(lengths)).sum())
-    most = scan.table.slice_terms // ((scan.size + READ_TERMS) * row_width(scan.table) + counting)
+    most = _LONGER * scan.table.slice_terms // ((scan.size + READ_TERMS) * row_width(scan.table) + counting)
     for part in scan.pace.parts(len(rows), most):
         yield from pause(part)
         counts += scan.count_each(rows[part], offsets, thresholds)

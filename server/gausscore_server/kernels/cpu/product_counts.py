@@ -11,6 +11,7 @@ import numpy as np
 from numba import float32, int64
 
 from gausscore_server.kernels.arithmetic import DISTANCE, FRACTION, SPAN, WEIGHTED
+from gausscore_server.kernels.cpu.lanes import select
 from gausscore_server.kernels.cpu.memory import claim, element, location, stack
 from gausscore_server.kernels.cpu.scans import IDS, MATRIX
 from gausscore_server.kernels.cpu.tiles import STAGED, STARTS, _stage_rows, careful_step, finish
@@ -35,7 +36,9 @@ from gausscore_server.kernels.jit import inline, kernel, reads, subroutine, writ
 from gausscore_server.kernels.thresholds import FEW, first_not_above
 
 _GROUP = 6 if HAS_AVX512 else 3  # queries whose sums fit the registers
-_SUMS, _BOUNDS = 2 * _GROUP * LANES, 2 * LANES
+_WAITING = 16  # queries whose doubtful lanes are searched together
+_SUMS, _BOUNDS = 2 * _GROUP * LANES, 2 * _WAITING * LANES
+_LOG_SHARE = 1 / 16  # logarithms are taken of whole products, so they are rounded far less often than other terms
 _LEAST_QUERIES = 12  # for fewer, making the features costs more than the product saves
 _DIMENSIONS = range(8, 1025)  # with more, the bound leaves too many in doubt
 
@@ -100,7 +103,7 @@ def _expand_rows(form: int, centre: Floats, table: Any, starts: Ints, features: 
             store(features, (d + j) * LANES, other)
     minus_logs = finish(np.int64(WEIGHTED), zero, product, exponent)
     store(alone, 0, own - minus_logs if form == FRACTION else own + minus_logs)
-    store(alone, LANES, own if form == DISTANCE else own + sqrt(squares * d) + 2 * d)
+    store(alone, LANES, own if form == DISTANCE else own + (sqrt(squares * d) + 2 * d) * _LOG_SHARE)
 
 
 @inline
@@ -123,11 +126,38 @@ def _multiply(coefficients: Floats, start: int, features: Floats, dimension: int
 
 
 @inline
-def _doubt(doubts: Ints, found: int, q: int, row: int, at: int) -> int:
-    """List a query, a row and a threshold's place, if there is room. Returns the new number in doubt."""
-    if found < doubts.shape[1]:
-        doubts[0, found], doubts[1, found], doubts[2, found] = q, row, at
-    return found + 1
+def _count_few(lower: Any, upper: Any, thresholds: Floats, start: int, stop: int, higher: Ints) -> int:
+    """Count the lanes that are surely above each threshold. Returns those whose interval holds one, as a bit mask."""
+    nearest = floats(np.inf)  # the lowest threshold that is not surely passed
+    for at in range(start, stop):
+        passed = above(lower, element(thresholds, at))
+        higher[np.uint64(at)] += count_bits(passed)
+        nearest = select(passed, nearest, floats(element(thresholds, at)))
+    return at_least(upper, nearest)  # type: ignore[no-any-return]
+
+
+@inline
+def _search(waiting: Ints, bounds: Floats, ids: Ints, offsets: Ints, thresholds: Floats, out: Any, found: int) -> int:
+    """List the thresholds within some lanes' intervals and, in a long list, count each lane for the next one below.
+
+    An entry of `waiting` is a query and a bit mask of lanes. Returns the new number in doubt, which may not all fit.
+    """
+    higher, doubts = out
+    for n, entry in enumerate(waiting):
+        q, lanes = entry >> LANES, entry & ((1 << LANES) - 1)
+        start, stop = offsets[q], offsets[q + 1]
+        while lanes:
+            lane, lanes = lowest_bit(lanes), lanes & (lanes - 1)
+            lower, upper = element(bounds, 2 * n * LANES + lane), element(bounds, (2 * n + 1) * LANES + lane)
+            at = start + first_not_above(thresholds[start:stop], upper)
+            while at < stop and element(thresholds, at) >= lower:
+                if found >= doubts.shape[1]:
+                    return found + 1
+                doubts[0, found], doubts[1, found], doubts[2, found] = q, ids[lane], at
+                found, at = found + 1, at + 1
+            if stop - start > FEW and at < stop:
+                higher[at] += 1
+    return found
 
 
 @kernel(
@@ -156,15 +186,17 @@ def count(
 
     Returns how many it listed, or −1 if they do not fit or a bound has overflowed.
     """
-    starts, sums = stack(np.int64, STARTS), stack(np.float32, _SUMS)
-    alone, bounds = stack(np.float32, _BOUNDS), stack(np.float32, _BOUNDS)
-    d, found, features = len(centre), 0, scratch[-location(scratch, 0) % 64 // 4 :]  # from a cache line's start
+    starts, sums, alone = stack(np.int64, STARTS), stack(np.float32, _SUMS), stack(np.float32, STARTS)
+    waiting, bounds, tile_ids = stack(np.int64, _WAITING), stack(np.float32, _BOUNDS), stack(np.int64, LANES)
+    d, found, features = len(centre), np.int64(0), scratch[-location(scratch, 0) % 64 // 4 :]  # from a cache line
     while True:
         begin = claim(counter, run)
         if begin >= rows:
             break
         for place in range(begin, min(begin + run, rows), LANES):
-            real = fill_starts(starts, ids, first, place, rows, d)
+            real, n = fill_starts(starts, ids, first, place, rows, d), 0
+            for i in range(LANES):
+                tile_ids[i] = starts[i] // d
             _expand_rows(form, centre, (mean, variance), starts, features, alone)
             for q in range(len(terms)):
                 member, own = q % _GROUP, terms[np.uint64(q)]
@@ -173,32 +205,19 @@ def count(
                 size = load(alone, LANES) if form == DISTANCE else load(alone, LANES) + load(sums, member * LANES)
                 middle = fma(load(sums, (_GROUP + member) * LANES) + load(alone, 0), own[0], own[1])
                 radius = fma(size, own[2], own[3])
-                lower, upper = middle - radius, middle + radius
+                lower, upper = select(real, middle - radius, floats(-np.inf)), middle + radius
                 if at_least(upper - lower, 0) & real != real:
                     return -1
                 start, stop = element(offsets, q), element(offsets, q + 1)
-                if stop - start <= FEW:
-                    for at in range(stop - 1, start - 1, -1):
-                        reached = at_least(upper, element(thresholds, at)) & real
-                        if not reached:
-                            break
-                        passed = above(lower, element(thresholds, at)) & real
-                        higher[np.uint64(at)] += count_bits(passed)
-                        lanes = reached ^ passed
-                        while lanes:
-                            found = _doubt(doubts, found, q, starts[lowest_bit(lanes)] // d, at)
-                            lanes &= lanes - 1
-                    continue
-                store(bounds, 0, lower)
-                store(bounds, LANES, upper)
                 lanes = at_least(upper, element(thresholds, stop - 1)) & real
-                while lanes:
-                    lane, lanes = lowest_bit(lanes), lanes & (lanes - 1)
-                    at = start + first_not_above(thresholds[start:stop], bounds[LANES + lane])
-                    while at < stop and thresholds[at] >= bounds[lane] and found <= doubts.shape[1]:
-                        found, at = _doubt(doubts, found, q, starts[lane] // d, at), at + 1
-                    if at < stop:
-                        higher[at] += 1
+                if lanes and stop - start <= FEW:
+                    lanes = _count_few(lower, upper, thresholds, start, stop, higher) & real
+                # Whether a lane is in doubt cannot be predicted, so this does not branch on it.
+                store(bounds, 2 * n * LANES, lower)
+                store(bounds, (2 * n + 1) * LANES, upper)
+                waiting[np.uint64(n)], n = q << LANES | lanes, n + (lanes != 0)
+                if n == _WAITING or q == len(terms) - 1:
+                    found, n = _search(waiting[:n], bounds, tile_ids, offsets, thresholds, (higher, doubts), found), 0
             if found > doubts.shape[1]:
                 return -1
     for q in range(len(terms)):
