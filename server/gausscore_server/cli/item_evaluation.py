@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from gausscore import Gaussian, Metrics, Model, ModelInfo
 from gausscore.errors import InvalidArgument
-from gausscore.results import _escape_formula
+from gausscore.results import escape_formula
 from gausscore_server.cli.options import panel, tag_groups
 from gausscore_server.cli.output import counted, note, print_table, progress, say
 from gausscore_server.cli.reading import FileOptions, check_labels_kept, model_lookup, reading
@@ -38,6 +38,9 @@ class ItemOptions:
         list[str] | None, _option("Leave out items with this tag, or any of a,b,c.", metavar="TAGS")
     ] = None
 
+    def paths(self) -> list[Path | None]:
+        return [self.queries, self.query_labels]
+
 
 @dataclass(frozen=True)
 class ItemReport:
@@ -58,7 +61,7 @@ class ItemReport:
         with path.open("w", newline="", encoding="utf-8") as file:
             writer = csv.writer(file)
             writer.writerow(["query", *columns])
-            names = (_escape_formula(self.names[row]) for row in ranked)
+            names = (escape_formula(self.names[row]) for row in ranked)
             writer.writerows(zip(names, *(values[ranked].tolist() for values in columns.values()), strict=True))
 
     def show(self) -> None:

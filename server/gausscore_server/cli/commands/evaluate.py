@@ -1,17 +1,20 @@
-"""`gausscore evaluate`: link-prediction metrics for a file of test triples."""
+"""`gausscore evaluate`: ranking metrics for a file of test triples, or of queries and their relevant items."""
 
 import dataclasses
 import enum
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from gausscore import Report
 from gausscore.errors import InvalidArgument, quote
 from gausscore_server.cli.candidate_files import CandidateFiles
 from gausscore_server.cli.connection import Device, ModelArgument, Remote, model_file, open_model
 from gausscore_server.cli.destination import Output, Overwrite
 from gausscore_server.cli.files import check_paths
+from gausscore_server.cli.item_evaluation import ItemOptions, ItemReport, evaluate_items
 from gausscore_server.cli.output import AsJson, note, print_json, progress
 from gausscore_server.cli.reading import FileOptions, check_labels_kept, model_lookup, reading
 from gausscore_server.cli.report import print_report
@@ -34,9 +37,10 @@ class Ties(str, enum.Enum):
 def evaluate(
     model: ModelArgument,
     *,
-    test: Annotated[Path, typer.Option(help="The triples to rank.")],
+    test: Annotated[Path, typer.Option(help="The triples to rank; for a table of items, rows of query and item.")],
     known: Annotated[
-        list[Path] | None, typer.Option(help="True triples to filter by, besides the model's own; repeatable.")
+        list[Path] | None,
+        typer.Option(help="More true triples to filter by, or seen items; repeatable."),
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Keep other true answers among the candidates.")] = False,
     side: Annotated[
@@ -45,7 +49,7 @@ def evaluate(
     ties: Annotated[
         Ties, typer.Option(metavar="POLICY", help="Among equal scores: realistic, optimistic, pessimistic or expected.")
     ] = Ties.realistic,
-    ks: Annotated[str, typer.Option(metavar="K,K,…", help="The cut-offs of Hits@k.")] = "1,3,10",
+    ks: Annotated[str, typer.Option(metavar="K,K,…", help="The cut-offs of the metrics at k.")] = "1,3,10",
     by_relation: Annotated[
         bool, typer.Option("--by-relation", help="Add metrics for each relation and each relation type.")
     ] = False,
@@ -55,17 +59,18 @@ def evaluate(
     skip_unknown: Annotated[
         bool, typer.Option("--skip-unknown", help="Skip and count triples with a label that the model lacks.")
     ] = False,
-    ranks: Annotated[Path | None, typer.Option(help="Save each triple's ranks in this CSV file.")] = None,
+    ranks: Annotated[Path | None, typer.Option(help="Save each triple's or query's ranks in this CSV file.")] = None,
     overwrite: Overwrite = False,
     as_json: AsJson = False,
     device: Device = "auto",
     candidates: CandidateFiles,
+    items: ItemOptions,
     files: FileOptions,
     remote: Remote,
 ) -> None:
-    """Rank test triples, and report MRR, Hits@k and mean rank."""
-    cutoffs, known = _parse_ks(ks), known or []
-    inputs = [model_file(model, remote), test, *known, *candidates.paths(), remote.token_file]
+    """Rank test triples or relevant items, and report metrics such as MRR, Hits@k and nDCG."""
+    cutoffs, known = parse_ks(ks), known or []
+    inputs = [model_file(model, remote), test, *known, *candidates.paths(), *items.paths(), remote.token_file]
     check_paths(inputs)
     output = Output(ranks, inputs, overwrite) if ranks else None
     from gausscore_server.formats.tabular import read_triples
@@ -73,7 +78,14 @@ def evaluate(
     with open_model(model, remote, device) as handle:
         info = handle.info()
         if not info.relations:
-            raise InvalidArgument(f"{model} is a table of items; only a model with relations can rank triples")
+            if side != Side.both or by_relation or bootstrap or any(candidates.paths()):
+                problem = "takes no --side, --by-relation, --bootstrap, candidates or negatives"
+                raise InvalidArgument(f"{model} is a table of items, which {problem}")
+            how = {"raw": raw, "skip_unknown": skip_unknown, "ks": cutoffs, "ties": ties.value, "per_row": bool(output)}
+            found = evaluate_items(handle, info, test, known, items, files, **how)
+            return _finish(found, output, as_json, found.show)
+        if items != ItemOptions():
+            raise InvalidArgument(f"{model} has relations; --queries and --where are for a table of items")
         lookup = model_lookup(handle, info)
         with reading(files, lookup) as reader, progress("Reading triples"):
             triples = read_triples(reader, test, skip_unknown)
@@ -109,6 +121,10 @@ def evaluate(
     )
     if not (raw or filters or info.known_triples or candidates.head_negatives or candidates.tail_negatives):
         note("only the test triples filter these ranks; pass the training and validation triples as --known")
+    _finish(report, output, as_json, lambda: print_report(report, confidence))
+
+
+def _finish(report: Report | ItemReport, output: Output | None, as_json: bool, show: Callable[[], None]) -> None:
     try:
         if output:
             with output.writing() as path:
@@ -117,10 +133,10 @@ def evaluate(
         if as_json:
             print_json(report.as_dict())
         else:
-            print_report(report, confidence)
+            show()
 
 
-def _parse_ks(text: str) -> list[int]:
+def parse_ks(text: str) -> list[int]:
     parts = text.replace(",", " ").split()
     if not parts or not all(part.isdecimal() and len(part) < 19 and int(part) for part in parts):
         raise InvalidArgument(f"--ks is {quote(text)}; it must be whole numbers from 1 up, as in 1,3,10")

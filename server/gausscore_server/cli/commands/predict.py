@@ -1,6 +1,5 @@
 """`gausscore predict`: the best answers to one query, or to a file of them."""
 
-import csv
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +13,7 @@ from gausscore.errors import InvalidArgument, quote
 from gausscore_server.cli.connection import Device, ModelArgument, Remote, model_file, open_model
 from gausscore_server.cli.destination import Output, Overwrite
 from gausscore_server.cli.files import check_paths
+from gausscore_server.cli.options import tag_groups
 from gausscore_server.cli.output import AsJson, counted, note, print_json, print_table, progress, say
 from gausscore_server.cli.reading import FileOptions, check_labels_kept, model_lookup, reading
 from gausscore_server.models.unknown import unknown_label
@@ -71,7 +71,7 @@ def predict(
     destination = Output(output, inputs, overwrite) if output else None
     with open_model(model, remote, device) as handle:
         search = _Search(
-            handle, handle.info(), files, k, candidates, keep_known, _tag_groups(where), _tag_groups(where_not)
+            handle, handle.info(), files, k, candidates, keep_known, tag_groups(where), tag_groups(where_not)
         )
         if queries and destination:
             count = search.save(queries, destination, skip_unknown)
@@ -158,14 +158,6 @@ class _Search:
         if len(self.versions) > 1:
             note(f"the model changed meanwhile, so the answers come from {len(self.versions):,} of its versions")
         return done
-
-
-def _tag_groups(options: list[str] | None) -> list[list[str]]:
-    """Each option is a line of CSV, so a tag that has a comma goes in double quotes."""
-    try:
-        return [next(csv.reader([text], skipinitialspace=True, strict=True)) or [""] for text in options or []]
-    except csv.Error as error:
-        raise InvalidArgument(f"--where and --where-not take tags separated by commas, as in CSV: {error}") from None
 
 
 def _print_answers(query: dict[str, int | str], best: TopK, as_json: bool) -> None:
