@@ -11,7 +11,7 @@ from benchmarks import wn18rr
 from gausscore import Gaussian
 
 CACHE = Path(__file__).parent / ".trained"
-GROUPS, RELATIONS, EPOCHS = 2000, 20, 2
+GROUPS, RELATIONS = 2000, 20
 
 
 def graph(entities, count):
@@ -43,7 +43,8 @@ def _cached(name, triples, count, device, **settings):
 
 def synthetic(similarity, count, dimension, device="cpu"):
     """A model trained on a made-up graph, and some of its training triples."""
-    triples, settings = graph(count, 2 * count), {"similarity": similarity, "dimension": dimension, "epochs": EPOCHS}
+    settings = {"similarity": similarity, "dimension": dimension, "epochs": 2, "learning_rate": 0.2, "negatives": 128}
+    triples = graph(count, 2 * count)
     return *_cached(f"made-up-{similarity}-{count}-{dimension}", triples, count, device, **settings), triples[:1024]
 
 

@@ -49,9 +49,10 @@ def test_on_a_server_it_stops_early_and_publishes_the_model_under_its_name(files
 
 
 def test_without_validation_it_keeps_the_last_epoch_and_fixed_variances_are_all_equal(files, server, client):
-    options = "--fixed-variance", "--epochs", 3, "--negatives", "all", "--dimension", 5, "--json"
+    options = "--fixed-variance", "--epochs", 3, "--negatives", "all", "--dimension", 5, "--own-negatives", "--json"
     result = gausscore("train", files["train"], "transe", "--server", server.target, *options).json
     assert (result["epochs"], result["stopped"], result["valid"]) == (3, "finished", None)
+    assert (result["settings"]["shared_negatives"], result["settings"]["inverse_relations"]) == (False, True)
     entities = client.model("transe").read().entities
     assert entities.mean.shape == (72, 5) and len(np.unique(entities.spread)) == 1
     client.delete_model("transe")

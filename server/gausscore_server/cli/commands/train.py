@@ -41,29 +41,30 @@ class Choices:
     """The options that are a trainer's settings."""
 
     similarity: Annotated[Similarity | None, _option("kl or expected_likelihood.", metavar="NAME")] = None
-    dimension: Annotated[int | None, _option("The length of each mean.", min=1)] = None
-    epochs: Annotated[int | None, _option("The most epochs; the learning rate falls over them.", min=1)] = None
-    batch: Annotated[int | None, _option("Triples in each step.", min=1)] = None
+    dimension: Annotated[int | None, _option("The length of each mean.", min=1, metavar="N")] = None
+    epochs: Annotated[
+        int | None, _option("The most epochs; the learning rate falls over them.", min=1, metavar="N")
+    ] = None
+    batch: Annotated[int | None, _option("Triples in each step.", min=1, metavar="N")] = None
     negatives: Annotated[str | None, _option("Wrong answers for each query.", metavar="N|all")] = None
-    shared_negatives: Annotated[
-        bool | None, _option("Whether queries share them, which is faster.", "--shared-negatives/--own-negatives")
-    ] = None
-    fixed_variance: Annotated[
-        bool | None, _option("Learn only means, which gives the TransE baseline.", "--fixed-variance")
-    ] = None
-    inverse_relations: Annotated[
-        bool | None,
-        _option("Whether relations learn a second row, for heads.", "--inverse-relations/--no-inverse-relations"),
-    ] = None
+    own_negatives: Annotated[bool, _option("Draw them for each query apart, which is slower.", "--own-negatives")] = (
+        False
+    )
+    fixed_variance: Annotated[bool, _option("Learn only means: the TransE baseline.", "--fixed-variance")] = False
+    no_inverse_relations: Annotated[
+        bool, _option("Give each relation one row, with no second for heads.", "--no-inverse-relations")
+    ] = False
     loss: Annotated[Loss | None, _option("infonce or bpr.", metavar="NAME")] = None
     temperature: Annotated[float | None, _option("What InfoNCE divides scores by.")] = None
     learning_rate: Annotated[float | None, _option("Adam's highest learning rate.")] = None
     weight_decay: Annotated[float | None, _option("How fast the means shrink towards zero.")] = None
-    seed: Annotated[int | None, _option("The same seed gives the same model; 0 by default.", min=0)] = None
+    seed: Annotated[int | None, _option("The same seed gives the same model; 0 by default.", min=0, metavar="N")] = None
 
     def arguments(self) -> dict[str, Any]:
         """Those of `Client.trainer`."""
         chosen = {name: getattr(value, "value", value) for name, value in asdict(self).items()}
+        chosen["shared_negatives"] = not chosen.pop("own_negatives")
+        chosen["inverse_relations"] = not chosen.pop("no_inverse_relations")
         if self.negatives not in (None, "all"):
             if not (self.negatives.isdecimal() and len(self.negatives) < 19):
                 raise InvalidArgument(f"--negatives is {quote(self.negatives)}; it must be a whole number, or all")
