@@ -209,3 +209,9 @@ def test_a_bad_batch_is_named_and_changes_nothing(client):
             with pytest.raises(InvalidArgument, match=message):
                 trainer.step(batch, head_negatives=negatives)
         assert trainer.info().steps == 0
+
+
+def test_a_cuda_server_trains_and_serves_nearly_the_same_model(cuda_client, client):
+    expected, found = (trained(each, ring(4), 1, batch=12, dimension=4).read() for each in (client, cuda_client))
+    assert_allclose(found.entities.mean, expected.entities.mean, atol=1e-3)
+    assert_allclose(found.relations.spread, expected.relations.spread, atol=1e-3)
