@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Modules are compiled when they are first imported, which saves the set-up a minute if the result may be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint proto benchmarks soak soak-grpcio
+.PHONY: demo test lint proto benchmarks soak soak-grpcio stateful
 
 demo: .venv/.dev
 	$(BIN)/gausscore demo
@@ -32,6 +32,11 @@ soak: .venv/.dev
 # The same, with the callers on the oldest and on the newest grpcio that the client allows.
 soak-grpcio: .venv/.dev
 	$(BIN)/python -m tests.soak --seconds 300 --grpcio oldest --grpcio newest
+
+# Random writes beside a plain copy, with the server killed again and again; then the same on two shards.
+stateful: .venv/.dev
+	$(BIN)/python -m tests.stateful --kills 100
+	$(BIN)/python -m tests.stateful --kills 10 --shards 2
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -73,8 +73,18 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot load a file in its models folder; `gausscore models` says why"
 
+      - alert: GausscoreFoldsFailing
+        expr: increase(gausscore_journal_folds_total{outcome="failed"}[5m]) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot fold a journal into its model's file; check the folder's free space"
+
+      # While updates arrive, replicas are scraped at different versions, so one must also be standing still.
       - alert: GausscoreReplicasDisagree
-        expr: count by (job, model) (count by (job, model, version) (gausscore_model_info)) > 1
+        expr: >
+          count by (job, model) (count by (job, model, version) (gausscore_model_info)) > 1
+          and on (job, model) (gausscore_model_info and gausscore_model_info offset 2m)
         for: 10m
         labels: { severity: warning }
         annotations:

@@ -115,6 +115,7 @@ def test_every_alert_fires_on_its_trouble_in_one_replica_of_two(program, server,
         r'gausscore_device_memory_bytes.*"free"': "5x20",
         r'gausscore_device_memory_bytes.*"used"': "95x20",
         r"gausscore_model_file_problems": "1x20",
+        r'gausscore_journal_folds_total.*"failed"': "0+1x20",
         r'gausscore_model_info.*"monitored"': "1x20",
     }
     emitted = by_series(server.scrape())

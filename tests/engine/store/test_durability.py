@@ -9,7 +9,9 @@ import pytest
 
 import gausscore
 from gausscore_server import embedded
+from gausscore_server.engine.store import journal_folding
 from tests import faults
+from tests.folders import file_version
 from tests.operating import call, contents, eventually, request_class, table, write_model
 from tests.servers import COMMAND, Server
 
@@ -110,6 +112,20 @@ def test_a_read_only_folder_serves_and_takes_only_temporary_models(tmp_path):
                 change()
         assert client.model("m").info().version == version
         assert client.put_model("trial", temporary=True, **contents()).storage == "temporary"
+
+
+def test_a_replica_on_a_read_only_mount_follows_updates_and_folds_without_loading(tmp_path, monkeypatch):
+    write_model(path := tmp_path / "m.safetensors")
+    monkeypatch.setattr(journal_folding, "_PAUSE_SECONDS", 0)
+    with on_own_mount(tmp_path, 'mount --bind -o ro "$0" "$0"') as server, server.client() as replica:
+        with embedded(tmp_path, device="cpu") as writer:
+            for seed in range(1, 4):
+                version = writer.model("m").update(entities=([0], table(1, seed=seed))).version
+                eventually(lambda version=version: file_version(path) == replica.model("m").info().version == version)
+            assert server.metric("gausscore_model_loads_total") == 1
+            writer.delete_model("m")
+            eventually(lambda: "m" in replica.models().kept and not replica.models())
+        assert not [line for line in server.log if '"level": "info"' not in line]
 
 
 def test_a_name_cannot_leave_the_models_folder(tmp_path):
