@@ -41,7 +41,9 @@ def watch_models(telemetry: Telemetry, registry: Registry) -> None:
 
 def watch_folder(telemetry: Telemetry, store: Store, registry: Registry) -> None:
     def journals() -> Samples:
-        return [([name], each.journal_bytes) for name, each in store.stored.items()]
+        sizes = {name: each.journal_bytes for name, each in store.stored.items()}
+        lasting = (each.name for each in list(registry.residents.values()) if each.storage != "temporary")
+        return [([name], sizes.get(name, 0)) for name in lasting]
 
     def kept() -> int:
         return sum(each.bytes for each in list(registry.kept.values()))
