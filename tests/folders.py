@@ -9,4 +9,4 @@ def file_version(path):
 
 
 def newest_journal(folder, name):
-    return max((folder / ".history" / name).glob("[0-9]*.journal"), key=lambda path: int(path.stem))
+    return max((folder / ".gausscore" / name).glob("[0-9]*.journal"), key=lambda path: int(path.stem))

@@ -21,7 +21,7 @@ def after_restart(folder):
     with embedded(folder, device="cpu") as client:
         models = client.models()
     assert not models.problems
-    assert [path.name for path in folder.glob(".*")] == [".history"]
+    assert [path.name for path in folder.glob(".*")] == [".gausscore"]
     return {model.name: model.version for model in models}
 
 

@@ -8,7 +8,7 @@ import stat
 import numpy as np
 import pytest
 
-from gausscore import AsyncClient, FailedPrecondition, Gaussian, InvalidArgument
+from gausscore import AsyncClient, FailedPrecondition, Gaussian, InvalidArgument, NotFound
 from gausscore_server import embedded
 from gausscore_server.engine.store import swapping
 from tests.callers import eventually
@@ -85,6 +85,8 @@ def test_a_rollback_restores_the_updates_and_can_be_undone(strict, strict_server
     graph.entities.mean[0] = graph.entities.spread[0] = 1
     with pytest.raises(FailedPrecondition, match="no earlier version"):
         strict.rollback("undo")
+    with pytest.raises(NotFound):
+        strict.rollback("unod")
     for _ in range(2):  # an upload that is sent twice must not displace the good version for good
         bad = Graph.random(1).put(strict, "undo").version
     assert kept(strict)["undo"] == good
@@ -160,7 +162,7 @@ def test_kept_versions_stay_within_their_limit_and_the_oldest_go_first(tmp_path)
         assert 80_000 < disk() <= 100_000
     with embedded(tmp_path, device="cpu", max_kept_bytes=0) as client:
         assert not kept(client)
-    assert not list((tmp_path / ".history").iterdir())
+    assert not list((tmp_path / ".gausscore").iterdir())
 
 
 def test_a_deleted_model_s_updates_do_not_come_back_with_its_file(tmp_path):
@@ -182,5 +184,5 @@ def test_those_who_may_replace_models_may_write_their_history(tmp_path, mode, is
             Graph.random().put(client, "m")
     finally:
         os.umask(umask)
-    for path in (".history", ".history/m", ".history/m/1.journal"):
+    for path in (".gausscore", ".gausscore/m", ".gausscore/m/1.journal"):
         assert bool((tmp_path / path).stat().st_mode & stat.S_IWGRP) == is_shared

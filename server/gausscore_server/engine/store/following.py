@@ -60,7 +60,7 @@ class Follower:
         names = set(self.pulses)
 
         def read() -> dict[str, tuple[int, ...]]:
-            with contextlib.suppress(FileNotFoundError):
+            with contextlib.suppress(OSError):
                 names.update(os.listdir(self.folder.path / HISTORY))  # noqa: PTH208
             pulses = {}
             for name in names:

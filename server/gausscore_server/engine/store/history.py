@@ -20,7 +20,7 @@ from gausscore_server.engine.store.swapping import status_of
 from gausscore_server.models.file import SUFFIX
 from gausscore_server.models.tensor_file import read_header
 
-HISTORY = ".history"
+HISTORY = ".gausscore"
 _JOURNAL, _VERSION = re.compile(r"([0-9]+)\.journal"), re.compile(r"[0-9a-f]{24}")
 
 Run = list[Journal]

@@ -18,12 +18,14 @@ from pathlib import Path
 from gausscore_server.engine.store.history import History, Run, View
 from gausscore_server.engine.store.journal import Base, Journal
 from gausscore_server.engine.store.swapping import identity_of
+from gausscore_server.models.file import SUFFIX
 from gausscore_server.models.tensor_file import sync_folder
 
 log = logging.getLogger(__name__)
 
 FOLDED_SECONDS = 60.0
 """How long after its last record a folded journal stays, for the replicas that have yet to read it."""
+_INCOMING, _PARTIAL = "incoming", "journal.partial"
 _MOST_FOLDED = 3  # a replica that is further behind than this many folds loads the model again
 
 
@@ -79,7 +81,7 @@ class Keeper(History):
     @contextlib.contextmanager
     def copy_of_file(self, journal: Journal) -> Iterator[Path]:
         """A second name for a journal's file, or a copy where there are no hard links, to be published."""
-        link, path = self.link(journal.base.identity), self.path / "incoming"
+        link, path = self.link(journal.base.identity), self.path / _INCOMING
         path.unlink(missing_ok=True)
         try:
             try:
@@ -108,7 +110,8 @@ class Keeper(History):
         folded = view.current[1 : 1 + _MOST_FOLDED]
         needed |= {each.path for each in folded if time.time() - each.path.stat().st_mtime < FOLDED_SECONDS}
         # The oldest go first, so that a crash cannot make an old journal the newest.
-        for path in [*map(self.journal, reversed(self.numbers())), *self.path.iterdir()]:
+        others = [self.path / _INCOMING, self.path / _PARTIAL, *self.path.glob(f"*{SUFFIX}"), self.stamp_file]
+        for path in [*map(self.journal, reversed(self.numbers())), *others]:
             if path not in needed and not (needed and path == self.stamp_file):
                 path.unlink(missing_ok=True)
         if not needed:
@@ -132,7 +135,7 @@ class Keeper(History):
         return self.journal(max(self.numbers(), default=0) + 1)
 
     def _write(self, path: Path, base: Base, source: Journal | None) -> None:
-        partial = self.path / "journal.partial"
+        partial = self.path / _PARTIAL
         partial.unlink(missing_ok=True)
         with partial.open("xb") as file:
             self._share(partial, 0o666)

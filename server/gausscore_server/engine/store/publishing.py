@@ -21,6 +21,7 @@ from gausscore_server.engine.store.journal import Journal
 from gausscore_server.engine.store.keeping import Keeper
 from gausscore_server.engine.store.locking import FileLock
 from gausscore_server.engine.store.replaying import Stored
+from gausscore_server.engine.store.swapping import identity_of
 from gausscore_server.models.file import ModelWriter, disk_errors
 from gausscore_server.models.model import Model
 from gausscore_server.models.rewriting import rewrite_file, rewriting_bytes
@@ -137,6 +138,7 @@ class Publisher:
         """Load the version that a rollback would restore."""
         keeper, view = self._keeper(name), await self._tidy(name, self.follower.stored.get(name))
         if not (kept := await self._run(lambda: keeper.kept(view))):
+            self.follower.registry.get(name)  # a misspelt name gets the usual error
             limit = self.follower.budget.limits.cite("max_kept_bytes")
             raise FailedPrecondition(
                 f"no earlier version of {quote(name)} is kept; there was none, or it passed {limit}"
@@ -222,9 +224,10 @@ class Publisher:
         keeper, status = self._keeper(name), file.stat()
         keeper.prepare(status, version, source, start, run)
         try:
-            return status if self.folder.replace(name, file, self.follower.handled.get(name)) else None
+            self.folder.replace(name, file, self.follower.handled.get(name))
         finally:
-            keeper.settle()
+            view = keeper.settle()
+        return status if view.current and view.current[0].base.identity == identity_of(status) else None
 
     def _keeper(self, name: str) -> Keeper:
         return Keeper(self.folder.file(name))
