@@ -12,6 +12,7 @@ SUITES = [
     "stateless",
     "online",
     "live",
+    "journal",
     "training",
     "files",
     "wide",

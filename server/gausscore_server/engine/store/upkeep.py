@@ -52,7 +52,7 @@ class Upkeep:
             with contextlib.suppress(Error):  # whoever holds the lock tidies too
                 async with self._files.locked(name, _LOCK_SECONDS):
                     await self._files.tidy(name, before)
-            if not before:  # its last writer may have been killed
+            if stored and stored.journal_bytes and not before:  # its last writer may have been killed
                 self._folding.note_update(name)
         await self._follower.find_kept(name)
 
