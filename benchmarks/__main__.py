@@ -10,6 +10,7 @@ SUITES = [
     "exact",
     "screened",
     "stateless",
+    "lists",
     "online",
     "live",
     "journal",

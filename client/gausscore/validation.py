@@ -99,12 +99,13 @@ class Validator:
         For a table of items, give the items and the `queries`, and get a future `Metrics`. Without `queries`, the
         last ones are used again.
         """
-        if (relations is None) != (self._method == "evaluate_items"):
-            raise InvalidArgument("submit takes relations to validate triples, and none for items", "relations")
+        if relations is not None and self._method == "evaluate_items":
+            raise InvalidArgument("submit takes no relations for a table of items; pass queries by name", "relations")
 
         def snapshot() -> Callable[[], Model]:
             tables = {"entities": _copy(entities, "entities")}
-            tables |= {} if relations is None else {"relations": _copy(relations, "relations")}
+            if self._method == "evaluate":
+                tables["relations"] = _copy(relations, "relations")
             labels = {
                 field: given if index_of(given) is None else as_labels(given, field, table)
                 for (field, given), table in zip(self._labels.items(), (entities, relations), strict=True)
@@ -261,7 +262,7 @@ class Validator:
             raise Cancelled("the validator was closed before this validation ended")
 
 
-def _copy(gaussian: Gaussian, field: str) -> Gaussian:
+def _copy(gaussian: Any, field: str) -> Gaussian:
     """A copy on the host, made in one pass."""
     name = as_gaussian(gaussian, field).spread_name
 

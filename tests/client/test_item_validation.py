@@ -33,7 +33,7 @@ def test_items_and_triples_do_not_mix(client):
     with Validator(client, relevant=[[0]], similarity="kl", keep_best=True, max_pending=1) as validator:
         with pytest.raises(InvalidArgument, match="needs queries"):
             validator.submit(rows)
-        with pytest.raises(InvalidArgument, match="none for items"):
+        with pytest.raises(InvalidArgument, match="pass queries by name"):
             validator.submit(rows, rows)
         assert validator.submit(rows, queries=[1]).result().mean_rank == 1.5
     assert validator.best.score == 1 / 1.5

@@ -8,6 +8,7 @@ from gausscore_server.index.screen.table import screened
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.interface import MEAN, VARIANCE, Backend, DeviceTable, Floats, Ints, Queries
 from gausscore_server.kernels.masks import Mask
+from gausscore_server.kernels.scan import Scan
 from gausscore_server.models.model import Model
 from gausscore_server.models.pages import PageStats
 from gausscore_server.models.queries import QueryBatch
@@ -47,10 +48,20 @@ def check_kernels(backend: Backend) -> None:
             and (table.open(queries.take(np.zeros(_BATCH, np.int64))).score_all(rows) == scores[0]).all()
             and np.array_equal(counts.sum(1), (scores >= first[:, None]).sum(1))
             and np.array_equal(keys.unpack(best)[1], scores.argmax(1))
+            and _counts_each(scan, scores)
             and _leaves_rows_out(table, queries, scores)
             and _screen_agrees(table, queries.take(slice(1)), first[:1], counts[:1], best[:1])
         ):
             raise Internal(f"the {name} kernels give wrong results on {backend.name}, so the server will not use it")
+
+
+def _counts_each(scan: Scan, scores: Floats) -> bool:
+    """Whether a short list of thresholds and two long ones get their right counts."""
+    lists = [np.sort(row.repeat(2) if q else row[:2])[::-1] for q, row in enumerate(scores)]
+    offsets, thresholds = np.cumsum([0, *map(len, lists)]), np.concatenate(lists)
+    own = scores.repeat(np.diff(offsets), 0)
+    expected = [compare(own, thresholds[:, None]).sum(1) for compare in (np.greater, np.equal)]
+    return np.array_equal(scan.count_each(range(_ROWS), offsets, thresholds), expected)
 
 
 def _leaves_rows_out(table: DeviceTable, queries: Queries, scores: Floats) -> bool:
