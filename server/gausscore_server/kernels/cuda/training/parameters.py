@@ -84,4 +84,5 @@ class CudaParameters:
                 first, spent = first + some, spent + some * cost
 
     def _slice_terms(self, pace: Pace) -> int:
-        return next(pace.parts(self._device.slice_terms, self._device.slice_terms)).stop
+        full = self._device.slice_terms
+        return int(next(pace.parts(full, full)).stop)
