@@ -39,6 +39,10 @@ def unit(*shape, dtype=np.float32, spread="variance"):
     return Gaussian(same(1, *shape, dtype=dtype), **{spread: same(1, *shape, dtype=dtype)})
 
 
+def shuffled(rows, columns):
+    return np.broadcast_to(np.random.default_rng(0).permutation(columns).astype(np.float32), (rows, columns))
+
+
 def triples(count, relations=RELATIONS):
     return np.random.default_rng(count).integers([ROWS, relations, ROWS], size=(count, 3), dtype=np.int32)
 
@@ -189,6 +193,10 @@ CASES = [
         scores=same(1, 1, n, dtype=np.float16), gradient=True))),
     ("Metrics", "short rows, 100 ks", 60_000_000, alone("metrics", lambda n: dict(
         scores=same(1, n, 2, dtype=np.uint8), ks=range(1, 101), per_row=True))),
+    ("Metrics", "graded, every cell a positive", 100_000, alone("metrics", lambda n: dict(
+        scores=shuffled(n, 1000), labels=shuffled(n, 1000) + np.float32(0.5), per_row=True))),
+    ("Metrics", "graded, one long row of positives", 30_000_000, alone("metrics", lambda n: dict(
+        scores=shuffled(1, n), labels=same(2, 1, n, dtype=np.uint8)))),
     ("Metrics", "one long row of ties", 200_000_000, alone("metrics", lambda n: dict(
         scores=same(1, 1, n, dtype=np.uint8), ties="expected"))),
     ("TrainStep", "shared negatives", 16_000, alone("train_step", lambda n: dict(

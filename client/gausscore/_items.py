@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from gausscore._calls import Call, operation
-from gausscore._inputs import as_lists, as_numbers, is_nested, to_numpy, unrolled
+from gausscore._dataframes import to_numpy
+from gausscore._inputs import as_lists, as_numbers, is_nested, unrolled
 from gausscore._options import as_ks
 from gausscore._queries import ModelQueries
 from gausscore._requests import pack_keys, put_filter, put_lists, put_queries

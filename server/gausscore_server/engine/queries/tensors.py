@@ -95,7 +95,7 @@ async def measure(
     if marks is not None:
         positives = min(marks.size, metrics.SLICE_POSITIVES)  # the most in a slice
         if marks.shape[1] > positives:
-            positives = await ticket.offload(lambda: max(map(np.count_nonzero, marks)), marks.nbytes)
+            positives = await ticket.offload(lambda: int(max(map(np.count_nonzero, marks))), marks.nbytes)
         ticket.reserve_working(metrics.POSITIVE_BYTES * positives)
     steps = metrics.measure(matrix, ks, ties, results, ticket.scheduler.pace, with_lists=True)
     is_long = metrics.is_long_row(positives, matrix.scores.shape[1])

@@ -41,9 +41,9 @@ class Counter:
         tallies, counter = np.zeros((plan[0], 2, len(thresholds)), np.int64), np.zeros(1, np.int64)
         work = (self._queries, np.arange(len(offsets) - 1), *source, offsets, thresholds, counter, plan[1])
         cores.share(lambda thread: _count_directly(*work, tallies[thread]), plan[0], self._pace)
-        counts = np.sum(tallies, 0)
-        accumulate(offsets, thresholds, counts)
-        return counts
+        total: Ints = tallies.sum(0)
+        accumulate(offsets, thresholds, total)
+        return total
 
     def _by_product(self, source: Source, offsets: Ints, thresholds: Floats, plan: tuple[int, int]) -> Ints | None:
         """None if too many comparisons stay in doubt."""

@@ -188,7 +188,7 @@ def count(
     """
     starts, sums, alone = stack(np.int64, STARTS), stack(np.float32, _SUMS), stack(np.float32, STARTS)
     waiting, bounds, tile_ids = stack(np.int64, _WAITING), stack(np.float32, _BOUNDS), stack(np.int64, LANES)
-    d, found, features = len(centre), np.int64(0), scratch[-location(scratch, 0) % 64 // 4 :]  # from a cache line
+    d, found, features = len(centre), 0, scratch[-location(scratch, 0) % 64 // 4 :]  # from a cache line
     while True:
         begin = claim(counter, run)
         if begin >= rows:

@@ -89,8 +89,8 @@ class Batch:
             source = ids if isinstance(rows, range) else ids[start:], *self._run(some, None)
             self._scan(some, source, scans.SCORES, scores, ids, ids, ids, 1)
             tile = self._device.fit(counting.ROW, 1, len(some))
-            arguments = (tile.programs(self._count, len(some)), scores, len(some), *sent, *tally.chunk(2))
-            self._device.launch(counting.count_each, counting.ANY_FORM, tile, *arguments)
+            programs, arguments = tile.programs(self._count, len(some)), (scores, len(some), *sent, *tally.chunk(2))
+            self._device.launch(counting.count_each, counting.ANY_FORM, tile, programs, *arguments)
         return tally.cpu().numpy().reshape(2, -1)
 
     def best(self, rows: Rows, k: int, floors: Ints, allowed: Allowed, names: Ints | None = None) -> Ints:
