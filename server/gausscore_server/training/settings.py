@@ -75,7 +75,7 @@ class TrainingSettings:
 
 
 def _defaults(size: GraphSize, chosen: dict[str, Any]) -> dict[str, Any]:
-    shared = chosen.get("shared_negatives", True)
+    is_shared, is_large = chosen.get("shared_negatives", True), size.entities > 20_000
     # A row decays in each step that uses it. Against all entities that is every step, however large the graph.
     decay_share = min(1.0, 10_000 / size.entities) if chosen.get("negatives") == "all" else 1.0
     return {
@@ -84,9 +84,9 @@ def _defaults(size: GraphSize, chosen: dict[str, Any]) -> dict[str, Any]:
         "loss": "infonce",
         "temperature": round(min(8.0, 4 + 6 * size.entities / size.triples), 1),
         "batch": min(1024, max(16, size.triples // 32)),
-        "negatives": (512 if size.entities > 20_000 else 256) if shared else 32,
+        "negatives": (768 if is_large else 256) if is_shared else 32,
         "shared_negatives": True,
-        "learning_rate": 0.05,
+        "learning_rate": 0.04 if is_large else 0.05,
         "weight_decay": 0.06 * decay_share,
         "epochs": default_epochs(size),
         "seed": 0,
@@ -95,7 +95,7 @@ def _defaults(size: GraphSize, chosen: dict[str, Any]) -> dict[str, Any]:
 
 def default_epochs(size: GraphSize) -> int:
     """How many epochs a graph takes by default. A small graph's epochs have few steps, so it needs more of them."""
-    return max(8, min(50, round(6000 / math.sqrt(size.triples))))
+    return max(8, min(50, round(6500 / math.sqrt(size.triples))))
 
 
 def _inherit(start: model.Model, chosen: dict[str, Any]) -> None:
