@@ -43,9 +43,30 @@ class BlockingTransport(Channels):
                 response, trailers = self._attempt(channel, call, arguments)
             except (grpc.RpcError, Failure) as error:
                 time.sleep(self._failed(channel, wanted, retries, error))
+            except (KeyboardInterrupt, SystemExit):
+                self._retire(channel)
+                raise
             else:
                 self._succeeded(channel, wanted, trailers)
                 return call.read(*response)
+
+    def _retire(self, channel: Channel) -> None:
+        """Stop using a channel on which a signal interrupted a call.
+
+        grpcio may have counted that call without starting the thread that waits for it. Later calls would then hang,
+        and so would closing the channel, which therefore happens on a thread that nobody waits for.
+        """
+
+        def close_when_idle() -> None:
+            while channel.unanswered and not self.closed:  # other threads' calls
+                time.sleep(CLOSING_SECONDS)
+            channel.grpc.close()
+
+        with self._lock():
+            self._opened.discard(channel)
+            if self._current.get((channel.owner, channel.sticky)) is channel:
+                del self._current[channel.owner, channel.sticky]
+        threading.Thread(target=close_when_idle, name="gausscore-close", daemon=True).start()
 
     def start(self, channel: Channel, stub: Any, request: Any, arguments: dict[str, Any]) -> Any:
         """Begin a call that this thread will wait for outside gRPC."""

@@ -254,3 +254,20 @@ assert os.environ == before
 
 def _without_grpc_settings():
     return {name: value for name, value in os.environ.items() if not name.startswith("GRPC_")}
+
+
+def test_ctrl_c_while_grpc_starts_a_call_leaves_a_client_that_works_and_closes(server):
+    script = """
+import sys, gausscore, grpc._channel
+start = grpc._channel._run_channel_spin_thread
+def interrupt(_):
+    grpc._channel._run_channel_spin_thread = start
+    raise KeyboardInterrupt
+grpc._channel._run_channel_spin_thread = interrupt
+with gausscore.Client(sys.argv[1], timeout=None) as client:
+    try:
+        client.metrics([[1, 2]])
+    except KeyboardInterrupt:
+        print(client.metrics([[1, 2]]).mrr)
+"""
+    assert subprocess.check_output([sys.executable, "-c", script, server.target], text=True, timeout=120) == "0.5\n"
