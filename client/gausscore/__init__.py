@@ -7,6 +7,8 @@ from gausscore._model import AsyncModel, Model
 from gausscore._replies import LabelIds
 from gausscore._tensors import Gradient, Loss, TrainStep
 from gausscore._trainer import AsyncTrainer, Trainer
+from gausscore.classification import Classification
+from gausscore.comparison import Comparison, compare
 from gausscore.errors import (
     Cancelled,
     DeadlineExceeded,
@@ -32,7 +34,9 @@ __all__ = [
     "AsyncTrainer",
     "BestSnapshot",
     "Cancelled",
+    "Classification",
     "Client",
+    "Comparison",
     "DeadlineExceeded",
     "Error",
     "FailedPrecondition",
@@ -61,4 +65,5 @@ __all__ = [
     "Unauthenticated",
     "Unavailable",
     "Validator",
+    "compare",
 ]

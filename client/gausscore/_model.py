@@ -2,12 +2,13 @@
 
 import contextlib
 import copy
-from collections.abc import AsyncIterator, Generator, Iterator
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 
 from gausscore._calls import Call, operation
+from gausscore._classifying import Classifying
 from gausscore._inputs import as_known_by_kind, as_rows
 from gausscore._items import ItemQueries
 from gausscore._options import as_replaces, model_ref
@@ -15,6 +16,7 @@ from gausscore._replies import read_contents, read_gaussian, read_info
 from gausscore._requests import put_gaussian, put_keys
 from gausscore._streams import AsyncStream, BlockingStream
 from gausscore._tags import as_key_list, put_tags, put_untag
+from gausscore.classification import Classification
 from gausscore.errors import InvalidArgument
 from gausscore.gaussian import Gaussian
 from gausscore.results import ModelContents, ModelInfo
@@ -141,6 +143,22 @@ class Model(ModelHandle["Model"]):
     def _send(self, call: Call[T]) -> T:
         return self._transport.send(call)  # type: ignore[no-any-return]
 
+    def classify(
+        self,
+        valid: Any,
+        valid_false: Any,
+        test: Any,
+        test_false: Any,
+        *,
+        on_progress: Callable[[int, int], object] | None = None,
+        timeout: float | None = None,
+    ) -> Classification:
+        """Fit thresholds and a calibration on true and false validation triples, and classify the test triples.
+
+        Each argument is (n, 3) keys. `on_progress(done, total)` counts triples. This needs the `statistics` extra.
+        """
+        return Classifying(self, [valid, valid_false, test, test_false], on_progress, timeout).run()
+
     def stream(self) -> contextlib.AbstractContextManager["Model"]:
         """This model, with its queries sharing one gRPC stream, at about half the cost a call."""
         return self._on_stream(BlockingStream(self._transport))
@@ -155,6 +173,19 @@ class AsyncModel(ModelHandle["AsyncModel"]):
     def __await__(self) -> Generator[Any, None, "AsyncModel"]:
         yield from self.info().__await__()
         return self
+
+    async def classify(
+        self,
+        valid: Any,
+        valid_false: Any,
+        test: Any,
+        test_false: Any,
+        *,
+        on_progress: Callable[[int, int], object] | None = None,
+        timeout: float | None = None,
+    ) -> Classification:
+        """`Model.classify`. The fit runs on a thread, so the event loop stays free."""
+        return await Classifying(self, [valid, valid_false, test, test_false], on_progress, timeout).run_async()
 
     @contextlib.asynccontextmanager
     async def stream(self) -> AsyncIterator["AsyncModel"]:

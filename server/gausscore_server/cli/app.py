@@ -10,6 +10,8 @@ from gausscore.__main__ import version
 from gausscore.errors import Error
 from gausscore_server.cli.commands import (
     bench,
+    classify,
+    compare,
     demo,
     evaluate,
     health,
@@ -36,6 +38,8 @@ for command in (
     demo.demo,
     train.train,
     evaluate.evaluate,
+    compare.compare,
+    classify.classify,
     predict.predict,
     models.models,
     rollback.rollback,

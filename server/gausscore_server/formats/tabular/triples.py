@@ -23,13 +23,13 @@ _OPENKE_NAME = re.compile(r"2id(_\w+)?\.txt", re.IGNORECASE)
 _OPENKE_COLUMNS = Columns((0, 2, 1))
 
 
-def read_triples(reader: Reader, path: Path, skip_unknown: bool = False) -> Keys:
-    """The true triples of a file, as (n, 3) ids of the reader's model: head, relation, tail."""
-    return reader.resolve(read_triple_cells(reader, path), TABLES, ROLES, skip_unknown)
+def read_triples(reader: Reader, path: Path, skip_unknown: bool = False, truth: bool = True) -> Keys:
+    """A file's triples, as (n, 3) ids of the reader's model. If a column marks them, only those of this `truth`."""
+    return reader.resolve(read_triple_cells(reader, path, truth), TABLES, ROLES, skip_unknown)
 
 
-def read_triple_cells(reader: Reader, path: Path) -> Cells:
-    """The true triples of a file, as they are written."""
+def read_triple_cells(reader: Reader, path: Path, truth: bool = True) -> Cells:
+    """The triples of `read_triples`, as they are written."""
     layout, content = reader.layout, reader.load(path)
     given = Columns.parse(layout.columns or "hrt")
     if isinstance(content, list):
@@ -41,15 +41,15 @@ def read_triple_cells(reader: Reader, path: Path) -> Cells:
             return read_ntriples(path, content, reader.lookup, reader.notes)
     sheet = reader.split(path, content, 3) if isinstance(content, list) else content
     if isinstance(content, list) and _starts_with_count(reader, sheet):
-        return _read_openke(reader, sheet)
+        return _read_openke(reader, sheet, truth)
     start, header = (0, None) if isinstance(sheet, ArraySheet) else find_header(reader, sheet, given, reader.lookup)
     rows = [row for row in sheet.top if row.number > start]
     columns = choose_columns(reader, sheet, header, rows, reader.lookup)
-    return _read_columns(reader, sheet, start, columns, header)
+    return _read_columns(reader, sheet, start, columns, header, truth)
 
 
-def _read_columns(reader: Reader, sheet: Sheet, start: int, columns: Columns, header: Row | None) -> Cells:
-    """The triples below line `start`, without those that a column marks as false."""
+def _read_columns(reader: Reader, sheet: Sheet, start: int, columns: Columns, header: Row | None, truth: bool) -> Cells:
+    """The triples below line `start`, without those that a column marks with the other `truth`."""
     rows = [row for row in sheet.top if row.number > start]
     others = [place for place in range(columns.width) if place not in (*columns.places, columns.truth)]
     is_explicit = bool(reader.layout.columns) and columns == Columns.parse(reader.layout.columns or "")
@@ -58,16 +58,16 @@ def _read_columns(reader: Reader, sheet: Sheet, start: int, columns: Columns, he
     signs = [i for i in others if {cell.lower() for row in rows for cell in row.cells[i : i + 1]} <= suspect]
     marks = signs if columns.truth is None else [columns.truth]
     cells = sheet.cells(start, columns.width, [*columns.places, *marks], _ADVICE, required=3)
-    is_true = None
+    is_kept = None
     for column, place in enumerate(marks, 3):
         if place == columns.truth:
-            is_true = _read_truth(reader, cells, column, is_explicit)
-            others += [place] if is_true is None else []
+            is_kept = _read_truth(reader, cells, column, is_explicit, truth)
+            others += [place] if is_kept is None else []
         else:
             _check_signs(reader, cells, column, Columns(columns.places, columns.width, place), suspect, is_explicit)
     if not is_explicit:
         reader.note_ignored(sheet.path, others, header.cells if header else [])
-    triples = cells.take(slice(None) if is_true is None else is_true, slice(3)) if marks else cells
+    triples = cells.take(slice(None) if is_kept is None else is_kept, slice(3)) if marks else cells
     return reader.trim(triples)
 
 
@@ -75,8 +75,8 @@ def _marks(cells: Cells, column: int) -> pa.Array:
     return pc.ascii_lower(pc.ascii_trim_whitespace(cells.column(column)))
 
 
-def _read_truth(reader: Reader, cells: Cells, column: int, is_explicit: bool) -> np.ndarray | None:
-    """Which rows a column marks as true; None if it turns out to hold something else, such as a description."""
+def _read_truth(reader: Reader, cells: Cells, column: int, is_explicit: bool, truth: bool) -> np.ndarray | None:
+    """Which rows a column marks with this `truth`; None if it holds something else, such as a description."""
     marks = _marks(cells, column)
     is_true, is_false = (as_mask(pc.is_in(marks, pa.array(sorted(each)))) for each in (TRUE_MARKS, FALSE_MARKS))
     if not (is_explicit or is_true.any() or is_false.any()):
@@ -85,10 +85,11 @@ def _read_truth(reader: Reader, cells: Cells, column: int, is_explicit: bool) ->
         row = int(is_other.argmax())
         problem = f"{quote(cells.text(row, column))} marks the triple as neither true (1) nor false (0 or -1)"
         raise cells.error(row, f"{problem}; to ignore that column, put a - for it in --columns")
-    if is_false.any():
-        count, first = counted(int(is_false.sum()), "triple"), cells.lines[is_false.argmax()]
-        reader.note(cells.path, f"left out {count} marked as false, the first on {cells.unit} {first}")
-    return is_true
+    is_kept, other = (is_true, "false") if truth else (is_false, "true")
+    if not is_kept.all():
+        count, first = counted(int((~is_kept).sum()), "triple"), cells.lines[is_kept.argmin()]
+        reader.note(cells.path, f"left out {count} marked as {other}, the first on {cells.unit} {first}")
+    return is_kept
 
 
 def _check_signs(
@@ -116,7 +117,7 @@ def _starts_with_count(reader: Reader, sheet: Sheet) -> bool:
     return widths in ([1, 3], [1]) and (is_named or (len(widths) == 2 and not reader.layout.skip_lines))
 
 
-def _read_openke(reader: Reader, sheet: Sheet) -> Cells:
+def _read_openke(reader: Reader, sheet: Sheet, truth: bool) -> Cells:
     """OpenKE writes head, tail, relation. Where the file's name does not vouch for that, the model has to."""
     path, (first, *rows), lookup = sheet.path, sheet.top, reader.lookup
     holds_ids = reader.layout.ids is not False
@@ -133,7 +134,7 @@ def _read_openke(reader: Reader, sheet: Sheet) -> Cells:
                 f" {show(_OPENKE_COLUMNS.pick(row))}; say which with --columns hrt or --columns htr"
             )
         columns = Columns() if as_usual > as_openke else _OPENKE_COLUMNS
-    cells = _read_columns(reader, sheet, first.number, columns, None)
+    cells = _read_columns(reader, sheet, first.number, columns, None, truth)
     if len(cells) != float(first.cells[0]) and first.number > reader.layout.skip_lines:
         raise InvalidArgument(
             f"{path}, line {first.number}: this says that {first.cells[0]} triples follow, but {len(cells):,} do;"

@@ -1,0 +1,180 @@
+"""`gausscore compare`: two models on the same test set, with each metric's paired difference."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import gausscore
+from gausscore import Comparison, Metrics
+from gausscore.errors import InvalidArgument, quote
+from gausscore_server.cli.commands.evaluate import Side, Ties, parse_ks
+from gausscore_server.cli.connection import Device, Remote, model_file, open_model
+from gausscore_server.cli.files import check_paths
+from gausscore_server.cli.item_evaluation import ItemOptions, ItemReport, evaluate_items
+from gausscore_server.cli.options import panel
+from gausscore_server.cli.output import AsJson, counted, note, print_json, print_table, progress, say
+from gausscore_server.cli.pairing import Entrant, Overlap, shared_lookup
+from gausscore_server.cli.reading import FileOptions, reading
+
+_TITLES = {"mrr": "MRR", "map": "MAP", "ndcg": "nDCG", "mean_rank": "Mean rank"}
+_MODEL_HELP = "A model file or, with --server, the name of a model there."
+_option = panel("For tables of items")
+
+
+@dataclass(frozen=True)
+class PairedItemOptions:
+    """`ItemOptions` for two models, each of which may have queries of its own."""
+
+    queries: Annotated[list[Path] | None, _option("The queries' Gaussians: once for both, or once for each.")] = None
+    query_labels: Annotated[list[Path] | None, _option("The labels of those queries, likewise.")] = None
+    where: Annotated[list[str] | None, _option("Rank among items with these tags.", metavar="TAGS")] = None
+    where_not: Annotated[list[str] | None, _option("Leave out items with these tags.", metavar="TAGS")] = None
+
+    def for_each(self) -> list[ItemOptions]:
+        given = [paths or [] for paths in (self.queries, self.query_labels)]
+        if max(map(len, given)) > 2:
+            raise InvalidArgument("give --queries and --query-labels once for both models, or once for each")
+        queries, labels = ([paths[end] if paths else None for end in (0, -1)] for paths in given)
+        return [ItemOptions(*pair, self.where, self.where_not) for pair in zip(queries, labels, strict=True)]
+
+
+def compare(
+    model_a: Annotated[str, typer.Argument(metavar="MODEL_A", help=_MODEL_HELP)],
+    model_b: Annotated[str, typer.Argument(metavar="MODEL_B", help="The model to compare it with.")],
+    *,
+    test: Annotated[Path, typer.Option(help="The triples to rank, or each query's relevant items.")],
+    known: Annotated[
+        list[Path] | None, typer.Option(help="True triples, or seen items, to filter by; repeatable.")
+    ] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Keep other true answers among the candidates.")] = False,
+    side: Annotated[Side, typer.Option(metavar="SIDE", help="Both ends, head, tail or relation.")] = Side.both,
+    ties: Annotated[Ties, typer.Option(metavar="POLICY", help="As for `evaluate`.")] = Ties.realistic,
+    ks: Annotated[str, typer.Option(metavar="K,K,…", help="The cut-offs of the metrics at k.")] = "1,3,10",
+    confidence: Annotated[float, typer.Option(help="The intervals' coverage.")] = 0.95,
+    skip_unknown: Annotated[
+        bool, typer.Option("--skip-unknown", help="Skip and count rows with a label that either model lacks.")
+    ] = False,
+    shared: Annotated[
+        bool, typer.Option("--shared", help="Rank among the entities that both models have; implies --skip-unknown.")
+    ] = False,
+    as_json: AsJson = False,
+    device: Device = "auto",
+    items: PairedItemOptions,
+    files: FileOptions,
+    remote: Remote,
+) -> None:
+    """Rank the same test set with two models, and report each metric's difference, its interval and a p-value."""
+    known, for_items = known or [], items.for_each()
+    check_paths([model_file(model_a, remote), model_file(model_b, remote), test, *known, remote.token_file])
+    check_paths([*(items.queries or []), *(items.query_labels or [])])
+    if not 0 < confidence < 1:
+        raise InvalidArgument(f"--confidence is {confidence}; it must be between 0 and 1")
+    run = _Run(test, known, files, raw, skip_unknown or shared, {"ties": ties.value, "ks": parse_ks(ks)})
+    with open_model(model_a, remote, device) as first, open_model(model_b, remote, device) as second:
+        a, b = Entrant(model_a, first, first.info()), Entrant(model_b, second, second.info())
+        if a.info.relations and items != PairedItemOptions():
+            raise InvalidArgument(f"{model_a} has relations; --queries and --where are for tables of items")
+        if not a.info.relations and (shared or side is not Side.both):
+            raise InvalidArgument(f"{model_a} is a table of items; --shared and --side are for models with relations")
+        overlap = Overlap.of(a, b, side is Side.relation)
+        noun = "relations" if side is Side.relation else "entities"
+        if any(overlap.lone) and not (shared and overlap.shared):
+            remedy = "; --shared ranks among those that both have" if a.info.relations and overlap.shared else ""
+            raise InvalidArgument(f"the models have different {noun}: {overlap.describe(a, b)}{remedy}")
+        if any(overlap.lone):
+            note(f"left out of the candidates: {overlap.describe(a, b)}")
+        results, skipped = run.triples(a, b, overlap, side) if a.info.relations else run.items(a, b, overlap, for_items)
+    comparison = gausscore.compare(*results, confidence=confidence)
+    models = [
+        {"name": each.name, "version": result.version, f"unshared_{noun}": len(lone)}
+        for each, result, lone in zip((a, b), results, overlap.lone, strict=True)
+    ]
+    if as_json:
+        print_json({**comparison.as_dict(), "a": models[0], "b": models[1], "skipped": skipped, "ties": ties.value})
+    else:
+        _print_comparison(comparison, models, "test triples" if a.info.relations else "queries", skipped)
+
+
+@dataclass(frozen=True)
+class _Run:
+    """What both models are evaluated on. The methods give the two results, and how much was skipped."""
+
+    test: Path
+    known: list[Path]
+    files: FileOptions
+    raw: bool
+    skip_unknown: bool
+    options: dict[str, Any]
+
+    def triples(self, a: Entrant, b: Entrant, overlap: Overlap, side: Side) -> tuple[list[Any], dict[str, int]]:
+        from gausscore_server.formats.tabular import read_triples
+
+        with reading(self.files, shared_lookup(a, b)) as reader, progress("Reading triples"):
+            test, *known = (read_triples(reader, path, self.skip_unknown) for path in (self.test, *self.known))
+        if not len(test.ids):
+            raise InvalidArgument(f"{self.test} has no triples whose labels both models have")
+        if not all(keys.is_labelled for keys in (test, *known) if len(keys.ids)):
+            _require_same_ids(overlap, Overlap.of(a, b, side is not Side.relation))
+        options = {**self.options, "side": side.value, "filtered": not self.raw}
+        options["known"] = [keys.as_written() for keys in known if len(keys.ids)] or None
+        options["candidates"], reports = overlap.shared if any(overlap.lone) else None, []
+        for each in (a, b):
+            with progress(f"Ranking with {each.name}") as advance:
+                reports.append(each.model.evaluate(test.as_written(), on_progress=advance, **options))
+        if not self.raw and (reports[0].both.candidates != reports[1].both.candidates).any():
+            note("the models know different triples; pass all that either knows as --known, so that both filter alike")
+        elif not (self.raw or known or a.info.known_triples):
+            note("only the test triples filter these ranks; pass the training and validation triples as --known")
+        return reports, {"test": len(test.skipped), "known": sum(len(keys.skipped) for keys in known)}
+
+    def items(
+        self, a: Entrant, b: Entrant, overlap: Overlap, own: list[ItemOptions]
+    ) -> tuple[list[Any], dict[str, int]]:
+        if self.files.ids:
+            _require_same_ids(overlap)
+        how = {**self.options, "raw": self.raw, "skip_unknown": self.skip_unknown, "per_row": True}
+        ours, theirs = (
+            evaluate_items(each.model, each.info, self.test, self.known, options, self.files, **how)
+            for each, options in zip((a, b), own, strict=True)
+        )
+        skipped = {"queries": ours.metrics.skipped_rows, "relevant": ours.metrics.skipped_positives}
+        return [ours.metrics, _in_order(theirs, ours.names)], skipped
+
+
+def _require_same_ids(*overlaps: Overlap) -> None:
+    if not all(each.has_same_ids for each in overlaps):
+        raise InvalidArgument("the files hold ids, but the models give their labels different ids; use labels")
+
+
+def _in_order(report: ItemReport, names: list[str]) -> Metrics:
+    """A report's metrics, with its rows in the order of these queries."""
+    places, found = {name: place for place, name in enumerate(report.names)}, report.metrics
+    if lone := sorted(places.keys() ^ set(names)):
+        raise InvalidArgument(
+            f"the models have different queries: only one has {quote(lone[0])}, of {len(lone):,} such"
+        )
+    order = [places[name] for name in names]
+    assert found.ranks is not None and found.candidates is not None and found.per_row
+    per_row = {name: values[order] for name, values in found.per_row.items()}
+    return replace(found, ranks=found.ranks[order], candidates=found.candidates[order], per_row=per_row)
+
+
+def _print_comparison(found: Comparison, models: list[dict[str, Any]], unit: str, skipped: dict[str, int]) -> None:
+    rows = []
+    for name, each in found.metrics.items():
+        metric, at, k = name.partition("@")
+        digits = ",.1f" if name == "mean_rank" else ".4f"
+        gaps = (f"{value:+{digits}}" for value in (each.difference, *each.interval))
+        title = _TITLES.get(metric, metric.title()) + at + k
+        p_value = f"{each.p_value:.2g}" if each.p_value >= 1e-9 else "<1e-09"
+        rows.append([title, f"{each.a:{digits}}", f"{each.b:{digits}}", *gaps, p_value])
+    print_table(["Metric", ">A", ">B", ">A - B", f">{found.confidence * 100:g}% from", ">to", ">p"], rows)
+    say()
+    for letter, model in zip("AB", models, strict=True):
+        say(f"{letter} is {model['name']}, version {model['version']}")
+    say(f"Paired t-tests on {found.pairs:,} {unit}; the p-values are two-sided, and not adjusted for their number")
+    nouns = {"test": ["test triple"], "known": ["known triple"], "queries": ["query", "queries"]}
+    if counts := [counted(count, *nouns.get(name, ["relevant item"])) for name, count in skipped.items() if count]:
+        say(f"Skipped: {' and '.join(counts)}")

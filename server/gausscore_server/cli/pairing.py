@@ -1,0 +1,81 @@
+"""Two models that are to be compared: whether they rank the same things, and how a file's keys are found in both."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from gausscore import Gaussian, Model, ModelInfo
+from gausscore.errors import InvalidArgument, quote
+from gausscore_server.cli.reading import model_lookup
+
+if TYPE_CHECKING:  # PyArrow is slow to import
+    from gausscore_server.formats.tabular import Lookup
+
+Key = int | str
+
+
+@dataclass(frozen=True)
+class Entrant:
+    """One of the two models, and its `name` on the command line."""
+
+    name: str
+    model: Model
+    info: ModelInfo
+
+    def answers(self, of_relations: bool) -> dict[Key, int]:
+        """The id of every entity that has not been removed, or of every relation, by its label if it has one.
+
+        They are all the answers to any one query, which costs far less than reading the model.
+        """
+        info, anything = self.info, Gaussian(np.zeros((1, self.info.dimension)), np.ones((1, self.info.dimension)))
+        if not info.relations:
+            query: dict[str, Any] = {"items": anything}
+        else:
+            query = {"heads": anything, "tails": anything} if of_relations else {"heads": anything, "relations": [0]}
+        found = self.model.top_k(**query, k=info.relations if of_relations else info.entities, exclude_known=False)
+        ids = found.ids[0].tolist()
+        return dict(zip(found.labels[0].tolist() if found.labels else ids, ids, strict=True))
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """The entities, or the relations, that two models rank."""
+
+    shared: list[Key]
+    lone: list[list[Key]]
+    """For each model, those that the other lacks."""
+    has_same_ids: bool
+
+    @staticmethod
+    def of(a: Entrant, b: Entrant, of_relations: bool) -> "Overlap":
+        if bool(a.info.relations) != bool(b.info.relations):
+            raise InvalidArgument(f"one of {a.name} and {b.name} is a table of items, and the other has relations")
+        if len({(each.info.has_entity_labels, each.info.has_relation_labels) for each in (a, b)}) > 1:
+            raise InvalidArgument(f"only one of {a.name} and {b.name} has labels, so their rows cannot be matched")
+        ours, theirs = a.answers(of_relations), b.answers(of_relations)
+        shared = [key for key in ours if key in theirs]
+        lone = [sorted(ours.keys() - theirs.keys()), sorted(theirs.keys() - ours.keys())]
+        return Overlap(shared, lone, all(ours[key] == theirs[key] for key in shared))
+
+    def describe(self, a: Entrant, b: Entrant) -> str:
+        """How many each model has alone, with examples."""
+        return ", and ".join(
+            f"{len(keys):,} only in {each.name} ({', '.join(quote(str(key)) for key in keys[:3])}"
+            f"{', …' if keys[3:] else ''})"
+            for each, keys in zip((a, b), self.lone, strict=True)
+            if keys
+        )
+
+
+def shared_lookup(a: Entrant, b: Entrant) -> "Lookup":
+    """Look-ups in the first model that find only the labels that the second has too."""
+    ours, theirs = (model_lookup(each.model, each.info) for each in (a, b))
+    if not ((first := ours.search) and (second := theirs.search)):
+        return ours
+
+    def search(labels: Any) -> tuple[Any, Any]:
+        entities, relations = (np.where(b >= 0, a, -1) for a, b in zip(first(labels), second(labels), strict=True))
+        return entities, relations
+
+    return replace(ours, search=search)
