@@ -90,8 +90,10 @@ def test_with_a_query_token_no_method_changes_anything(guarded):
             with pytest.raises(gausscore.PermissionDenied):
                 change()
         assert state() == before
+        for method in ("RollbackModel", "DeleteModel"):  # so the same requests do change things for a caller who may
+            assert status(guarded, method, f"bearer {ADMIN}", request_about(method, "kept")) == "OK"
+            assert state() != before
         assert not call_every_method(ADMIN) & REFUSALS
-        assert state() != before  # so the same requests do change things for a caller who may
 
 
 def test_a_method_that_declares_no_rules_is_closed_and_not_retried():
