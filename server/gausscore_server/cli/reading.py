@@ -1,10 +1,9 @@
 """How a command reads its input files: the options for them, and the reader that those set up."""
 
 import contextlib
-import enum
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from gausscore import Model, ModelInfo
 from gausscore.errors import FailedPrecondition
@@ -15,14 +14,7 @@ if TYPE_CHECKING:  # PyArrow is slow to import, and most commands read no file
     from gausscore_server.formats.tabular import Lookup, Reader
 
 
-class Delimiter(str, enum.Enum):
-    tab = "tab"
-    comma = "comma"
-    semicolon = "semicolon"
-    pipe = "pipe"
-    space = "space"
-
-
+Delimiter = Literal["tab", "comma", "semicolon", "pipe", "space"]
 _option = panel("Input files")
 
 
@@ -52,8 +44,7 @@ def reading(options: FileOptions, model: "Lookup | None" = None) -> Iterator["Re
     """A reader whose notes are printed at the end, also when an error follows, as they may explain it."""
     from gausscore_server.formats.tabular import Layout, Reader
 
-    delimiter = options.delimiter.value if options.delimiter else None
-    reader = Reader(Layout(**{**asdict(options), "delimiter": delimiter}), model)
+    reader = Reader(Layout(**asdict(options)), model)
     try:
         yield reader
     finally:

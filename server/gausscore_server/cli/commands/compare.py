@@ -49,8 +49,8 @@ def compare(
         list[Path] | None, typer.Option(help="True triples, or seen items, to filter by; repeatable.")
     ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Keep other true answers among the candidates.")] = False,
-    side: Annotated[Side, typer.Option(metavar="SIDE", help="Both ends, head, tail or relation.")] = Side.both,
-    ties: Annotated[Ties, typer.Option(metavar="POLICY", help="As for `evaluate`.")] = Ties.realistic,
+    side: Annotated[Side, typer.Option(metavar="SIDE", help="Both ends, head, tail or relation.")] = "both",
+    ties: Annotated[Ties, typer.Option(metavar="POLICY", help="As for `evaluate`.")] = "realistic",
     ks: Annotated[str, typer.Option(metavar="K,K,…", help="The cut-offs of the metrics at k.")] = "1,3,10",
     confidence: Annotated[float, typer.Option(help="The intervals' coverage.")] = 0.95,
     skip_unknown: Annotated[
@@ -71,15 +71,15 @@ def compare(
     check_paths([*(items.queries or []), *(items.query_labels or [])])
     if not 0 < confidence < 1:
         raise InvalidArgument(f"--confidence is {confidence}; it must be between 0 and 1")
-    run = _Run(test, known, files, raw, skip_unknown or shared, {"ties": ties.value, "ks": parse_ks(ks)})
+    run = _Run(test, known, files, raw, skip_unknown or shared, {"ties": ties, "ks": parse_ks(ks)})
     with open_model(model_a, remote, device) as first, open_model(model_b, remote, device) as second:
         a, b = Entrant(model_a, first, first.info()), Entrant(model_b, second, second.info())
         if a.info.relations and items != PairedItemOptions():
             raise InvalidArgument(f"{model_a} has relations; --queries and --where are for tables of items")
-        if not a.info.relations and (shared or side is not Side.both):
+        if not a.info.relations and (shared or side != "both"):
             raise InvalidArgument(f"{model_a} is a table of items; --shared and --side are for models with relations")
-        overlap = Overlap.of(a, b, side is Side.relation)
-        noun = "relations" if side is Side.relation else "entities"
+        overlap = Overlap.of(a, b, side == "relation")
+        noun = "relations" if side == "relation" else "entities"
         if any(overlap.lone) and not (shared and overlap.shared):
             remedy = "; --shared ranks among those that both have" if a.info.relations and overlap.shared else ""
             raise InvalidArgument(f"the models have different {noun}: {overlap.describe(a, b)}{remedy}")
@@ -92,7 +92,7 @@ def compare(
         for each, result, lone in zip((a, b), results, overlap.lone, strict=True)
     ]
     if as_json:
-        print_json({**comparison.as_dict(), "a": models[0], "b": models[1], "skipped": skipped, "ties": ties.value})
+        print_json({**comparison.as_dict(), "a": models[0], "b": models[1], "skipped": skipped, "ties": ties})
     else:
         _print_comparison(comparison, models, "test triples" if a.info.relations else "queries", skipped)
 
@@ -116,8 +116,8 @@ class _Run:
         if not len(test.ids):
             raise InvalidArgument(f"{self.test} has no triples whose labels both models have")
         if not all(keys.is_labelled for keys in (test, *known) if len(keys.ids)):
-            _require_same_ids(overlap, Overlap.of(a, b, side is not Side.relation))
-        options = {**self.options, "side": side.value, "filtered": not self.raw}
+            _require_same_ids(overlap, Overlap.of(a, b, side != "relation"))
+        options = {**self.options, "side": side, "filtered": not self.raw}
         options["known"] = [keys.as_written() for keys in known if len(keys.ids)] or None
         options["candidates"], reports = overlap.shared if any(overlap.lone) else None, []
         for each in (a, b):

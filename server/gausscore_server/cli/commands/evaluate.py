@@ -1,10 +1,9 @@
 """`gausscore evaluate`: ranking metrics for a file of test triples, or of queries and their relevant items."""
 
 import dataclasses
-import enum
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -19,19 +18,8 @@ from gausscore_server.cli.output import AsJson, note, print_json, progress
 from gausscore_server.cli.reading import FileOptions, check_labels_kept, model_lookup, reading
 from gausscore_server.cli.report import print_report
 
-
-class Side(str, enum.Enum):
-    both = "both"
-    head = "head"
-    tail = "tail"
-    relation = "relation"
-
-
-class Ties(str, enum.Enum):
-    realistic = "realistic"
-    optimistic = "optimistic"
-    pessimistic = "pessimistic"
-    expected = "expected"
+Side = Literal["both", "head", "tail", "relation"]
+Ties = Literal["realistic", "optimistic", "pessimistic", "expected"]
 
 
 def evaluate(
@@ -45,10 +33,10 @@ def evaluate(
     raw: Annotated[bool, typer.Option("--raw", help="Keep other true answers among the candidates.")] = False,
     side: Annotated[
         Side, typer.Option(metavar="SIDE", help="What to rank: both ends, head, tail or relation.")
-    ] = Side.both,
+    ] = "both",
     ties: Annotated[
         Ties, typer.Option(metavar="POLICY", help="Among equal scores: realistic, optimistic, pessimistic or expected.")
-    ] = Ties.realistic,
+    ] = "realistic",
     ks: Annotated[str, typer.Option(metavar="K,K,…", help="The cut-offs of the metrics at k.")] = "1,3,10",
     by_relation: Annotated[
         bool, typer.Option("--by-relation", help="Add metrics for each relation and each relation type.")
@@ -78,10 +66,10 @@ def evaluate(
     with open_model(model, remote, device) as handle:
         info = handle.info()
         if not info.relations:
-            if side != Side.both or by_relation or bootstrap or any(candidates.paths()):
+            if side != "both" or by_relation or bootstrap or any(candidates.paths()):
                 problem = "takes no --side, --by-relation, --bootstrap, candidates or negatives"
                 raise InvalidArgument(f"{model} is a table of items, which {problem}")
-            how = {"raw": raw, "skip_unknown": skip_unknown, "ks": cutoffs, "ties": ties.value, "per_row": bool(output)}
+            how = {"raw": raw, "skip_unknown": skip_unknown, "ks": cutoffs, "ties": ties, "per_row": bool(output)}
             found = evaluate_items(handle, info, test, known, items, files, **how)
             return _finish(found, output, as_json, found.show)
         if items != ItemOptions():
@@ -99,14 +87,14 @@ def evaluate(
                     reader.notes.append(f"{path} has no triples")
                 filters += [keys.ids] if len(keys.ids) else []
                 skipped_known += len(keys.skipped)
-            arguments = candidates.read(reader, triples, side is Side.relation)
+            arguments = candidates.read(reader, triples, side == "relation")
         with progress("Ranking") as advance:
             report = handle.evaluate(
                 triples.ids,
                 known=filters or None,
                 filtered=not raw,
-                side=side.value,
-                ties=ties.value,
+                side=side,
+                ties=ties,
                 ks=cutoffs,
                 by_relation=by_relation,
                 bootstrap=bootstrap,

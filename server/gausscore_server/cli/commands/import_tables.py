@@ -1,9 +1,8 @@
 """`gausscore import tables`: a model file from bare tables of means and variances."""
 
-import enum
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import numpy as np
 import typer
@@ -21,13 +20,7 @@ if TYPE_CHECKING:
     from gausscore_server.models.tags import TagKeys
 
 
-class Similarity(str, enum.Enum):
-    kl = "kl"
-    expected_likelihood = "expected_likelihood"
-    reverse_kl = "reverse_kl"
-    wasserstein = "wasserstein"
-
-
+Similarity = Literal["kl", "expected_likelihood", "reverse_kl", "wasserstein"]
 _option = panel("Tensors, each by its name in the files or as a .npy file of its own")
 
 
@@ -90,7 +83,7 @@ def import_tables(
     from gausscore_server.models.known import NO_TRIPLES
     from gausscore_server.models.model import Settings
 
-    settings = Settings(similarity.value, exact, scale, inverse_relations)
+    settings = Settings(similarity, exact, scale, inverse_relations)
     with open_tables(sources, names.given()) as tables:
         for text in tables.notes:
             note(text)

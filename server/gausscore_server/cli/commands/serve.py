@@ -1,11 +1,10 @@
 """`gausscore serve`: run the server until SIGTERM or an interrupt."""
 
-import enum
 import os
 import signal
 from dataclasses import fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer.core import TyperCommand
@@ -18,12 +17,7 @@ from gausscore_server.rpc.access import Access
 from gausscore_server.rpc.addresses import free_address
 from gausscore_server.shards.rank_info import RankInfo
 
-
-class Level(str, enum.Enum):
-    debug = "debug"
-    info = "info"
-    warning = "warning"
-    error = "error"
+Level = Literal["debug", "info", "warning", "error"]
 
 
 class Command(TyperCommand):
@@ -81,7 +75,7 @@ def serve(
     ] = 5,
     log_level: Annotated[
         Level, _option("Server", "log-level", "debug logs every call.", case_sensitive=False)
-    ] = Level.info,
+    ] = "info",
     otlp_endpoint: Annotated[
         str, _option("Server", "otlp-endpoint", "Send traces to this collector, such as http://localhost:4317.")
     ] = "",
@@ -130,7 +124,7 @@ def serve(
 ) -> None:
     """Serve models over gRPC, and metrics to Prometheus."""
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # a container's first process has no default action
-    logs.configure(log_level.value)
+    logs.configure(log_level)
     if models_dir and not (models_dir.is_dir() and os.access(models_dir, os.R_OK | os.X_OK)):
         raise InvalidArgument(f"the models folder {str(models_dir)!r} is not a folder that user {os.getuid()} can read")
     tokens = _tokens(query_token, query_token_file), _tokens(admin_token, admin_token_file)

@@ -1,10 +1,9 @@
 """`gausscore train`: from files of triples to a labelled model."""
 
-import enum
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -22,17 +21,8 @@ from gausscore_server.cli.training.splits import read_splits
 from gausscore_server.cli.training.summary import Summary
 from gausscore_server.cli.training.targets import FileTarget, ServerTarget
 
-
-class Similarity(str, enum.Enum):
-    kl = "kl"
-    expected_likelihood = "expected_likelihood"
-
-
-class Loss(str, enum.Enum):
-    infonce = "infonce"
-    bpr = "bpr"
-
-
+Similarity = Literal["kl", "expected_likelihood"]
+Loss = Literal["infonce", "bpr"]
 _option = panel("Training; what you leave out is chosen to suit the graph")
 
 
@@ -62,7 +52,7 @@ class Choices:
 
     def arguments(self) -> dict[str, Any]:
         """Those of `Client.trainer`."""
-        chosen = {name: getattr(value, "value", value) for name, value in asdict(self).items()}
+        chosen = asdict(self)
         chosen["shared_negatives"] = not chosen.pop("own_negatives")
         chosen["inverse_relations"] = not chosen.pop("no_inverse_relations")
         if self.negatives not in (None, "all"):
