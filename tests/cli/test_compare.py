@@ -15,7 +15,7 @@ OPTIONS = "--side", "tail", "--raw"
 
 
 def ordering(labels, order, **options):
-    """A model with these labels, whose tails of (x, r, ?) come in this order. x must be the first label, and come first."""
+    """A model with these labels, whose tails of (x, r, ?) come in this order. Both start with x."""
     scores = [-order.index(label) for label in labels]
     graph = in_order(scores, entity_labels=list(labels), relation_labels=["r"], **options)
     return replace(graph, relations=Gaussian(np.zeros((1, 1)), np.ones((1, 1))))
