@@ -42,7 +42,7 @@ def test_short_and_long_lists_are_counted_exactly(backend, rows):
     case = Case(FRACTION, 4, 700, 5)
     case.mean[::2], case.variance[::2] = case.mean[1::2], case.variance[1::2]
     case.mix_groups()
-    assert_counts(case.table(backend).open(case.queries), rows, [1, 5, 900, 65])
+    assert_counts(case.table(backend).open(case.queries), rows, [1, 5, 1500, 65])
 
 
 def test_a_gpu_counts_a_slice_in_several_blocks(monkeypatch):
@@ -61,7 +61,7 @@ def test_a_matrix_product_alone_gives_the_direct_kernels_counts(monkeypatch, for
     case.mean += shift
     case.queries.mean[:] += shift
     for rows in (range(7, 3000), np.arange(2999, 0, -2)):
-        assert_counts(as_pairs(case), rows, [1, 9, 2, 3, 70])
+        assert_counts(as_pairs(case), rows, [1, 9, 2, 3, 70] * 3 + [1100])
 
 
 @pytest.mark.parametrize("form", [WEIGHTED, FRACTION, DISTANCE])
@@ -76,4 +76,4 @@ def test_counts_stay_exact_where_a_product_is_of_no_use(form, fault):
     elif fault != "wide variances":
         case.mean *= 1e16 if fault == "overflow" else 1e-20
         case.queries.mean[:] *= 1e16 if fault == "overflow" else 1e-20
-    assert_counts(as_pairs(case), range(200), [3, 1, 80])
+    assert_counts(as_pairs(case), range(200), [3, 1, 80] * 40 + [1100])

@@ -12,8 +12,8 @@ from numba import float32, int64
 from gausscore_server.kernels.interface import Floats, Ints
 from gausscore_server.kernels.jit import inline, kernel, reads, writes
 
-FEW = 64
-"""The longest short list. Up to here, vectorised comparisons are faster than a binary search for each score."""
+FEW = 1024
+"""The longest short list on a CPU. Up to here, vectorised comparisons are faster than a binary search for each score."""
 
 
 @inline
@@ -45,12 +45,12 @@ def accumulate_list(thresholds: Any, above: Ints, level: Ints) -> None:
             above[i] += above[i - 1] + level[i - 1]
 
 
-@kernel(reads(int64), reads(float32), writes(int64, 2))
-def accumulate(offsets: Ints, thresholds: Floats, counts: Ints) -> None:
-    """Finish the counts, shape (2, T), of the long lists."""
+@kernel(reads(int64), reads(float32), writes(int64, 2), int64)
+def accumulate(offsets: Ints, thresholds: Floats, counts: Ints, few: int) -> None:
+    """Finish the counts, shape (2, T), of the lists that are longer than `few`."""
     for q in range(len(offsets) - 1):
         own = slice(offsets[q], offsets[q + 1])
-        if offsets[q + 1] - offsets[q] > FEW:
+        if offsets[q + 1] - offsets[q] > few:
             accumulate_list(thresholds[own], counts[0][own], counts[1][own])
 
 

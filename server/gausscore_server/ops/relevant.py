@@ -15,7 +15,7 @@ from gausscore_server.kernels.thresholds import FEW, count_listed
 from gausscore_server.ops.ranks import Doubles, ListCounts
 from gausscore_server.ops.steps import Steps, pause
 
-_SEARCH_TERMS = 32  # the cost of one step of a binary search; comparing a score with one threshold costs 1
+_SEARCH_TERMS = 160  # the cost of one step of a binary search; comparing a score with one threshold costs 1
 _LONGER = 3  # times an ordinary slice, since each one also starts a rescoring and returns two counts a threshold
 
 

@@ -56,7 +56,7 @@ def check_kernels(backend: Backend) -> None:
 
 
 def _counts_each(scan: Scan, scores: Floats) -> bool:
-    """Whether a short list of thresholds and two long ones get their right counts."""
+    """Whether a list of thresholds that is short, and two that are long for a GPU, get their right counts."""
     lists = [np.sort(row.repeat(2) if q else row[:2])[::-1] for q, row in enumerate(scores)]
     offsets, thresholds = np.cumsum([0, *map(len, lists)]), np.concatenate(lists)
     own = scores.repeat(np.diff(offsets), 0)

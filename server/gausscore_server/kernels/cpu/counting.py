@@ -42,7 +42,7 @@ class Counter:
         work = (self._queries, np.arange(len(offsets) - 1), *source, offsets, thresholds, counter, plan[1])
         cores.share(lambda thread: _count_directly(*work, tallies[thread]), plan[0], self._pace)
         total: Ints = tallies.sum(0)
-        accumulate(offsets, thresholds, total)
+        accumulate(offsets, thresholds, total, FEW)
         return total
 
     def _by_product(self, source: Source, offsets: Ints, thresholds: Floats, plan: tuple[int, int]) -> Ints | None:

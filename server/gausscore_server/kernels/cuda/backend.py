@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.arithmetic import DISTANCE
+from gausscore_server.kernels.cuda.counting import FEW
 from gausscore_server.kernels.cuda.device import Device, Gpu, Interpreter, upload
 from gausscore_server.kernels.cuda.jit import INTERPRETED
 from gausscore_server.kernels.cuda.launches import Allowed, Batch, listed
@@ -123,7 +124,7 @@ class CudaScan(DeviceScan):
         with self.table.device.scanning():
             for which, batch in self._batches_for(rows):
                 counts += batch.counts_each(rows, spans[which], thresholds)
-        accumulate(offsets, thresholds, counts)
+        accumulate(offsets, thresholds, counts, FEW.value)
         return counts
 
     def best(self, rows: Rows, k: int, floors: Ints, allowed: Mask | None = None) -> Ints:

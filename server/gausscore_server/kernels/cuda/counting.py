@@ -2,14 +2,14 @@
 
 import triton.language as tl
 
-from gausscore_server.kernels import thresholds
 from gausscore_server.kernels.arithmetic import WEIGHTED
 from gausscore_server.kernels.cuda.jit import FloatPointer, IntPointer, Kernel, Tile
 
 BLOCK_SCORES = 1 << 24
 """The most scores that lie on the device at a time."""
 ANY_FORM, ROW = WEIGHTED, Tile(layers=1, queries=1, lanes=2048)
-_FEW = tl.constexpr(thresholds.FEW)
+FEW = tl.constexpr(64)
+"""The longest list that is compared with every score. Each of its thresholds takes a sum across the program."""
 
 
 @Kernel
@@ -34,7 +34,7 @@ def count_each(
     query, places = tl.program_id(0) // parts, tl.program_id(0) % parts * LANES + tl.arange(0, LANES)
     found = tl.load(scores + query.to(tl.int64) * count + places, mask=places < count, other=float("-inf"))
     start, stop = tl.load(spans + 2 * query), tl.load(spans + 2 * query + 1)
-    if stop - start <= _FEW:
+    if stop - start <= FEW:
         while start < stop:
             limit = tl.load(limits + start)
             votes = tl.sum((found > limit).to(tl.int32) + ((found == limit).to(tl.int32) << 16))
