@@ -199,6 +199,7 @@ class Report:
 
 
 _TRIPLE = ("head", "relation", "tail")
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def _sides(result: Report | Group) -> dict[str, Any]:
@@ -206,4 +207,4 @@ def _sides(result: Report | Group) -> dict[str, Any]:
 
 
 def escape_formula(key: int | str) -> int | str:
-    return f"'{key}" if isinstance(key, str) and key.startswith(("=", "+", "-", "@", "\t", "\r")) else key
+    return f"'{key}" if isinstance(key, str) and key.startswith(FORMULA_STARTS) else key

@@ -1,5 +1,6 @@
 """`gausscore predict`, against answers worked out by hand."""
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -113,3 +114,45 @@ def test_a_bad_file_of_queries_leaves_no_output(line, write, tmp_path, content, 
 )
 def test_a_bad_query_names_its_option(line, query, message):
     assert message in gausscore("predict", *line, *query.split()).error
+
+
+@pytest.fixture
+def in_parts(monkeypatch):
+    """Files are read a few rows at a time, as a large one is."""
+    monkeypatch.setattr("gausscore_server.formats.tabular.source._BLOCK_CHARACTERS", 40)
+    monkeypatch.setattr("gausscore_server.formats.tabular.binary._BATCH_CELLS", 12)
+    monkeypatch.setattr("gausscore_server.cli.commands.predict._BATCH_QUERIES", 4)
+
+
+@pytest.mark.parametrize("name", ["queries.csv", "queries.csv.gz", "queries.parquet", "queries.npy"])
+def test_a_file_that_is_read_in_parts_is_answered_whole_and_in_order(line, in_parts, tmp_path, name):
+    heads, path, best = [0, 3, 1, 4] * 8, tmp_path / name, ["a", "b", "c", "d", "Eastbourne"]
+    frame = pd.DataFrame({"head": [best[head] for head in heads], "relation": "same"})
+    if name.endswith("npy"):
+        np.save(path, np.column_stack([heads, [1] * 32]))
+    else:
+        (frame.to_parquet if name.endswith("parquet") else frame.to_csv)(path, index=False)
+    files = "--queries", path, "--output", tmp_path / "out.parquet", "--columns", "hr"
+    assert gausscore("predict", *line, *files, "-k", 1, "--json").json["queries"] == 32
+    assert pd.read_parquet(tmp_path / "out.parquet")["id"].tolist() == heads
+
+
+def test_what_comes_late_in_a_file_is_read_as_it_would_be_at_the_start(line, in_parts, write, tmp_path):
+    content = "a,same\n" * 20 + '"d",same\n' + "z,same\n" * 20 + " b ,same\n"
+    command = "predict", *line, "--queries", write("queries.csv", content), "--output", tmp_path / "out.csv", "-k", 1
+    assert "line 22: the head is 'z'" in gausscore(*command).error
+    assert [path.name for path in tmp_path.iterdir()] == ["queries.csv"]
+    outcome = gausscore(*command, "--skip-unknown", "--json")
+    assert outcome.json["skipped"] == 20 and "skipped 20 rows in all, the first on line 22" in outcome.err
+    assert pd.read_csv(tmp_path / "out.csv")["label"].tolist() == ["a"] * 20 + ["d", "b"]
+
+
+def test_a_failure_after_some_answers_names_its_line_and_leaves_no_output(client, server, in_parts, write, tmp_path):
+    items = Gaussian([[0.0], [1], [3]], [1, 1, 1])
+    client.put_model("shrunk", entities=items, similarity="wasserstein").update(remove=[1])
+    files = "--queries", write("queries.txt", "0\n" * 30 + "1\n"), "--output", tmp_path / "out.csv"
+    command = "predict", "shrunk", "--server", server.target, *files
+    assert "queries.txt, line 31: " in gausscore(*command).error
+    assert [path.name for path in tmp_path.iterdir()] == ["queries.txt"]
+    assert gausscore(*command, "--skip-unknown", "--json").json["unanswered"] == 1
+    assert pd.read_csv(tmp_path / "out.csv")["id"].tolist() == [2] * 30

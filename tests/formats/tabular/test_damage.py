@@ -73,7 +73,7 @@ def check_relation_candidates(reader, path):
 
 
 def check_queries(reader, path):
-    roles, keys = tabular.read_queries(reader, path)
+    ((roles, keys),) = tabular.read_queries(reader, path)
     return len(roles) == keys.ids.shape[1] == 2
 
 

@@ -1,6 +1,7 @@
 """`gausscore predict`: the best answers to one query, or to a file of them."""
 
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -74,18 +75,18 @@ def predict(
             handle, handle.info(), files, k, candidates, keep_known, tag_groups(where), tag_groups(where_not)
         )
         if queries and destination:
-            count = search.save(queries, destination, skip_unknown)
+            counts = search.save(queries, destination, skip_unknown)
             if as_json:
-                print_json({"queries": count, "output": str(output), "versions": sorted(search.versions)})
+                print_json({**counts, "output": str(output), "versions": sorted(search.versions)})
             else:
-                say(f"Wrote the answers to {counted(count, 'query', 'queries')} to {output}")
+                say(f"Wrote the answers to {counted(counts['queries'], 'query', 'queries')} to {output}")
         else:
             if search.info.relations and item is not None:
                 raise InvalidArgument(f"{model} has relations; give two of --head, --relation and --tail")
             if not search.info.relations and item is None:
                 raise InvalidArgument(f"{model} has no relations; give --item")
             query = {name: _as_key(handle, search.info, name, text, files.ids) for name, text in given.items()}
-            (best,) = search.answer({name: [key] for name, key in query.items()})
+            (best,) = search.answer(_ANSWERS[tuple(query)], [{name: [key] for name, key in query.items()}])
             _print_answers(query, best, as_json)
     if search.info.known_triples and not keep_known and not as_json:
         note("answers that the model already knows are left out; --keep-known includes them")
@@ -105,59 +106,58 @@ class _Search:
     where_not: list[list[str]]
     versions: set[str] = field(default_factory=set)
 
-    def answer(self, queries: dict[str, Any]) -> Iterator[TopK]:
-        """The best answers to a column of keys for each given role, a batch of queries at a time."""
-        asked, lookup, among = _ANSWERS[tuple(queries)], None, None
+    def answer(self, asked: str, batches: Iterable[dict[str, Any]], skip_unknown: bool = False) -> Iterator[TopK]:
+        """The best answers to each batch of queries, which has a column of keys for each given role."""
+        lookup, among = None, None
         if self.candidates:
             from gausscore_server.formats.tabular import read_candidates
 
             lookup = model_lookup(self.model, self.info, _is_labelled(self.info, asked))
             with reading(self.files, lookup) as reader:
                 among = read_candidates(reader, self.candidates, table=int(asked == "relation"))
-        k = min(self.k, max(self.info.entities, self.info.relations))
-        batch = min(max(_BATCH_ANSWERS // k, 1), _BATCH_QUERIES)
-        for start in range(0, len(next(iter(queries.values()))), batch):
-            some = {f"{name}s": keys[start : start + batch] for name, keys in queries.items()}
-            own = np.array(some["items"], object)[:, None] if asked == "item" and not self.keep_known else None
+        for queries in batches:
             best = self.model.top_k(
-                **some,
-                k=k,
+                **{f"{name}s": keys for name, keys in queries.items()},
+                k=self._most_answers,
                 candidates=among,
-                exclude=own,
+                exclude=np.array(queries["item"], object)[:, None] if asked == "item" and not self.keep_known else None,
                 exclude_known=not self.keep_known,
                 where=self.where,
                 where_not=self.where_not,
+                skip_unknown=skip_unknown,
             )
             self.versions.add(best.version)
             yield best
         if lookup:
             check_labels_kept(lookup, self.info, self.versions)
 
-    def save(self, path: Path, output: Output, skip_unknown: bool) -> int:
-        """Write the answers to a file of queries, and return how many queries there were."""
-        from gausscore_server.cli.answer_files import answer_table, answer_writer
-        from gausscore_server.formats.tabular import read_list, read_queries
+    @property
+    def _most_answers(self) -> int:
+        return min(self.k, max(self.info.entities, self.info.relations))
 
-        with reading(self.files, model_lookup(self.model, self.info)) as reader:
-            if self.info.relations:
-                roles, keys = read_queries(reader, path, skip_unknown)
-            else:
-                roles, keys = ["item"], read_list(reader, path, skip_unknown=skip_unknown)
-        if not len(keys.ids):
-            raise InvalidArgument(f"every query in {path} has a label that the model lacks")
-        queries, done = dict(zip(roles, keys.as_written().T, strict=True)), 0
-        with (
-            output.writing() as temporary,
-            answer_writer(temporary, as_parquet=output.path.suffix.lower() == ".parquet") as write,
-            progress("Answering") as advance,
-        ):
-            for best in self.answer(queries):
-                rows = slice(done, done := done + len(best.ids))
-                write(answer_table({name: column[rows] for name, column in queries.items()}, best))
-                advance(done, len(keys.ids))
+    def save(self, path: Path, output: Output, skip_unknown: bool) -> dict[str, int]:
+        """Write the answers to a file of queries. Returns how many were asked, skipped and left without an answer."""
+        from gausscore_server.cli.answer_files import answer_writer
+        from gausscore_server.cli.query_spool import QuerySpool
+        from gausscore_server.formats.tabular import read_queries
+
+        done = unanswered = 0
+        with output.writing() as temporary, tempfile.TemporaryFile(dir=temporary.parent) as file:
+            with reading(self.files, model_lookup(self.model, self.info)) as reader, progress("Reading queries"):
+                spool = QuerySpool(file, read_queries(reader, path, skip_unknown))
+            if not spool.count:
+                raise InvalidArgument(f"every query in {path} has a label that the model lacks")
+            batches = spool.batches(min(max(_BATCH_ANSWERS // self._most_answers, 1), _BATCH_QUERIES))
+            as_parquet = output.path.suffix.lower() == ".parquet"
+            with answer_writer(temporary, as_parquet) as write, progress("Answering") as advance, spool.naming_rows():
+                for best in self.answer(_ANSWERS[tuple(spool.roles)], batches, skip_unknown):
+                    unanswered += write(spool.latest, best)
+                    advance(done := done + len(best.ids), spool.count)
         if len(self.versions) > 1:
             note(f"the model changed meanwhile, so the answers come from {len(self.versions):,} of its versions")
-        return done
+        if unanswered:
+            note(f"{counted(unanswered, 'query', 'queries')} had no answer, and so no row in {output.path}")
+        return {"queries": done, "skipped": spool.skipped, "unanswered": unanswered}
 
 
 def _print_answers(query: dict[str, int | str], best: TopK, as_json: bool) -> None:

@@ -7,7 +7,7 @@ docs/files.md gives the rules.
 
 from gausscore_server.formats.tabular.graph import Graph, read_graph
 from gausscore_server.formats.tabular.label_maps import read_labels
-from gausscore_server.formats.tabular.lists import read_candidates, read_list, read_negatives, read_relation_candidates
+from gausscore_server.formats.tabular.lists import read_candidates, read_negatives, read_relation_candidates
 from gausscore_server.formats.tabular.lookup import Lookup
 from gausscore_server.formats.tabular.pairs import Pairs, read_pairs
 from gausscore_server.formats.tabular.queries import read_queries
@@ -25,7 +25,6 @@ __all__ = [
     "read_candidates",
     "read_graph",
     "read_labels",
-    "read_list",
     "read_negatives",
     "read_pairs",
     "read_queries",

@@ -13,11 +13,20 @@ import pyarrow.parquet
 
 from gausscore.errors import InvalidArgument
 from gausscore_server.formats.plurals import counted
-from gausscore_server.formats.tabular.sheet import TOP_ROWS, Cells, Row, as_mask
+from gausscore_server.formats.tabular.sheet import TOP_ROWS, Cells, Row, Sheet, as_mask
 from gausscore_server.formats.tabular.source import Source, check_size, naming_damage
 
-PARQUET_START, NPY_START = rb"PAR1\x15", rb"\x93NUMPY"
+_PARQUET_START, _NPY_START = rb"PAR1\x15", rb"\x93NUMPY"
 _BATCH_CELLS = 1 << 18
+
+
+def open_sheet(source: Source) -> Sheet | None:
+    """A binary file as a sheet; None for any other."""
+    if source.starts_with(_NPY_START):
+        return ArraySheet(source)
+    if source.starts_with(_PARQUET_START) or source.path.suffix.lower() == ".parquet":
+        return ParquetSheet(source)
+    return None
 
 
 class ParquetSheet:
@@ -39,27 +48,46 @@ class ParquetSheet:
         self._width = len(first) if self._has_lists else len(self._fields)
 
     def cells(self, start: int, width: int, columns: Sequence[int], advice: str, required: int | None = None) -> Cells:
+        pieces, size, numeric = [], 0, True
+        for piece, is_numeric in self._pieces(width, columns, advice, required):
+            pieces.append(piece)
+            numeric &= is_numeric
+            check_size(self.path, size := size + piece.nbytes)
+        return self._encode(pieces, len(columns), 0, numeric).take(slice(start, None))
+
+    def cell_parts(
+        self, start: int, width: int, columns: Sequence[int], advice: str, required: int | None = None
+    ) -> Iterator[Cells]:
+        done = 0
+        for piece, is_numeric in self._pieces(width, columns, advice, required):
+            cells = self._encode([piece], len(columns), done, is_numeric)
+            yield cells.take(slice(max(start - done, 0), None))
+            done += len(cells)
+
+    def _encode(self, pieces: list[pa.Array], width: int, done: int, numeric: bool) -> Cells:
+        rows = np.arange(done, done + sum(map(len, pieces)) // width) + 1
+        return Cells.encode(self.path, pieces, width, [rows], unit="row", numeric=numeric)
+
+    def _pieces(
+        self, width: int, columns: Sequence[int], advice: str, required: int | None
+    ) -> Iterator[tuple[pa.Array, bool]]:
+        """Each batch's cells as text in row-major order, and whether the required ones were numbers."""
         if self._width != width and self.top:
             raise InvalidArgument(f"{self.path} has {counted(self._width, 'column')}, not {width}; {advice}")
-        with naming_damage(self.path):
-            return self._read(width, columns, advice, required).take(slice(start, None))
-
-    def _read(self, width: int, columns: Sequence[int], advice: str, required: int | None) -> Cells:
-        pieces, count, size, numeric = [], 0, 0, True
         fields = self._fields if self._has_lists or not self.top else [self._fields[column] for column in columns]
-        for batch in self._batches(fields, _BATCH_CELLS // width + 1):
-            if self._has_lists and len(batch) != width:
-                raise InvalidArgument(f"{self.path}, row {count + 1}: the lists differ in length; {advice}")
-            texts = []
-            for i, (place, values) in enumerate(zip(columns, self._select(batch, columns), strict=True)):
-                is_required = required is None or i < required
-                texts.append(self._checked_text(values, place, count, is_required))
-                numeric &= not is_required or pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
-            by_column = np.arange(len(texts) * len(batch[0])).reshape(len(texts), -1)
-            pieces.append(pa.concat_arrays(texts).take(by_column.T.ravel()))
-            count += len(batch[0])
-            check_size(self.path, size := size + pieces[-1].nbytes)
-        return Cells.encode(self.path, pieces, len(columns), [np.arange(1, count + 1)], unit="row", numeric=numeric)
+        count = 0
+        with naming_damage(self.path):
+            for batch in self._batches(fields, _BATCH_CELLS // width + 1):
+                if self._has_lists and len(batch) != width:
+                    raise InvalidArgument(f"{self.path}, row {count + 1}: the lists differ in length; {advice}")
+                texts, numeric = [], True
+                for i, (place, values) in enumerate(zip(columns, self._select(batch, columns), strict=True)):
+                    is_required = required is None or i < required
+                    texts.append(self._checked_text(values, place, count, is_required))
+                    numeric &= not is_required or pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
+                by_column = np.arange(len(texts) * len(batch[0])).reshape(len(texts), -1)
+                yield pa.concat_arrays(texts).take(by_column.T.ravel()), numeric
+                count += len(batch[0])
 
     def _select(self, batch: list[pa.Array], columns: Sequence[int]) -> list[pa.Array]:
         return [batch[column] for column in columns] if self._has_lists else batch
@@ -117,8 +145,17 @@ class ArraySheet:
         self.top = [Row(number, list(map(str, row))) for number, row in enumerate(top.tolist(), 1)]
 
     def cells(self, start: int, width: int, columns: Sequence[int], advice: str, required: int | None = None) -> Cells:
+        return self._cells(start, len(self.ids), width, columns, advice)
+
+    def cell_parts(
+        self, start: int, width: int, columns: Sequence[int], advice: str, required: int | None = None
+    ) -> Iterator[Cells]:
+        for first in range(start, len(self.ids), rows := _BATCH_CELLS // width + 1):
+            yield self._cells(first, first + rows, width, columns, advice)
+
+    def _cells(self, start: int, stop: int, width: int, columns: Sequence[int], advice: str) -> Cells:
         if self.ids.shape[1] != width:
             advice = "save its transpose" if len(self.ids) == width else advice
             raise InvalidArgument(f"{self.path} has shape {self.ids.shape}, not (n, {width}); {advice}")
-        ids = self.ids if list(columns) == list(range(width)) else self.ids[:, columns]
-        return Cells(self.path, None, ids, np.arange(1, len(ids) + 1), "row", numeric=True).take(slice(start, None))
+        ids = self.ids[start:stop] if list(columns) == list(range(width)) else self.ids[start:stop, columns]
+        return Cells(self.path, None, ids, np.arange(start, start + len(ids)) + 1, "row", numeric=True)

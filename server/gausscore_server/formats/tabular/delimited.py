@@ -1,6 +1,6 @@
 """Delimited text: one row a line, with tabs, commas, semicolons, pipes or spaces between the cells."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +47,8 @@ class DelimitedSheet:
     """A `Sheet` of text. Its cells keep any spaces around them, as only the model can tell if those belong."""
 
     names: list[str] | None = None
+    rest: Iterable[tuple[Block, Dialect]] = ()
+    """The blocks of a streamed file that are still to be read, each with its dialect."""
 
     def __init__(self, path: Path, blocks: list[Block], dialect: Dialect, top: dict[int, str]) -> None:
         self.path, self.dialect, self._blocks = path, dialect, blocks
@@ -60,6 +62,14 @@ class DelimitedSheet:
         pieces, numbers = [piece for piece, _ in picked], [lines for _, lines in picked]
         del picked
         return Cells.encode(self.path, pieces, len(columns), numbers)
+
+    def cell_parts(
+        self, start: int, width: int, columns: Sequence[int], advice: str, required: int | None = None
+    ) -> Iterator[Cells]:
+        yield self.cells(start, width, columns, advice, required)
+        for block, dialect in self.rest:
+            self._blocks, self.dialect = [block], dialect
+            yield self.cells(start, width, columns, advice, required)
 
     def words(self, start: int) -> Cells:
         """All that lies between white space after line `start`, as one column, however long each line is."""

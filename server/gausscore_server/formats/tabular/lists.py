@@ -27,12 +27,13 @@ Sets = dict[str, dict[int, Ids]]
 
 def read_candidates(reader: Reader, path: Path, table: int = ENTITY) -> Ids:
     """(n,) ids from a file with one key a line."""
-    return read_list(reader, path, table).ids[:, 0]
-
-
-def read_list(reader: Reader, path: Path, table: int = ENTITY, skip_unknown: bool | None = None) -> Keys:
-    """(n, 1) ids from a file with one key a line, perhaps beside other columns."""
     sheet = reader.open(path, 1)
+    return _resolve(reader, sheet.cells(*find_list(reader, sheet, table)), [table]).ids[:, 0]
+
+
+def find_list(reader: Reader, sheet: Sheet, table: int) -> tuple[int, int, list[int], str]:
+    """The arguments of `Sheet.cells` for a file with one key a line, perhaps beside other columns."""
+    path = sheet.path
     if isinstance(sheet, ArraySheet) and sheet.ids.itemsize == 1 and sheet.ids.size and sheet.ids.max() <= 1:
         raise InvalidArgument(f"{path} holds a mask of 0s and 1s; save the ids, numpy.flatnonzero(mask)")
     start = pass_title(reader, sheet, lambda row: any(map(_HEADING.fullmatch, row.cells[:16])))
@@ -47,7 +48,7 @@ def read_list(reader: Reader, path: Path, table: int = ENTITY, skip_unknown: boo
             raise InvalidArgument(f"{first}: {len(places) or 'none'} of its {width} columns hold keys; {advice}")
         place = places[0]
         reader.note(path, f"took column {place + 1} for the keys, and ignored the others")
-    return _resolve(reader, sheet.cells(start, width, [place], advice), [table], skip_unknown)
+    return start, width, [place], advice
 
 
 def read_negatives(reader: Reader, path: Path, test: Keys) -> Ids:
@@ -119,8 +120,8 @@ def _group(sides: Ids, relations: Ids, entities: Ids) -> Sets:
     return sets
 
 
-def _resolve(reader: Reader, cells: Cells, tables: list[int], skip_unknown: bool | None = None) -> Keys:
-    return reader.resolve(reader.trim(require_rows(cells)), tables, ["key"] * len(tables), skip_unknown)
+def _resolve(reader: Reader, cells: Cells, tables: list[int]) -> Keys:
+    return reader.resolve(reader.trim(require_rows(cells)), tables, ["key"] * len(tables), None)
 
 
 def pass_title(reader: Reader, sheet: Sheet, is_header: Callable[[Row], bool]) -> int:

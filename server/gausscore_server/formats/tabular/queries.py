@@ -1,5 +1,7 @@
-"""Files of queries: on each row, the two parts of a triple that ask for the third."""
+"""Files of queries: on each row, the two parts of a triple that ask for the third, or an item."""
 
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
@@ -7,19 +9,49 @@ import pyarrow.compute as pc
 
 from gausscore._column_names import ROLES, match_roles
 from gausscore.errors import InvalidArgument, quote
+from gausscore_server.formats.plurals import counted
 from gausscore_server.formats.tabular.headers import TABLES, holds_keys
-from gausscore_server.formats.tabular.lists import pass_title
-from gausscore_server.formats.tabular.reader import Keys, Reader, require_rows
-from gausscore_server.formats.tabular.sheet import Row, as_mask, show, usual_width
+from gausscore_server.formats.tabular.lists import find_list, pass_title
+from gausscore_server.formats.tabular.lookup import ENTITY, RELATION, Lookup
+from gausscore_server.formats.tabular.reader import Keys, Reader
+from gausscore_server.formats.tabular.sheet import Cells, Row, Sheet, as_mask, show, usual_width
 
 _UNKNOWN = ["?", ""]
 _PAIRS = {"hr": (0, 1), "rt": (1, 2), "ht": (0, 2)}
 _ADVICE = "a query is two of head, relation and tail; name them in a header, or with --columns as in hr"
 
 
-def read_queries(reader: Reader, path: Path, skip_unknown: bool = False) -> tuple[list[str], Keys]:
-    """The two roles that the queries give, in the order of a triple, and their (n, 2) ids."""
-    sheet = reader.open(path, 2)
+def read_queries(reader: Reader, path: Path, skip_unknown: bool = False) -> Iterator[tuple[list[str], Keys]]:
+    """The roles that the queries give, and their keys, a part of the file at a time. An empty file is an error.
+
+    The roles are two parts of a triple, in its order, or "item" if the model has no relations.
+    """
+    has_relations, own, skipped, first_skipped = bool(reader.by_id.counts[RELATION]), reader, list[int](), ""
+    with reader.stream(path, 1 + has_relations) as sheet:
+        roles, parts = _of_triples(reader, sheet) if has_relations else _of_items(reader, sheet)
+        tables = [RELATION if role == "relation" else ENTITY for role in roles]
+        for cells in filter(len, parts):
+            keys = own.resolve(own.trim(cells), tables, roles, skip_unknown)
+            skipped.append(len(keys.skipped))
+            if len(keys.skipped) and not first_skipped:
+                first_skipped = f"{cells.unit} {cells.lines[keys.skipped[0]]}"
+            yield roles, keys
+            # Later parts hold labels if the first did, and each gets a new look-up, which remembers only its own.
+            lookup = reader.lookup or reader.by_id
+            lookup = Lookup(lookup.counts, lookup.search, lookup.suggest)
+            own = Reader(replace(reader.layout, ids=not keys.is_labelled), lookup)
+    if not skipped:
+        raise InvalidArgument(f"{path} is empty")
+    if any(skipped[1:]):
+        reader.note(path, f"skipped {counted(sum(skipped), 'row')} in all, the first on {first_skipped}")
+
+
+def _of_items(reader: Reader, sheet: Sheet) -> tuple[list[str], Iterator[Cells]]:
+    return ["item"], sheet.cell_parts(*find_list(reader, sheet, ENTITY))
+
+
+def _of_triples(reader: Reader, sheet: Sheet) -> tuple[list[str], Iterator[Cells]]:
+    path = sheet.path
     start = pass_title(reader, sheet, lambda row: True)
     rows = [row for row in sheet.top if row.number > start]
     header = sheet.names or next((row.cells for row in sheet.top if row.number == start), [])
@@ -35,12 +67,16 @@ def read_queries(reader: Reader, path: Path, skip_unknown: bool = False) -> tupl
             order = [each[0] for each in match_roles(header) if len(each) == 1]
             places, asked = _places_by_content(reader, path, rows, width, order if len(order) == 3 else [0, 1, 2])
         reader.note_ignored(path, set(range(width)) - {*places.values(), *asked}, header)
-    cells = require_rows(sheet.cells(start, width, [*places.values(), *asked], _ADVICE, required=2))
-    if asked and (is_given := ~as_mask(pc.is_in(pc.ascii_trim_whitespace(cells.column(2)), pa.array(_UNKNOWN)))).any():
-        role = next(name for role, name in enumerate(ROLES) if role not in places)
+    missing = next(name for role, name in enumerate(ROLES) if role not in places)
+    parts = sheet.cell_parts(start, width, [*places.values(), *asked], _ADVICE, required=2)
+    return [ROLES[role] for role in places], (_without_asked(cells, missing) if asked else cells for cells in parts)
+
+
+def _without_asked(cells: Cells, role: str) -> Cells:
+    """The first two columns, once the third has been found to give nothing."""
+    if (is_given := ~as_mask(pc.is_in(pc.ascii_trim_whitespace(cells.column(2)), pa.array(_UNKNOWN)))).any():
         raise cells.error(int(is_given.argmax()), f"this row gives the {role}, which the first rows ask for")
-    roles, tables = [ROLES[role] for role in places], [TABLES[role] for role in places]
-    return roles, reader.resolve(reader.trim(cells.take(columns=slice(2))), tables, roles, skip_unknown)
+    return cells.take(columns=slice(2))
 
 
 def _named_places(names: list[str]) -> dict[int, int]:

@@ -1,6 +1,8 @@
 """The steps that all kinds of file share: opening one as a sheet, and turning its cells into a model's ids."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -72,18 +74,36 @@ class Reader:
     def load(self, path: Path) -> Sheet | list[Block]:
         """A binary file as a sheet, or the lines of a text file. The content tells which it is."""
         with open_source(path) as source:
-            if source.starts_with(binary.NPY_START):
-                return binary.ArraySheet(source)
-            if source.starts_with(binary.PARQUET_START) or path.suffix.lower() == ".parquet":
-                return binary.ParquetSheet(source)
-            return read_blocks(source, self.layout.encoding)
+            return binary.open_sheet(source) or list(read_blocks(source, self.layout.encoding))
 
     def open(self, path: Path, width: int) -> Sheet:
         """A file whose rows have `width` cells or more."""
         content = self.load(path)
         return self.split(path, content, width) if isinstance(content, list) else content
 
-    def split(self, path: Path, blocks: list[Block], width: int) -> Sheet:
+    @contextlib.contextmanager
+    def stream(self, path: Path, width: int) -> Iterator[Sheet]:
+        """Like `open`, for a file that is read with `cell_parts` and never held whole."""
+        with open_source(path) as source:
+            if not (sheet := binary.open_sheet(source)):
+                blocks = read_blocks(source, self.layout.encoding)
+                sheet = self.split(path, first := list(itertools.islice(blocks, 1)), width)
+                is_settled = self.layout.quotes is not None or bool(quoted_lines(first, [sheet.dialect.delimiter]))
+                sheet.rest = self._with_dialects(path, blocks, sheet.dialect, width, is_settled)
+            yield sheet
+
+    def _with_dialects(
+        self, path: Path, blocks: Iterator[Block], dialect: Dialect, width: int, is_settled: bool
+    ) -> Iterator[tuple[Block, Dialect]]:
+        """What quotes mean is settled by the first block that has a quoted cell."""
+        for block in blocks:
+            if not is_settled and (quoted := quoted_lines([block], [dialect.delimiter])):
+                both = [Dialect(dialect.delimiter, quotes) for quotes in (True, False)]
+                dialect, is_settled = choose_dialect(path, quoted, both, width, self.lookup), True
+                self._note_dialect(path, dialect, has_quotes=True)
+            yield block, dialect
+
+    def split(self, path: Path, blocks: list[Block], width: int) -> DelimitedSheet:
         """Text as a sheet, in the dialect that the options give or that suits it best."""
         layout, top = self.layout, top_lines(blocks, TOP_ROWS + self.layout.skip_lines)
         # In a list of one key a line, any delimiter may be part of a label, so the option does not apply to it.

@@ -1,7 +1,7 @@
 """What every format comes down to: a few first rows to look at, and columns of cells to read."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -92,6 +92,11 @@ class Sheet(Protocol):
         A row with over `width` cells is an error, which ends with `advice`. So is a row with nothing in one of the
         first `required` of these columns, which by default are all of them.
         """
+
+    def cell_parts(
+        self, start: int, width: int, columns: Sequence[int], advice: str, required: int | None = None
+    ) -> Iterator[Cells]:
+        """The same as `cells`, a few megabytes at a time."""
 
 
 def parse_ids(texts: pa.Array) -> NDArray[np.int64]:

@@ -17,7 +17,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from gausscore.errors import InvalidArgument
+from gausscore.errors import Error, InvalidArgument
 
 MAX_BYTES = (1 << 31) - 1
 """The most that a file may hold once unpacked. Arrow's offsets into text have 32 bits."""
@@ -88,6 +88,8 @@ def naming_damage(path: Path) -> Iterator[None]:
     """Turn a library's failure to read a file into an error that names the file."""
     try:
         yield
+    except Error:  # a server's DeadlineExceeded is an OSError too
+        raise
     except _DAMAGE as error:
         raise InvalidArgument(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
@@ -110,15 +112,15 @@ class Block:
         return Block(self.first + skipped, self.lines[skipped:], self.has_quotes)
 
 
-def read_blocks(source: Source, encoding: str) -> list[Block]:
-    """All lines of a text file, whichever way they end."""
+def read_blocks(source: Source, encoding: str) -> Iterator[Block]:
+    """The lines of a text file, whichever way they end."""
     try:
         name = codecs.lookup(encoding).name.removesuffix("-sig")
         # An undecodable byte becomes a lone surrogate, which fails below, where its line is known.
         file = io.TextIOWrapper(source.stream, "utf-8-sig" if name == "utf-8" else name, "surrogateescape")
     except (LookupError, ValueError):
         raise InvalidArgument(f"--encoding is {encoding}, which is no text encoding") from None
-    blocks, first, size, text = [], 1, 0, ""
+    first, size, text = 1, 0, ""
     try:
         while text := file.read(_BLOCK_CHARACTERS):
             text += (rest := file.readline(_LONGEST_LINE))
@@ -127,12 +129,11 @@ def read_blocks(source: Source, encoding: str) -> list[Block]:
                 raise InvalidArgument(f"{source.path}, line {number}: a line may have {_LONGEST_LINE:,} characters")
             data = text.removesuffix("\n").encode()
             check_size(source.path, size := size + len(data) + 1)
-            blocks.append(Block(first, pc.split_pattern(pa.array([data], pa.string()), "\n").values, b'"' in data))
-            first += len(blocks[-1].lines)
+            yield (block := Block(first, pc.split_pattern(pa.array([data], pa.string()), "\n").values, b'"' in data))
+            first += len(block.lines)
     except UnicodeError as error:
         number = first + (text.count("\n", 0, error.start) if isinstance(error, UnicodeEncodeError) else 0)
         raise InvalidArgument(
             f"{source.path}, line {number}: this is not {name} text;"
             " save the file as UTF-8, or name its encoding with --encoding, such as cp1252 or utf-16"
         ) from None
-    return blocks
