@@ -13,7 +13,7 @@ from gausscore_server.kernels.interface import Floats, Ints
 from gausscore_server.kernels.jit import inline, kernel, reads, writes
 
 FEW = 1024
-"""The longest short list on a CPU. Up to here, vectorised comparisons are faster than a binary search for each score."""
+"""The longest short list on a CPU. Up to here, vectorised comparisons beat a binary search for each score."""
 
 
 @inline

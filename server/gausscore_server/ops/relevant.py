@@ -9,13 +9,15 @@ from typing import NamedTuple
 import numpy as np
 
 from gausscore_server.kernels.cpu.list_counts import sort_lists
-from gausscore_server.kernels.interface import Floats, Ints, Rows
+from gausscore_server.kernels.interface import Floats, Ints, Rows, Table
 from gausscore_server.kernels.scan import READ_TERMS, Scan, row_width
 from gausscore_server.kernels.thresholds import FEW, count_listed
 from gausscore_server.ops.ranks import Doubles, ListCounts
+from gausscore_server.ops.scan import queries_per_scan as usual_queries
 from gausscore_server.ops.steps import Steps, pause
 
 _SEARCH_TERMS = 160  # the cost of one step of a binary search; comparing a score with one threshold costs 1
+_PREPARED_AT_ONCE = 1 << 17  # values
 _LONGER = 3  # times an ordinary slice, since each one also starts a rescoring and returns two counts a threshold
 
 
@@ -39,6 +41,12 @@ class Thresholds(NamedTuple):
         count_listed(self.offsets, self.scores, offsets, excluded, theirs)
         above, level = counts - theirs
         return ListCounts(self.offsets, above, level, self.grades)
+
+
+def queries_per_scan(table: Table) -> int:
+    """More than for other scans if they are short, since a matrix product expands each row once for all of them."""
+    usual = usual_queries(table)
+    return max(usual, min(3 * usual, _PREPARED_AT_ONCE // table.shape[1]))
 
 
 def count_each(scan: Scan, rows: Rows, offsets: Ints, thresholds: Floats) -> Steps[Ints]:

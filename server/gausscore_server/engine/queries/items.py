@@ -17,7 +17,7 @@ from gausscore_server.engine.scheduling.admission import Ticket
 from gausscore_server.kernels.interface import Floats, Ints, Rows
 from gausscore_server.kernels.scan import Pace
 from gausscore_server.models.queries import QueryBatch
-from gausscore_server.ops import relevant, scan
+from gausscore_server.ops import relevant
 from gausscore_server.ops.ranks import RowResults, RowValues
 from gausscore_server.ops.relevant import Thresholds
 from gausscore_server.ops.steps import Steps
@@ -37,7 +37,7 @@ async def evaluate_items(ticket: Ticket, evaluation: ItemEvaluation, progress: P
         results = RowResults(len(batch), ks, with_metrics=True)
     ticket.reserve_working(size := _QUERY_BYTES * len(batch) + evaluation.candidate_bytes())
     candidates = await ticket.offload(evaluation.candidates, size)
-    together = scan.queries_per_scan(batch.table)
+    together = relevant.queries_per_scan(batch.table)
     most = min(_RUN_QUERIES, max(together, _RUN_PAIRS // batch.answers.count))
     runs, most_relevant, most_excluded = await ticket.offload(partial(evaluation.runs, most), size)
     size = _RELEVANT_BYTES * most_relevant + _EXCLUDED_BYTES * most_excluded
@@ -91,7 +91,7 @@ async def _measure(
 def _count(batch: QueryBatch, rows: Rows, thresholds: Thresholds, pace: Pace) -> Steps[Ints]:
     """How many of `rows` score above, and how many at, each threshold: (2, T)."""
     counts = np.empty((2, len(thresholds.scores)), np.int64)
-    for part in pace.parts(len(batch), scan.queries_per_scan(batch.table)):
+    for part in pace.parts(len(batch), relevant.queries_per_scan(batch.table)):
         yield
         offsets = thresholds.offsets[part.start : part.stop + 1]
         own, opened = slice(offsets[0], offsets[-1]), batch.table.open(batch.take(part).prepare(), pace)
