@@ -5,9 +5,8 @@ import gzip
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from gausscore import _kg2e
 from gausscore.errors import InvalidArgument, quote
 from gausscore_server.formats.checkpoint import MALFORMED, ZIP_ERRORS, Checkpoint, Stub
 from gausscore_server.formats.pykeen_representations import Representations, class_name, pykeen_class
+from gausscore_server.formats.strided import LazyTensor
 from gausscore_server.formats.tensor_files import FileError, FileTensor, blaming
 from gausscore_server.kernels.interface import Ints
 from gausscore_server.models.file import save_model
@@ -52,10 +52,10 @@ def _read_model(checkpoint: Checkpoint, path: Path) -> tuple[Settings, dict[str,
     try:
         settings = _read_settings(checkpoint.root)
         for noun in _NOUNS:
-            mean, variance = (FileTensor(path, noun, values) for values in _read_table(checkpoint, noun))
+            mean, variance = (FileTensor.of(path, noun, values) for values in _read_table(checkpoint, noun))
             if mean.shape != variance.shape or len(mean.shape) != 2:
                 raise InvalidArgument(f"its {noun} means have shape {mean.shape}, and its variances {variance.shape}")
-            tensors |= {f"{noun}_mean": mean, f"{noun}_variance": _Floored(variance, noun, settings.similarity)}
+            tensors |= {f"{noun}_mean": mean, f"{noun}_variance": _floored(variance, noun, settings.similarity)}
     except InvalidArgument:
         raise
     except MALFORMED as error:
@@ -89,33 +89,22 @@ def _read_settings(model: object) -> Settings:
     return Settings(**scoring, inverse_relations=bool(model.state["use_inverse_triples"]))
 
 
-@dataclass(frozen=True)
-class _Floored:
+def _floored(variances: Sliceable, noun: str, similarity: str) -> LazyTensor:
     """Variances raised to the floor that PyKEEN applies as it scores, which a model trained with c_min=0 relies on.
 
     PyKEEN raises each sum of variances to the machine epsilon, so each variance in the sum gets an equal share of it.
     A negative variance that is added to others has no such equivalent, and is left to be refused.
     """
+    dtype, summed = variances.dtype, 3 if similarity != "kl" else 2 if noun == "entity" else 1
+    epsilon = np.nextafter(np.ones((), dtype), np.full((), 2, dtype)).item() - 1
+    floor = np.array(epsilon / summed, dtype)
 
-    variances: Sliceable
-    noun: str
-    similarity: str
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.variances.dtype
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.variances.shape
-
-    def __getitem__(self, rows: slice) -> Array:
-        values = self.variances[rows]
-        summed = 3 if self.similarity != "kl" else 2 if self.noun == "entity" else 1
-        epsilon = np.nextafter(np.ones((), self.dtype), np.full((), 2, self.dtype)).item() - 1
-        floor = np.array(epsilon / summed, self.dtype)
+    def read(rows: slice) -> Array:
+        values = variances[rows]
         with np.errstate(invalid="ignore"):
             return np.where((values < floor) & ((values >= 0) | (summed == 1)), floor, values)
+
+    return LazyTensor(dtype, variances.shape, read)
 
 
 @contextlib.contextmanager

@@ -1,7 +1,8 @@
-"""An array in a NumPy or torch file, read a block of rows at a time wherever its layout allows."""
+"""Arrays that are read from a NumPy or torch file, or worked out from such arrays, a block of rows at a time."""
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import IO, Any
 
@@ -10,6 +11,18 @@ import numpy as np
 from gausscore_server.ops.gaussians import BFLOAT16, Array
 
 _KEPT_TYPES = {np.dtype("float16"), BFLOAT16, np.dtype("float32"), np.dtype("float64")}
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    """An array whose rows come from `read` when it is sliced."""
+
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    read: Callable[[slice], Array]
+
+    def __getitem__(self, rows: slice) -> Array:
+        return self.read(rows)
 
 
 class StridedTensor:

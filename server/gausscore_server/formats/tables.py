@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from gausscore.errors import InvalidArgument, quote
 from gausscore.gaussian import Gaussian
+from gausscore_server.formats.strided import LazyTensor
 from gausscore_server.formats.tensor_files import FileError, FileTensor, read_tensors
 from gausscore_server.models.building import Column
 from gausscore_server.models.tensor_file import Sliceable
@@ -35,9 +35,8 @@ class Tables:
             if part in ("mean", "variance"):
                 tensors[role] = tensor
             else:
-                tensors[f"{noun}_variance"] = _Variances(
-                    tensor, Column(_TABLES[noun], part, tensor.dtype, tensor.shape)
-                )
+                column = Column(_TABLES[noun], part, tensor.dtype, tensor.shape)
+                tensors[f"{noun}_variance"] = _variances(tensor, column)
         return tensors
 
     @contextlib.contextmanager
@@ -63,23 +62,13 @@ class Tables:
         return InvalidArgument(f"{tensor.path}, tensor {quote(tensor.name)}: {error}{advice}")
 
 
-@dataclass(frozen=True)
-class _Variances:
+def _variances(spread: FileTensor, column: Column) -> LazyTensor:
     """Log-variances or standard deviations, converted as they are read."""
 
-    spread: FileTensor
-    column: Column
+    def read(rows: slice) -> Array:
+        return to_variance(spread[rows], column.name, column.stored_dtype, column.field, rows.start or 0)
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.column.stored_dtype
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.column.shape
-
-    def __getitem__(self, rows: slice) -> Array:
-        return to_variance(self.spread[rows], self.column.name, self.dtype, self.column.field, rows.start or 0)
+    return LazyTensor(column.stored_dtype, column.shape, read)
 
 
 @contextlib.contextmanager

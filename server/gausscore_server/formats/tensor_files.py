@@ -9,16 +9,14 @@ import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, BinaryIO
+from typing import IO, BinaryIO
 
-import numpy as np
 from numpy.lib import format as npy
 
 from gausscore.errors import InvalidArgument
 from gausscore_server.formats.checkpoint import LEGACY_MAGIC, MALFORMED, ZIP_ERRORS, ZIP_MAGIC, Checkpoint
-from gausscore_server.formats.strided import StridedTensor, dense_strides
+from gausscore_server.formats.strided import LazyTensor, StridedTensor, dense_strides
 from gausscore_server.models.tensor_file import Sliceable, read_header
-from gausscore_server.ops.gaussians import Array
 
 _KINDS = {
     ".npy": ".npy file",
@@ -32,24 +30,15 @@ class FileError(InvalidArgument):
 
 
 @dataclass(frozen=True)
-class FileTensor:
+class FileTensor(LazyTensor):
     """A tensor with the file and the name that errors about it should give."""
 
     path: Path
     name: str
-    values: Sliceable
 
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.values.dtype
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.values.shape
-
-    def __getitem__(self, rows: slice) -> Array:
-        with blaming(self.path):
-            return self.values[rows]
+    @staticmethod
+    def of(path: Path, name: str, values: Sliceable) -> "FileTensor":
+        return FileTensor(values.dtype, values.shape, blaming(path)(values.__getitem__), path, name)
 
 
 @contextlib.contextmanager
@@ -69,7 +58,7 @@ def blaming(path: Path) -> Iterator[None]:
 def read_tensors(path: Path, file: BinaryIO) -> list[FileTensor]:
     """The tensors of real numbers in an open file. One that has no name, as in a .npy file, takes the file's."""
     with blaming(path):
-        return [FileTensor(path, name or path.stem, values) for name, values in _read_any(path, file).items()]
+        return [FileTensor.of(path, name or path.stem, values) for name, values in _read_any(path, file).items()]
 
 
 def _read_any(path: Path, file: BinaryIO) -> Mapping[str, Sliceable]:
