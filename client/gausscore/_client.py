@@ -206,7 +206,7 @@ class _Client(TensorCalls, Generic[Handle, TrainerHandle]):
         info = read_info(message)
         self._transport.affinity.models.add(info.name)
         if info.storage == "temporary":
-            renewal = Call(METHODS["GetModel"], pb.GetModelRequest(model=model_ref(info.name)), _ignore)
+            renewal = Call(METHODS["GetModel"], pb.GetModelRequest(model=model_ref(info.name)), lambda *_: None)
             self._leases.keep(info.name, info.lease_seconds, renewal)
         return self._handle(self._transport, info.name, info.version, info.storage)
 
@@ -247,10 +247,6 @@ class AsyncClient(_Client[AsyncModel, AsyncTrainer]):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-
-def _ignore(_response: Any, _payload: Buffer) -> None:
-    pass
 
 
 def as_blocking(client: Any) -> Client:

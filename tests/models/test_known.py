@@ -49,8 +49,8 @@ def test_triples_that_come_and_go_leave_the_index_of_those_that_remain(monkeypat
             index = complete(index.without(gone := np.unique(random.integers(20, size=random.integers(3)))))
             expected = {each for each in expected if each[0] not in gone and each[2] not in gone}
         fresh = complete(NO_KNOWN.adding(np.array(sorted(expected))))
-        assert list(map(tuple, index.triples().tolist())) == sorted(expected)
-        assert list(map(tuple, earlier.triples().tolist())) == before
+        assert listed(index) == sorted(expected)
+        assert listed(earlier) == before
         assert (index.digest, index.counts.tolist()) == (fresh.digest, fresh.counts.tolist())
         for side in COLUMNS:
             (codes, ids), own, plain = split(asked, side), index.answers[side], fresh.answers[side]
@@ -67,3 +67,7 @@ def test_a_relation_s_type_counts_each_triple_of_the_model_and_of_the_caller_onc
     index = complete(complete(NO_KNOWN.adding(own[:4])).adding(own[2:]))
     assert complete(index.relation_types(extra, np.arange(5))) == ["1-1", "1-N", "N-1", "N-N", "1-1"]
     assert complete(index.relation_types(extra[:0], np.array([3, 1]))) == ["1-N", "1-1"]
+
+
+def listed(known):
+    return [tuple(triple) for block in known.blocks() for triple in block.tolist()]

@@ -242,7 +242,7 @@ def test_unusable_tls_files_are_named(tmp_path):
         ({}, "needs both"),
     ]:
         with pytest.raises(gausscore.InvalidArgument, match=problem):
-            Access(certificate=certificate, **files).credentials()
+            Access(certificate=certificate, **files).tls_files().credentials()
 
 
 @pytest.mark.parametrize(
@@ -267,10 +267,10 @@ def test_a_certificate_is_refused_at_the_start_exactly_if_no_client_could_connec
         plain.stop(None)
     expected = pytest.raises(gausscore.InvalidArgument, match=f"{refused_as}, .* use an RSA, P-256 or P-384 key")
     with expected if refused_as else contextlib.nullcontext():
-        Access(certificate=certificate, key=key).credentials()
+        Access(certificate=certificate, key=key).tls_files().credentials()
 
 
 def test_an_expired_certificate_is_reported(tmp_path, caplog):
     certificate, key = identity(tmp_path, "server", days=-1)
-    Access(certificate=certificate, key=key).credentials()
+    Access(certificate=certificate, key=key).tls_files().credentials()
     assert "clients will refuse the TLS certificate" in caplog.text

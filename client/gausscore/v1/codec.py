@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 from google.protobuf.message import DecodeError
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from gausscore.errors import InvalidArgument
 from gausscore.v1 import frames
@@ -69,13 +69,11 @@ class Packer:
         else:
             self._defer(tensor, array.nbytes, lambda: _blocks(array))
 
-    def put_blocks(
-        self, tensor: pb.Tensor, dtype: np.dtype[Any], shape: tuple[int, ...], size: int, blocks: Iterable[Array]
-    ) -> None:
-        """Fill `tensor` with `size` bytes in blocks, which may be made only as they are sent."""
-        tensor.dtype = _CODES[dtype]
+    def put_blocks(self, tensor: pb.Tensor, dtype: DTypeLike, shape: tuple[int, ...], blocks: Iterable[Array]) -> None:
+        """Fill `tensor` with numbers in blocks, which may be made only as they are sent."""
+        tensor.dtype = _CODES[np.dtype(dtype)]
         tensor.shape.extend(shape)
-        self._defer(tensor, size, lambda: blocks)
+        self._defer(tensor, np.dtype(dtype).itemsize * math.prod(shape), lambda: blocks)
 
     def chunks(self) -> Iterator[bytes]:
         """The payload as serialised messages. It can be read again, unless it has lazy blocks."""

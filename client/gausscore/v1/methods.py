@@ -47,9 +47,7 @@ class Method:
             retry=rules.retry,
             reads_in_blocks=rules.payload == methods_pb2.PAYLOAD_HANDLING_READ_IN_BLOCKS,
             writes_in_blocks=rules.payload == methods_pb2.PAYLOAD_HANDLING_WRITTEN_IN_BLOCKS,
-            stream_field=next(
-                (each.name for each in _STREAM_CALLS if each.message_type is descriptor.input_type), None
-            ),
+            stream_field=_STREAM_FIELDS.get(descriptor.input_type),
         )
 
     @property

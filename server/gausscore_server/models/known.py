@@ -41,9 +41,6 @@ class Known:
         """The triples, sorted and without repeats, in arrays of shape (a few thousand, 3)."""
         return self.answers["tail"].triples()
 
-    def triples(self) -> Ints:
-        return np.concatenate([NO_TRIPLES, *self.blocks()])
-
     def changing_bytes(self, added: int, entities: Ints) -> int:
         """The most memory that it takes to add so many triples, and to remove those that name some entities."""
         count = added

@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gausscore.errors import InvalidArgument
 from gausscore_server.models.known import INDEXING_BYTES
 from gausscore_server.models.tensor_file import Sliceable
-from gausscore_server.models.vocabulary import Vocabulary, resolve_triples
+from gausscore_server.models.vocabulary import Vocabulary, check_triple_shape, resolve_triples
 from gausscore_server.ops.gaussians import Array
 from gausscore_server.ops.steps import Steps, parts
 
@@ -34,10 +33,8 @@ def triple_ids(given: Sequence[TripleKeys], entities: Vocabulary, relations: Voc
     ids: Array = np.empty((sum(each.rows for each in given), 3), np.int32)
     start = 0
     for each in given:
-        if math.prod(shape := each.keys.shape) and shape[1:] != (3,):
-            raise InvalidArgument(
-                f"{each.field} has shape {shape}; it must be (n, 3): head, relation, tail", each.field
-            )
+        if math.prod(each.keys.shape):
+            check_triple_shape(each.keys.shape, each.field)
         for rows in parts(each.rows, _BLOCK_TRIPLES):
             yield
             block = resolve_triples(each.keys[rows], entities, relations, each.field, first_row=rows.start)[0]

@@ -107,6 +107,11 @@ class Vocabulary:
         return list(self.labels.texts(ids) if self.labels else map(str, ids.tolist()))
 
 
+def check_triple_shape(shape: tuple[int, ...], field: str) -> None:
+    if shape[1:] != (3,):
+        raise InvalidArgument(f"{field} has shape {shape}; it must be (n, 3): head, relation, tail", field)
+
+
 def resolve_triples(
     keys: Array, entities: Vocabulary, relations: Vocabulary, field: str, skip_unknown: bool = False, first_row: int = 0
 ) -> tuple[Ints, Ints]:
@@ -116,8 +121,7 @@ def resolve_triples(
     """
     if not keys.size:
         return np.empty((0, 3), np.int64), np.empty(0, np.int64)
-    if keys.ndim != 2 or keys.shape[1] != 3:
-        raise InvalidArgument(f"{field} has shape {keys.shape}; it must be (n, 3): head, relation, tail", field)
+    check_triple_shape(keys.shape, field)
     if not relations.count:
         raise InvalidArgument(f"{field} holds triples, but the model has no relations", field)
     columns = (entities, relations, entities)

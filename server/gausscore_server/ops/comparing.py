@@ -12,10 +12,10 @@ from gausscore_server.kernels.ranges import Extent, empty_extent, widen
 from gausscore_server.kernels.scan import Pace
 from gausscore_server.ops.broadcast import score_broadcast
 from gausscore_server.ops.gaussians import Array, Gaussians, locate
-from gausscore_server.ops.operands import Comparison, Operand, between, blocks, first_not_finite, tiles
+from gausscore_server.ops.operands import Comparison, Operand, blocks, first_not_finite, tiles
 from gausscore_server.ops.plain import Plain
 from gausscore_server.ops.similarities import difference
-from gausscore_server.ops.steps import Steps
+from gausscore_server.ops.steps import Steps, pause
 
 HEAD, RELATION, TAIL = 0, 1, 2
 ITEM = 1
@@ -31,7 +31,7 @@ Scorer: TypeAlias = Callable[[Comparison, int | None], Steps[Array]]
 def plain_scores(plain: Plain, comparison: Comparison) -> Steps[Array]:
     scores = np.empty(comparison.grid, comparison.dtype)
     for block in comparison.blocks(plain.slice_terms // comparison.dimension):
-        yield from between(block)
+        yield from pause(*block)
         scores[block] = plain.score(comparison.scoring, [each.take(block).gaussians for each in comparison.operands])
     return (yield from _finite(comparison, scores))
 
@@ -76,7 +76,7 @@ def tuned_scores(backend: Backend, pace: Pace, comparison: Comparison, role: int
 
 def copy_scores(scores: Array, target: Array) -> Steps[None]:
     for block in blocks(target.shape, _COPIED_AT_ONCE):
-        yield from between(block)
+        yield from pause(*block)
         target[block] = scores[block]
 
 
@@ -128,7 +128,7 @@ def _stage(backend: Backend, operand: Operand) -> Steps[tuple[Table, Extent]]:
         table = backend.allocate(count, dimension)
     extent, rows = empty_extent(dimension), range(0)
     for block in blocks(operand.rows, _COPIED_AT_ONCE // dimension):
-        yield from between(block)
+        yield from pause(*block)
         rows = range(rows.stop, rows.stop + math.prod(part.stop - part.start for part in block))
         for part, values in enumerate(operand.gaussians):
             values = np.ascontiguousarray(values[block]).reshape(-1, dimension)

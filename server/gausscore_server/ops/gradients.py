@@ -12,8 +12,8 @@ from gausscore_server.kernels.arithmetic import KINDS
 from gausscore_server.kernels.scan import Pace
 from gausscore_server.ops import products
 from gausscore_server.ops.gaussians import Array, Gaussians, locate, sum_to
-from gausscore_server.ops.operands import Block, Comparison, Operand, Shape, between, cut, first_not_finite
-from gausscore_server.ops.steps import Steps
+from gausscore_server.ops.operands import Block, Comparison, Operand, Shape, cut, first_not_finite
+from gausscore_server.ops.steps import Steps, pause
 
 Part: TypeAlias = tuple[str, str]
 """A field, and "mean" or "spread"."""
@@ -72,7 +72,7 @@ class GradientSums:
             return (yield from self._add_by_terms(comparison, weights, targets))
         side = products.tile_side(comparison.dimension)
         for block in comparison.blocks(side * side, side):
-            yield from between(block)
+            yield from pause(*block)
             tile = comparison.take(block), weights[block], _cut(targets, block)
             if not self._add_block(partial(products.differentiate, pace=self._pace), *tile):
                 yield from self._add_by_terms(*tile)
@@ -92,7 +92,7 @@ class GradientSums:
     def _add_by_terms(self, comparison: Comparison, weights: Array, targets: Gradients) -> Steps[None]:
         rows = sum(math.prod(operand.rows) for operand in comparison.operands)
         for block in comparison.blocks(self._way.cells_a_slice(comparison.dimension, rows / weights.size)):
-            yield from between(block)
+            yield from pause(*block)
             self._add_block(self._way.differentiate, comparison.take(block), weights[block], _cut(targets, block))
 
     @np.errstate(all="ignore")

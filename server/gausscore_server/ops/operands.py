@@ -12,7 +12,7 @@ from gausscore.errors import InvalidArgument
 from gausscore_server.kernels.ranges import LARGEST
 from gausscore_server.ops.gaussians import Array, Gaussians, broadcast, check_gaussians, locate, refuse, spread_shape
 from gausscore_server.ops.similarities import SIMILARITIES, Scoring
-from gausscore_server.ops.steps import Steps, parts
+from gausscore_server.ops.steps import Steps, parts, pause
 
 Shape: TypeAlias = tuple[int, ...]
 Block: TypeAlias = tuple[slice, ...]
@@ -42,12 +42,6 @@ def tiles(shape: Shape, sizes: Sequence[int]) -> Iterator[Block]:
     return ((first, *rest) for first in parts(shape[0], sizes[0]) for rest in tiles(shape[1:], sizes[1:]))
 
 
-def between(block: Block) -> Steps[None]:
-    """Yield before each block but the first, so that work with only one block never yields."""
-    if any(part.start for part in block):
-        yield
-
-
 def cut(array: Array, block: Block) -> Array:
     """The part of an array that broadcasts to a block."""
     return array[tuple(part if length > 1 else slice(None) for part, length in zip(block, array.shape, strict=False))]
@@ -56,7 +50,7 @@ def cut(array: Array, block: Block) -> Array:
 def first_not_finite(values: Array) -> Steps[Shape | None]:
     """The position of the first NaN or infinity, if there is one."""
     for block in blocks(values.shape, _CHECKED_AT_ONCE):
-        yield from between(block)
+        yield from pause(*block)
         if not (finite := np.isfinite(values[block])).all():
             return _position(block, ~finite)
     return None
@@ -208,7 +202,7 @@ class Comparison:
     def _refuse_zero_sum(self, summed: list[Operand]) -> Steps[None]:
         shape = np.broadcast_shapes(*(operand.rows for operand in summed))
         for block in blocks(shape, _CHECKED_AT_ONCE // 2 // self.dimension):
-            yield from between(block)
+            yield from pause(*block)
             zero = sum(cut(operand.gaussians.variance, block) for operand in summed) == 0
             if np.any(zero):
                 places = [operand.locate_variance(_position(block, np.asarray(zero))) for operand in summed]

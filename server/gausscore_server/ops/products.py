@@ -19,8 +19,8 @@ from gausscore_server.kernels.cpu.matmul import multiply
 from gausscore_server.kernels.scan import Pace
 from gausscore_server.ops.comparing import Scorer
 from gausscore_server.ops.gaussians import Array, Gaussians
-from gausscore_server.ops.operands import Comparison, between
-from gausscore_server.ops.steps import Steps
+from gausscore_server.ops.operands import Comparison
+from gausscore_server.ops.steps import Steps, pause
 
 _Sums = Callable[[Array, Array], tuple[Array, Array, Array]]  # `_weighted_sums`, with its weights
 _LEAST_ROWS = 32  # on each side; with fewer, making the tables costs more than the products save
@@ -55,7 +55,7 @@ def scores(otherwise: Scorer, pace: Pace, comparison: Comparison, role: int | No
     with np.errstate(all="ignore"):
         centre = comparison.operands[0].gaussians.mean[:side, 0].mean(0)
     for block in comparison.blocks(side * side, side):
-        yield from between(block)
+        yield from pause(*block)
         if not _score_tile(kind, comparison.take(block), centre, found[block], pace):
             del found
             return (yield from otherwise(comparison, role))

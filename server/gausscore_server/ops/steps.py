@@ -15,9 +15,9 @@ def parts(count: int, most: int) -> Iterator[slice]:
     return (slice(i * count // number, (i + 1) * count // number) for i in range(number))
 
 
-def pause(part: slice) -> Steps[None]:
-    """Yield before each part but the first, so that work of a single part takes a single turn."""
-    if part.start:
+def pause(*block: slice) -> Steps[None]:
+    """Yield before each part, or block of several axes, but the first. Work of a single part takes a single turn."""
+    if any(part.start for part in block):
         yield
 
 

@@ -8,7 +8,6 @@ import signal
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -57,7 +56,6 @@ def run(config: Config, metrics_port: int, otlp_endpoint: str, rank_timeout_seco
 async def _serve(config: Config, telemetry: Telemetry, metrics_port: int, flush: Callable[[], object] | None) -> None:
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     loop.set_exception_handler(logs.report_loop_error)
-    loop.set_default_executor(ThreadPoolExecutor(min(32, cores.count() + 4), "gausscore-worker"))
     for number in _SIGNALS:
         loop.add_signal_handler(number, _exit)
     facts: dict[str, Any] = {"threads": cores.count()}

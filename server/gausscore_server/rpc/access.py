@@ -3,7 +3,6 @@
 import hmac
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from gausscore.errors import InvalidArgument, PermissionDenied, Unauthenticated
 from gausscore.v1.methods import Method
@@ -65,10 +64,6 @@ class Access:
 
     def tls_files(self) -> TlsFiles | None:
         return TlsFiles(self.certificate, self.key, self.client_ca) if self.certificate and self.key else None
-
-    def credentials(self) -> Any:
-        """The server's TLS credentials for gRPC, or None if it has no certificate."""
-        return files.credentials() if (files := self.tls_files()) else None
 
 
 def _among(token: str, tokens: tuple[str, ...]) -> bool:

@@ -26,6 +26,7 @@ from gausscore_server.rpc.health import Health
 from gausscore_server.rpc.methods import HANDLERS
 from gausscore_server.rpc.routing import Router
 from gausscore_server.rpc.stream import Streams
+from gausscore_server.rpc.tls import TlsFiles
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +92,7 @@ async def serving(config: Config, telemetry: Telemetry) -> AsyncIterator[str]:
         if config.unix_socket:
             server.add_insecure_port(target := unix_target(config.unix_socket))
         else:
-            target = _bind(server, config.host, config.port, "--port", config.access.credentials())
+            target = _bind(server, config.host, config.port, "--port", config.access.tls_files())
         router.server_id = server_id(target)
         await start(server)
         addresses = {"address": target}
@@ -139,7 +140,7 @@ def _add_services(server: Any, router: Router, telemetry: Telemetry) -> list[str
     return list(services)
 
 
-def _bind(server: Any, host: str, port: int, setting: str, credentials: Any) -> str:
+def _bind(server: Any, host: str, port: int, setting: str, tls: TlsFiles | None) -> str:
     target = free_address(host, port, setting)
-    port = server.add_secure_port(target, credentials) if credentials else server.add_insecure_port(target)
+    port = server.add_secure_port(target, tls.credentials()) if tls else server.add_insecure_port(target)
     return f"{target.rpartition(':')[0]}:{port}"

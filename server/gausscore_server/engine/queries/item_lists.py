@@ -101,7 +101,7 @@ class ItemEvaluation:
             advice = "which is in exclude too, so it could never be found; take it out of one of the two"
             raise self._error(queries, int(kept[clashes.argmax()]), advice)
         if candidates.mask:
-            kept, excluded = kept[candidates.mask.holds(ids)], _where(excluded, candidates.mask.holds(excluded.ids))
+            kept, excluded = kept[candidates.mask.holds(ids)], lists.keep(excluded, candidates.mask.holds(excluded.ids))
         if isinstance(keys := self.batch.given[0], np.ndarray):
             kept = kept[~items.lacks(keys[queries])[owners[kept]]]
         lengths = np.bincount(owners[kept], minlength=count)
@@ -137,7 +137,7 @@ class ItemEvaluation:
         if not isinstance(self.exclude, Lists):
             return Lists.empty(queries.stop - queries.start)
         own = self.exclude.take(queries)
-        return lists.union(_where(own, ~self.batch.answers.lacks(own.ids)))
+        return lists.union(lists.keep(own, ~self.batch.answers.lacks(own.ids)))
 
     def _error(self, queries: slice, place: int, problem: str) -> InvalidArgument:
         """An error about the relevant item at a place among those of a run."""
@@ -147,7 +147,3 @@ class ItemEvaluation:
         shown = "an unknown item" if items.lacks(ids)[0] else quote(items.names(ids)[0]) if items.labels else ids[0]
         index = query, place - int(offsets[query])
         return InvalidArgument(f"relevant[{query}, {index[1]}] is {shown}, {problem}", "relevant", index)
-
-
-def _where(given: Lists, is_kept: Array) -> Lists:
-    return given if is_kept.all() else Lists(np.flatnonzero(is_kept).searchsorted(given.offsets), given.ids[is_kept])

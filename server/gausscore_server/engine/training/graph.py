@@ -13,7 +13,7 @@ from gausscore_server.models.labels import Bytes, Labels
 from gausscore_server.models.model import Model
 from gausscore_server.models.tags import NO_TAGS, Tags
 from gausscore_server.models.texts import Texts
-from gausscore_server.models.vocabulary import Vocabulary, resolve_triples
+from gausscore_server.models.vocabulary import Vocabulary, check_triple_shape, resolve_triples
 from gausscore_server.ops.gaussians import Array, refuse
 from gausscore_server.ops.steps import Steps, parts
 from gausscore_server.training.sampler import check_triples
@@ -95,8 +95,7 @@ def read_graph(keys: Array, labels: tuple[Labels | None, Labels | None], start: 
 def _check_shape(keys: Array, field: str) -> None:
     if not keys.size:
         raise InvalidArgument(f"{field} is empty; training needs at least one triple", field)
-    if keys.ndim != 2 or keys.shape[1] != 3:
-        raise InvalidArgument(f"{field} has shape {keys.shape}; it must be (n, 3): head, relation, tail", field)
+    check_triple_shape(keys.shape, field)
 
 
 def _count(ids: Array, columns: slice, table: Vocabulary) -> Steps[Vocabulary]:

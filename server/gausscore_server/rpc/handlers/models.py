@@ -1,6 +1,5 @@
 """The calls that describe, read back and delete models."""
 
-import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -143,16 +142,14 @@ async def read_model(exchange: Exchange, request: pb.ReadModelRequest) -> pb.Rea
             tensor = getattr(contents, f"{vocabulary.noun}_labels")
             await exchange.offload(partial(_put_all_labels, packer, tensor, labels), labels.nbytes)
     if known:
-        packer.put_blocks(contents.known, np.dtype(np.int64), (len(known), 3), 24 * len(known), known.blocks())
+        packer.put_blocks(contents.known, np.int64, (len(known), 3), known.blocks())
     if tags := catalogue.tags:
         await exchange.offload(partial(put_tags, packer, contents.tags.add(), tags), _TAG_BYTES * len(tags))
     if removed := catalogue.entities.removed:
-        ids = id_sets.id_blocks(removed)
-        packer.put_blocks(contents.removed, np.dtype(np.int64), (len(removed),), 8 * len(removed), ids)
+        packer.put_blocks(contents.removed, np.int64, (len(removed),), id_sets.id_blocks(removed))
     for name, table in model.tables.items():
         for part, tensor in ((MEAN, getattr(contents, name).mean), (VARIANCE, getattr(contents, name).variance)):
-            size = 4 * math.prod(table.shape)
-            packer.put_blocks(tensor, np.dtype(np.float32), table.shape, size, _read_blocks(table, part))
+            packer.put_blocks(tensor, np.float32, table.shape, _read_blocks(table, part))
     return response
 
 

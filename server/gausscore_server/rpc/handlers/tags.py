@@ -34,5 +34,4 @@ def put_tags(packer: Packer, message: pb.Tags, tags: Tags) -> None:
     names = sorted(tags)
     put_labels(packer, message.names, Labels.of(names, "tags"), np.arange(len(names)))
     packer.put(message.lengths, lengths := np.array([len(tags[name]) for name in names], np.int64))
-    total = int(lengths.sum())
-    packer.put_blocks(message.keys, np.dtype(np.int64), (total,), 8 * total, tags.member_blocks(names))
+    packer.put_blocks(message.keys, np.int64, (int(lengths.sum()),), tags.member_blocks(names))
