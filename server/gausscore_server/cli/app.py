@@ -33,7 +33,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command(cls=serve.Command)(serve.serve)
+app.command(cls=serve.Command)(expand_groups(serve.serve, serve.limit_option))
 for command in (
     demo.demo,
     train.train,

@@ -12,14 +12,16 @@ import typer
 from gausscore.errors import InvalidArgument
 
 
-def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Wrap `command` for Typer, replacing each parameter that is a dataclass with that class's fields."""
+def expand_groups(
+    command: Callable[..., None], as_option: Callable[[Any], Any] = lambda field: field
+) -> Callable[..., None]:
+    """Wrap `command` for Typer, replacing each parameter that is a dataclass with `as_option` of each field."""
     groups: dict[str, Any] = {}
     parameters: list[inspect.Parameter] = []
     for name, parameter in inspect.signature(command).parameters.items():
         if isinstance(parameter.annotation, type) and dataclasses.is_dataclass(parameter.annotation):
             groups[name] = parameter.annotation
-            parameters += inspect.signature(parameter.annotation).parameters.values()
+            parameters += map(as_option, inspect.signature(parameter.annotation).parameters.values())
         else:
             parameters.append(parameter)
 

@@ -2,9 +2,9 @@
 
 import os
 import signal
-from dataclasses import fields
+from inspect import Parameter
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import typer
 from typer.core import TyperCommand
@@ -35,16 +35,19 @@ def _option(panel: str, name: str, meaning: str, **more: Any) -> Any:
     return typer.Option(f"--{name}", envvar=variable, help=meaning, rich_help_panel=panel, **more)
 
 
-def _limit(name: str, meaning: str, least: float = 1) -> Any:
-    return _option("Limits", name, meaning, min=least)
+def limit_option(field: Parameter) -> Parameter:
+    """A field of `Limits` as an option."""
+    kind, meaning, least = get_args(field.annotation)
+    option = _option("Limits", field.name.replace("_", "-"), meaning, min=least)
+    return field.replace(annotation=Annotated[kind, option])
 
 
 def serve(
-    context: typer.Context,
     models_dir: Annotated[
         Path | None,
         typer.Argument(envvar="GAUSSCORE_MODELS_DIR", help="Model files to serve and follow; uploads are saved here."),
     ] = None,
+    *,
     host: Annotated[str, _option("Server", "host", "The address; any but loopback needs credentials.")] = "127.0.0.1",
     port: Annotated[int, _option("Server", "port", "The gRPC port; 0 picks a free one.", min=0, max=65535)] = 50051,
     metrics_port: Annotated[
@@ -95,32 +98,7 @@ def serve(
     tls_client_ca: Annotated[
         Path | None, _option("Access", "tls-client-ca", "Require client certificates from this authority.")
     ] = None,
-    max_request_bytes: Annotated[
-        int, _limit("max-request-bytes", "One request, but for an upload's tables.")
-    ] = Limits.max_request_bytes,
-    max_result_bytes: Annotated[int, _limit("max-result-bytes", "One result.")] = Limits.max_result_bytes,
-    max_queue_bytes: Annotated[
-        int, _limit("max-queue-bytes", "The memory of all calls in progress.")
-    ] = Limits.max_queue_bytes,
-    max_queue_calls: Annotated[int, _limit("max-queue-calls", "Calls in progress.")] = Limits.max_queue_calls,
-    max_queue_seconds: Annotated[
-        float, _limit("max-queue-seconds", "Estimated work of waiting online calls.", 0)
-    ] = Limits.max_queue_seconds,
-    max_long_jobs: Annotated[int, _limit("max-long-jobs", "Evaluations and other long calls.")] = Limits.max_long_jobs,
-    max_models: Annotated[int, _limit("max-models", "Resident models.")] = Limits.max_models,
-    max_trainers: Annotated[int, _limit("max-trainers", "Trainers; 0 turns training off.", 0)] = Limits.max_trainers,
-    max_model_bytes: Annotated[
-        int, _limit("max-model-bytes", "One model's tables; 0 is whatever fits.", 0)
-    ] = Limits.max_model_bytes,
-    max_kept_bytes: Annotated[
-        int, _limit("max-kept-bytes", "The disk of the versions kept for rollback; 0 keeps none.", 0)
-    ] = Limits.max_kept_bytes,
-    stall_seconds: Annotated[
-        float, _limit("stall-seconds", "The wait for a caller's next message.", 0.1)
-    ] = Limits.stall_seconds,
-    lease_seconds: Annotated[
-        float, _limit("lease-seconds", "How long an unused temporary model or trainer stays.", 0.1)
-    ] = Limits.lease_seconds,
+    limits: Limits,
 ) -> None:
     """Serve models over gRPC, and metrics to Prometheus."""
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))  # a container's first process has no default action
@@ -147,7 +125,7 @@ def serve(
         http_port=http_port,
         device=device,
         folder=models_dir,
-        limits=Limits(**{field.name: context.params[field.name] for field in fields(Limits)}),
+        limits=limits,
         access=access,
         grace_seconds=grace_seconds,
         max_connection_seconds=max_connection_seconds,
