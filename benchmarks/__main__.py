@@ -16,6 +16,8 @@ SUITES = [
     "journal",
     "training",
     "files",
+    "predict",
+    "uncertainty",
     "wide",
     "memory",
     "limits",

@@ -149,12 +149,11 @@ def _row_values(metrics: Metrics) -> _Values:
 
 def _rank_values(side: SideMetrics) -> _Values:
     """What each query adds to each metric. Under "expected" ties, that is its mean over the ranks that it may have."""
-    ranks, best, worst = side.ranks, side.optimistic_ranks, side.pessimistic_ranks
-    assert ranks is not None and best is not None and worst is not None
+    ranks, best, worst = map(np.asarray, (side.ranks, side.optimistic_ranks, side.pessimistic_ranks))
     if side.ties != "expected":
         return {"mrr": 1 / ranks, **{f"hits@{k}": (ranks <= k) * 1.0 for k in sorted(side.hits)}, "mean_rank": ranks}
     harmonic, places = np.append(0, np.cumsum(1 / np.arange(1, worst.max() + 1))), worst - best + 1
-    hits = {f"hits@{k}": np.clip((k - (best - 1)) / places, 0, 1) for k in sorted(side.hits)}
+    hits = {f"hits@{k}": ((k - (best - 1)) / places).clip(0, 1) for k in sorted(side.hits)}
     return {"mrr": (harmonic[worst] - harmonic[best - 1]) / places, **hits, "mean_rank": ranks}
 
 

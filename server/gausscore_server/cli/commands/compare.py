@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 
 import gausscore
@@ -123,7 +124,7 @@ class _Run:
         for each in (a, b):
             with progress(f"Ranking with {each.name}") as advance:
                 reports.append(each.model.evaluate(test.as_written(), on_progress=advance, **options))
-        if not self.raw and (reports[0].both.candidates != reports[1].both.candidates).any():
+        if not self.raw and np.any(reports[0].both.candidates != reports[1].both.candidates):
             note("the models know different triples; pass all that either knows as --known, so that both filter alike")
         elif not (self.raw or known or a.info.known_triples):
             note("only the test triples filter these ranks; pass the training and validation triples as --known")
