@@ -86,3 +86,24 @@ def test_tables_of_items_are_compared_query_by_query(client, server, write):
     found = gausscore("compare", "first", "second", "--server", server.target, "--test", test, "--json").json
     expected = stats.ttest_rel([1, 1, 1], [1 / 2, 1 / 2, 1 / 3])
     assert (found["metrics"]["map"]["b"], found["metrics"]["map"]["p_value"]) == approx((4 / 9, expected.pvalue))
+
+
+def test_each_table_may_have_its_own_queries_in_its_own_order(client, server, write, tmp_path):
+    rows = Gaussian([[0.0], [1], [3]], np.ones((3, 1)))
+    client.put_model("shelf", entities=rows, similarity="wasserstein", entity_labels=["a", "b", "c"])
+    options = [
+        "compare",
+        "shelf",
+        "shelf",
+        "--server",
+        server.target,
+        "--test",
+        write("test.txt", "u\ta\nv\tb\nw\tc\n"),
+    ]
+    for users, places in (("uvw", [0.0, 1, 0]), ("wvu", [1.2, 1, 0])):
+        np.savez(tmp_path / f"{users}.npz", mean=np.array(places)[:, None], variance=np.ones((3, 1)))
+        options += ["--queries", tmp_path / f"{users}.npz", "--query-labels", write(users, "\n".join(users))]
+    rank = gausscore(*options, "--json").json["metrics"]["mean_rank"]
+    assert (rank["a"], rank["interval"]) == (approx(5 / 3), [0, 0])  # w ranks c last in both, and the others rank 1
+    write("wvu", "w\nv\nz")
+    assert "different queries: only one has 'u'" in gausscore(*options, "--skip-unknown").error
