@@ -29,35 +29,17 @@ class Step(NamedTuple):
     metrics: Metrics
 
 
-def similarity(
-    client: Client,
-    head: Gaussian,
-    relation: Gaussian,
-    tail: Gaussian,
-    *,
-    kind: str = "kl",
-    exact: bool = True,
-    timeout: float | None = None,
-) -> torch.Tensor:
+def similarity(client: Client, head: Gaussian, relation: Gaussian, tail: Gaussian, **options: Any) -> torch.Tensor:
     """The scores of triples. The backward pass is a second call, which sends the Gaussians again."""
-    scores = as_blocking(client).similarity(head, relation, tail, kind=kind, exact=exact, timeout=timeout)
+    scores = as_blocking(client).similarity(head, relation, tail, **options)
     given = {"head": head, "relation": relation, "tail": tail}
-    return _attach_scores(scores, client.similarity_gradients, given, kind=kind, timeout=timeout)
+    return _attach_scores(scores, client.similarity_gradients, given, **options)
 
 
-def pair_similarity(
-    client: Client,
-    query: Gaussian,
-    item: Gaussian,
-    *,
-    kind: str = "kl",
-    exact: bool = True,
-    timeout: float | None = None,
-) -> torch.Tensor:
+def pair_similarity(client: Client, query: Gaussian, item: Gaussian, **options: Any) -> torch.Tensor:
     """The scores of pairs, likewise."""
-    scores = as_blocking(client).pair_similarity(query, item, kind=kind, exact=exact, timeout=timeout)
-    given = {"query": query, "item": item}
-    return _attach_scores(scores, client.pair_similarity_gradients, given, kind=kind, timeout=timeout)
+    scores = as_blocking(client).pair_similarity(query, item, **options)
+    return _attach_scores(scores, client.pair_similarity_gradients, {"query": query, "item": item}, **options)
 
 
 def loss(client: Client, scores: torch.Tensor, labels: Any = None, **options: Any) -> torch.Tensor:
@@ -126,6 +108,7 @@ def _attach_scores(
 ) -> torch.Tensor:
     parts = _parts(given)
     frozen = _frozen(parts)
+    options.pop("exact", None)  # the constant term has no gradient
 
     def backward(upstream: torch.Tensor) -> list[Any]:
         return _in_order(call(**given, weights=upstream, frozen=frozen, **options), parts)

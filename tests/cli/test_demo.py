@@ -1,6 +1,6 @@
 """`gausscore demo`: its facts and its output."""
 
-from gausscore_server.cli.demo import atlas
+from gausscore_server.cli import atlas
 from tests.commands import gausscore
 
 

@@ -72,6 +72,17 @@ def model_file(model: str, remote: Remote) -> Path | None:
 
 
 @contextlib.contextmanager
+def private_server(activity: str, **options: Any) -> Iterator[Client]:
+    """`embedded`, with a progress bar while it starts. Importing it may compile the kernels."""
+    with contextlib.ExitStack() as stack:
+        with progress(activity):
+            from gausscore_server.rpc.embedded import embedded
+
+            client = stack.enter_context(embedded(**options))
+        yield client
+
+
+@contextlib.contextmanager
 def reach(model: str, remote: Remote, device: str) -> Iterator[tuple[dict[str, Any], str]]:
     """The arguments of a client that can call MODEL, and the name to call it by."""
     if remote.server:
@@ -81,11 +92,7 @@ def reach(model: str, remote: Remote, device: str) -> Iterator[tuple[dict[str, A
         raise InvalidArgument(f"{model} is a folder, not a model file; `gausscore import` makes one")
     if not Path(model).is_file():
         raise InvalidArgument(f"there is no model file {model}; for a model on a server, add --server HOST:PORT")
-    with contextlib.ExitStack() as stack:
-        with progress(f"Loading {model}"):
-            from gausscore_server.rpc.embedded import embedded
-
-            client = stack.enter_context(embedded(files={"model": model}, device=device))
+    with private_server(f"Loading {model}", files={"model": model}, device=device) as client:
         yield {"target": client.target}, "model"
 
 

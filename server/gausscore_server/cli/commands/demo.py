@@ -1,14 +1,16 @@
 """`gausscore demo`: train a small model, serve it, and show what it answers."""
 
+import shutil
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import typer
 
-from gausscore import Client, Model, ModelContents
+from gausscore import Client, Model
+from gausscore_server.cli import atlas
 from gausscore_server.cli.commands.bench import LOAD_COLUMNS, Workload, load_row, measure
-from gausscore_server.cli.connection import Device
-from gausscore_server.cli.demo import atlas
+from gausscore_server.cli.connection import Device, private_server
 from gausscore_server.cli.destination import Overwrite, RepeatableOutput
 from gausscore_server.cli.output import print_table, progress, say
 from gausscore_server.cli.report import print_report
@@ -25,14 +27,12 @@ def demo(
     """Train a small model of cities and countries, serve it, and show its answers, metrics and latencies."""
     output = RepeatableOutput(save, overwrite=overwrite) if save else None
     learned, held_out = atlas.facts()
-    with progress("Starting a private gRPC server; the first run compiles its kernels"):
-        from gausscore_server.rpc.embedded import embedded
-
-    with embedded(device=device) as client:
+    activity = "Starting a private gRPC server; the first run compiles its kernels"
+    with TemporaryDirectory() as folder, private_server(activity, folder=folder, device=device) as client:
         handle = _train(client, learned)
         if output:
             with output.writing() as path:
-                _save(path, handle.read())
+                shutil.copyfile(Path(folder, f"{_NAME}.safetensors"), path)
         info = handle.info()
         say(f"Trained Gaussians for {info.entities} places and languages on {len(learned)} facts.")
         say(f"Serving it over gRPC on {info.device}.")
@@ -82,14 +82,3 @@ def _show_latencies(target: str) -> None:
         _, load, _ = uvloop.run(measure({"target": target}, _NAME, workload))
         rows.append([title, *load_row(load)[:4]])
     print_table(["Load", *LOAD_COLUMNS[:4]], rows)
-
-
-def _save(path: Path, model: ModelContents) -> None:
-    from gausscore_server.models.file import TENSORS, save_model
-    from gausscore_server.models.model import Settings
-
-    assert model.relations and model.known is not None
-    arrays = model.entities.mean, model.entities.spread, model.relations.mean, model.relations.spread
-    settings = Settings(model.similarity, model.exact, model.scale, model.inverse_relations)
-    tensors = dict(zip(TENSORS.values(), arrays, strict=True))
-    save_model(path, settings, tensors, model.entity_labels, model.relation_labels, model.known)

@@ -4,12 +4,11 @@ import contextlib
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from gausscore import Client, Model, Trainer
-from gausscore_server.cli.connection import Remote
+from gausscore_server.cli.connection import Remote, private_server
 from gausscore_server.cli.destination import ModelOutput
-from gausscore_server.cli.output import note, progress
+from gausscore_server.cli.output import note
 
 _UNFINISHED = ".interrupted"  # an unfinished model goes beside an existing one, unless the user said to overwrite that
 
@@ -24,16 +23,12 @@ class FileTarget:
     @contextlib.contextmanager
     def connect(self) -> Iterator[Client]:
         """The server's models folder lies beside the output, so that the file it writes can simply be moved."""
-        with contextlib.ExitStack() as stack:
-            folder = tempfile.TemporaryDirectory(prefix=".gausscore-train-", dir=self._output.path.parent)
-            self._folder = Path(stack.enter_context(folder))
-            with progress("Starting; the first run compiles its kernels"):
-                from gausscore_server.rpc.embedded import embedded
-
-                # This process is the only caller, so a call may take whatever memory there is.
-                limits: dict[str, Any] = dict.fromkeys(("max_request_bytes", "max_queue_bytes"), 1 << 50)
-                client = stack.enter_context(embedded(self._folder, device=self._device, lease_seconds=1e6, **limits))
-            yield client
+        # This process is the only caller, so a call may take whatever memory there is.
+        limits = {"max_request_bytes": 1 << 50, "max_queue_bytes": 1 << 50, "lease_seconds": 1e6}
+        with tempfile.TemporaryDirectory(prefix=".gausscore-train-", dir=self._output.path.parent) as folder:
+            self._folder, activity = Path(folder), "Starting; the first run compiles its kernels"
+            with private_server(activity, folder=folder, device=self._device, **limits) as client:
+                yield client
 
     def save(self, trainer: Trainer, snapshot: Model, is_finished: bool) -> str:
         output, path = self._output, self._output.path

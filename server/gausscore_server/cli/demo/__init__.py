@@ -1,1 +1,0 @@
-"""The small graph that `gausscore demo` trains on."""
