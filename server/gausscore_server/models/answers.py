@@ -168,17 +168,10 @@ def _group(packed: Ints, answers: Ints, answer_bits: int) -> tuple[Ints, Lists]:
     packed <<= answer_bits
     packed |= answers
     packed.sort()
-    if not (is_first := _is_first(packed)).all():
+    if not (is_first := lists.is_first(packed)).all():
         packed = packed[is_first]
     queries = packed >> answer_bits
     packed &= (1 << answer_bits) - 1
-    offsets = np.flatnonzero(np.append(_is_first(queries), [True, True]))
+    offsets = np.flatnonzero(np.append(lists.is_first(queries), [True, True]))
     offsets[-1] = len(packed)
     return queries[offsets[:-2]], Lists(offsets, packed)
-
-
-def _is_first(values: Ints) -> NDArray[np.bool_]:
-    """Which of the sorted values differ from the one before."""
-    is_first = np.ones(len(values), bool)
-    np.not_equal(values[1:], values[:-1], out=is_first[1:])
-    return is_first

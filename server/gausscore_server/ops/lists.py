@@ -42,9 +42,14 @@ def keep(lists: Lists, kept: NDArray[np.bool_]) -> Lists:
 def distinct(values: Ints) -> Ints:
     """Sorted, without repeats. `np.unique` hashes first, which is several times slower."""
     values = np.sort(values, axis=None)
-    keep = np.ones(len(values), bool)
-    np.not_equal(values[1:], values[:-1], out=keep[1:])
-    return values[keep]
+    return values[is_first(values)]
+
+
+def is_first(values: Ints) -> NDArray[np.bool_]:
+    """Which of the sorted values differ from the one before."""
+    differs = np.ones(len(values), bool)
+    np.not_equal(values[1:], values[:-1], out=differs[1:])
+    return differs
 
 
 def contains(members: Ints, values: Ints) -> NDArray[np.bool_]:

@@ -30,10 +30,10 @@ def test_open_claims_share_the_free_memory(monkeypatch):
     with shared.claims() as claim:
         claim.take(30 << 20, "tables")
         claim.take_host(30 << 20, "labels")
-        with pytest.raises(MemoryError, match=f"has {40 << 20:,} free"), shared.reserve(41 << 20):
-            pass
-    with shared.reserve(100 << 20):
-        pass
+        with pytest.raises(ResourceExhausted, match=f"has {40 << 20:,} free"), shared.claims() as other:
+            other.take(41 << 20, "a screen")
+    with shared.claims() as other:
+        other.take(100 << 20, "a screen")
 
 
 def test_known_triples_that_the_host_has_no_memory_for_are_refused(inside, monkeypatch):

@@ -39,16 +39,6 @@ class MemoryBudget:
             with self._lock:
                 self._claims.remove(claim)
 
-    @contextlib.contextmanager
-    def reserve(self, size: int) -> Iterator[None]:
-        """Hold device memory for background work, on any thread. Raises MemoryError if too little is free."""
-        try:
-            with self.claims() as claim:
-                claim.take(size, "the work")
-                yield
-        except ResourceExhausted as error:
-            raise MemoryError(str(error)) from None
-
     def grant(self, claim: "Claim", size: int, what: str, on_host: bool) -> None:
         with self._lock:
             if not on_host or claim.host_bytes + size > _UNCHECKED_BYTES:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from functools import partial
 
+from gausscore.errors import ResourceExhausted
 from gausscore_server.engine.scheduling.workers import Lane, Workers
 from gausscore_server.engine.store.budget import MemoryBudget
 from gausscore_server.engine.store.registry import Registry
@@ -48,7 +49,7 @@ class BackgroundFolding:
                 if (name, key) not in self._due():
                     return True
                 done = await self._workers.run_steps(self._steps(self._registry.residents[name].model, key), Lane.STORE)
-        except MemoryError:
+        except ResourceExhausted:
             if not self._lacks_memory:
                 log.warning("there is too little free memory to fold a model's changes", extra={"model": name})
             self._lacks_memory = True
@@ -65,7 +66,8 @@ class BackgroundFolding:
     def _steps(self, model: Model, key: str) -> Steps[Fold]:
         table = model.tables[key]
         assert isinstance(table, ChangedTable)
-        with self._budget.reserve(folding_bytes(table)):
+        with self._budget.claims() as claim:
+            claim.take(folding_bytes(table), "the folded table")
             return (yield from fold(table, partial(typical_queries, model)))
 
     def _apply(self, done: Fold) -> None:

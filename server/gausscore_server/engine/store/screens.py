@@ -7,6 +7,7 @@ import weakref
 from dataclasses import dataclass
 from typing import cast
 
+from gausscore.errors import ResourceExhausted
 from gausscore_server.engine.scheduling.workers import Lane, Workers
 from gausscore_server.engine.store.budget import MemoryBudget
 from gausscore_server.engine.store.registry import Registry
@@ -65,7 +66,7 @@ class ScreenBuilder:
             async with self.turn:
                 if model := self._serving(reference()):
                     await self._workers.run_steps(self._steps(model), Lane.STORE)
-        except MemoryError:
+        except ResourceExhausted:
             if not demand.has_failed:
                 log.warning("there is too little free memory for a model's screen; scans stay direct until there is")
             demand.has_failed = True
@@ -75,7 +76,8 @@ class ScreenBuilder:
 
     def _steps(self, model: Model) -> Steps[None]:
         table = cast(Screenable, base_of(model.tables["entities"]))
-        with self._budget.reserve(table.screen_needs):
+        with self._budget.claims() as claim:
+            claim.take(table.screen_needs, "the screen")
             for _ in table.build_screen(typical_queries(model)):
                 if not self._serving(table):
                     return

@@ -36,8 +36,7 @@ def find_list(reader: Reader, sheet: Sheet, table: int) -> tuple[int, int, list[
     path = sheet.path
     if isinstance(sheet, ArraySheet) and sheet.ids.itemsize == 1 and sheet.ids.size and sheet.ids.max() <= 1:
         raise InvalidArgument(f"{path} holds a mask of 0s and 1s; save the ids, numpy.flatnonzero(mask)")
-    start = pass_title(reader, sheet, lambda row: any(map(_HEADING.fullmatch, row.cells[:16])))
-    rows = [row for row in sheet.top if row.number > start]
+    start, _, rows = pass_title(reader, sheet, lambda row: any(map(_HEADING.fullmatch, row.cells[:16])))
     width = len(sheet.names) if sheet.names else usual_width(row.cells for row in rows) or 1
     place, advice = 0, f"the file must have one {NOUNS[table]} a line"
     if width > 1:
@@ -54,8 +53,8 @@ def find_list(reader: Reader, sheet: Sheet, table: int) -> tuple[int, int, list[
 def read_negatives(reader: Reader, path: Path, test: Keys) -> Ids:
     """(n, K) ids, with a row for each test triple that was not skipped."""
     sheet = reader.open(path, 2)
-    start = pass_title(reader, sheet, lambda row: True)
-    width = usual_width(row.cells for row in sheet.top if row.number > start) or 1
+    start, _, rows = pass_title(reader, sheet, lambda row: True)
+    width = usual_width(row.cells for row in rows) or 1
     cells = require_rows(sheet.cells(start, width, range(width), "every triple needs the same number of negatives"))
     if len(cells) != len(test.cells):
         raise InvalidArgument(
@@ -72,8 +71,7 @@ def read_relation_candidates(reader: Reader, path: Path) -> Sets:
     has_count = bool(sheet.top) and sheet.top[0].text.strip().isdecimal()
     if isinstance(sheet, DelimitedSheet) and path.name.startswith("type_constrain") and has_count:
         return _read_type_constraints(reader, sheet)
-    start = pass_title(reader, sheet, lambda row: not any(cell.lower() in SIDES for cell in row.cells))
-    names = sheet.names or next((row.cells for row in sheet.top if row.number == start), [])
+    start, names, _ = pass_title(reader, sheet, lambda row: not any(cell.lower() in SIDES for cell in row.cells))
     names = [name.strip().lower() for name in names]
     columns, width = [0, 1, 2], 3
     if set(names) >= set(_BY_RELATION):
@@ -124,8 +122,11 @@ def _resolve(reader: Reader, cells: Cells, tables: list[int]) -> Keys:
     return reader.resolve(reader.trim(require_rows(cells)), tables, ["key"] * len(tables), None)
 
 
-def pass_title(reader: Reader, sheet: Sheet, is_header: Callable[[Row], bool]) -> int:
-    """The last line of the title and header, or 0. They hold no key, and there is one in the line below them."""
+def pass_title(reader: Reader, sheet: Sheet, is_header: Callable[[Row], bool]) -> tuple[int, list[str], list[Row]]:
+    """The last line of the title and header, or 0; the names of the columns, if any; and the first rows of data.
+
+    A title and a header hold no key, and there is one in the line below them.
+    """
     lookup, last, headers = reader.lookup or reader.by_id, None, 0
     for row in sheet.top if sheet.top and sheet.top[0].text else ():
         if COMMENT.match(row.text) and not lookup.knows(row.cells[0] if row.cells else ""):
@@ -137,7 +138,8 @@ def pass_title(reader: Reader, sheet: Sheet, is_header: Callable[[Row], bool]) -
         elif is_header(row) and (len(row.cells) == 1 or not headers):  # further rows are data, with unknown labels
             last, headers = row, headers + (len(row.cells) > 1)
     else:
-        return 0
+        last = None
     if last:
         reader.note(sheet.path, f"took the text up to line {last.number}, {quote(last.text)}, for a title or header")
-    return last.number if last else 0
+    start, names = (last.number, last.cells) if last else (0, [])
+    return start, sheet.names or names, [row for row in sheet.top if row.number > start]

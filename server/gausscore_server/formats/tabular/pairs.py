@@ -39,9 +39,9 @@ def read_pairs(reader: Reader, path: Path, queries: Lookup | None, skip_unknown:
     """`queries` finds the first column's keys, if they are not the model's. Grades are read only if `is_graded`."""
     sheet, of_queries = reader.open(path, 2), Reader(reader.layout, queries) if queries else reader
     of_queries.notes = reader.notes
-    start = pass_title(reader, sheet, lambda row: not any(map((of_queries.lookup or reader.by_id).knows, row.cells)))
-    rows = [row for row in sheet.top if row.number > start]
-    names = sheet.names or next((row.cells for row in sheet.top if row.number == start), [])
+    start, names, rows = pass_title(
+        reader, sheet, lambda row: not any(map((of_queries.lookup or reader.by_id).knows, row.cells))
+    )
     width = max(usual_width(row.cells for row in rows), len(names), 2)
     places = _named_places(names)
     if (option := reader.layout.columns) and (is_graded or not places):

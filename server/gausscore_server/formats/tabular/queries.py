@@ -52,9 +52,7 @@ def _of_items(reader: Reader, sheet: Sheet) -> tuple[list[str], Iterator[Cells]]
 
 def _of_triples(reader: Reader, sheet: Sheet) -> tuple[list[str], Iterator[Cells]]:
     path = sheet.path
-    start = pass_title(reader, sheet, lambda row: True)
-    rows = [row for row in sheet.top if row.number > start]
-    header = sheet.names or next((row.cells for row in sheet.top if row.number == start), [])
+    start, header, rows = pass_title(reader, sheet, lambda row: True)
     width = max(usual_width(row.cells for row in rows), len(header))
     asked: list[int] = []
     if option := reader.layout.columns:

@@ -30,9 +30,7 @@ class TagLists(NamedTuple):
 def read_tags(reader: Reader, path: Path, skip_unknown: bool) -> TagLists:
     """A row with an empty tag says nothing."""
     sheet = reader.open(path, 2)
-    start = pass_title(reader, sheet, lambda row: any(map(_TAG_HEADING.fullmatch, row.cells[:16])))
-    names = sheet.names or next((row.cells for row in sheet.top if row.number == start), [])
-    rows = [row for row in sheet.top if row.number > start]
+    start, names, rows = pass_title(reader, sheet, lambda row: any(map(_TAG_HEADING.fullmatch, row.cells[:16])))
     width = len(names) if len(names) > 1 else usual_width((row.cells for row in rows), 2) or 2
     columns = _choose_columns(reader, path, names, rows, width)
     reader.note_ignored(path, set(range(width)) - set(columns), names)
