@@ -1,6 +1,5 @@
 """What `Model.classify` returns: how well a model tells true triples from false ones."""
 
-import csv
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from gausscore.results import escape_formula
+from gausscore._column_names import ROLES
+from gausscore.results import write_csv
 
 _FIGURES = ("accuracy", "f1", "roc_auc", "brier_score", "calibration_error")
 
@@ -64,10 +64,7 @@ class Classification:
 
         A label that a spreadsheet would run as a formula gets an apostrophe in front.
         """
-        keys = (map(escape_formula, column) for column in self.triples.T.tolist())
-        scores = self.features[:, 0].astype(np.float32)
-        figures = (self.truth * 1).tolist(), scores, self.probabilities.tolist(), (self.predictions * 1).tolist()
-        with Path(path).open("w", newline="", encoding="utf-8") as file:
-            writer = csv.writer(file)
-            writer.writerow(["head", "relation", "tail", "truth", "score", "probability", "predicted"])
-            writer.writerows(zip(*keys, *figures, strict=True))
+        columns = dict(zip(ROLES, self.triples.T.tolist(), strict=True))
+        columns |= {"truth": (self.truth * 1).tolist(), "score": self.features[:, 0].astype(np.float32)}
+        columns |= {"probability": self.probabilities.tolist(), "predicted": (self.predictions * 1).tolist()}
+        write_csv(path, columns)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from gausscore._column_names import ROLES
 from gausscore.gaussian import Gaussian
 from gausscore.metrics import Metrics
 
@@ -189,16 +190,13 @@ class Report:
 
         A label that a spreadsheet would run as a formula gets an apostrophe in front.
         """
-        parts = zip(_TRIPLE, self.triples.T.tolist(), strict=True)
-        columns = {name: [escape_formula(key) for key in keys] for name, keys in parts}
+        columns = dict(zip(ROLES, self.triples.T.tolist(), strict=True))
         for name, side in _sides(self).items():
             if name != "both":
                 columns |= {f"{name}_rank": side.ranks.tolist(), f"{name}_candidates": side.candidates.tolist()}
-        with Path(path).open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows([list(columns), *zip(*columns.values(), strict=True)])
+        write_csv(path, columns)
 
 
-_TRIPLE = ("head", "relation", "tail")
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
@@ -206,5 +204,12 @@ def _sides(result: Report | Group) -> dict[str, Any]:
     return {name: side for name in ("both", "head", "tail", "relation") if (side := getattr(result, name)) is not None}
 
 
-def escape_formula(key: int | str) -> int | str:
+def write_csv(path: str | Path, columns: dict[str, Any]) -> None:
+    """Write columns under their names. Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    with Path(path).open("w", newline="", encoding="utf-8") as file:
+        rows = zip(*(map(_escape_formula, cells) for cells in columns.values()), strict=True)
+        csv.writer(file).writerows([list(columns), *rows])
+
+
+def _escape_formula(key: Any) -> Any:
     return f"'{key}" if isinstance(key, str) and key.startswith(FORMULA_STARTS) else key

@@ -5,6 +5,8 @@ import operator
 from functools import cache
 from typing import Any, TypeVar
 
+from google.protobuf.descriptor import EnumDescriptor
+
 from gausscore import errors
 from gausscore.metrics import Metrics
 from gausscore.v1 import query_service_pb2, scoring_pb2
@@ -18,14 +20,15 @@ _TOTALS_AT_K = [name for name in _TOTALS if name.endswith("_sums")]
 
 
 @cache
-def _names(enum: Any) -> dict[str, int]:
-    prefix = enum.Name(0).removesuffix("UNSPECIFIED")
-    return {name.removeprefix(prefix).lower(): code for name, code in enum.items() if code}
+def enum_codes(enum: EnumDescriptor) -> dict[str, int]:
+    """The codes that are set, by their names as users type them: "kl" for SIMILARITY_KL."""
+    prefix = enum.values[0].name.removesuffix("UNSPECIFIED")
+    return {value.name.removeprefix(prefix).lower(): value.number for value in enum.values if value.number}
 
 
 def enum_code(enum: Any, name: str, field: str, default: str | None = None) -> Any:
-    """The code of a name as users type it: "kl" for SIMILARITY_KL. `default` is the name of the unset code."""
-    names = {default: 0, **_names(enum)} if default else _names(enum)
+    """The code of a name as users type it. `default` is the name of the unset code."""
+    names = ({default: 0} if default else {}) | enum_codes(enum.DESCRIPTOR)
     if not isinstance(name, str) or name not in names:
         raise errors.InvalidArgument(f"{field} is {name!r}; it must be one of {', '.join(names)}", field)
     return names[name]
@@ -33,7 +36,7 @@ def enum_code(enum: Any, name: str, field: str, default: str | None = None) -> A
 
 def enum_name(enum: Any, code: int, field: str, default: str | None = None) -> str:
     """The name of a code. An unset one is an error, unless the field has a default."""
-    names = _names(enum)
+    names = enum_codes(enum.DESCRIPTOR)
     name = next((name for name in names if names[name] == code), None) if code else default
     if name is None:
         raise errors.InvalidArgument(f"{field} is {code or 'unset'}; it must be one of {', '.join(names)}", field)

@@ -1,6 +1,5 @@
 """`gausscore evaluate` for a table of items: its options, its files, and its report."""
 
-import csv
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -10,7 +9,7 @@ from numpy.typing import NDArray
 
 from gausscore import Gaussian, Metrics, Model, ModelInfo
 from gausscore.errors import InvalidArgument
-from gausscore.results import escape_formula
+from gausscore.results import write_csv
 from gausscore_server.cli.options import panel, tag_groups
 from gausscore_server.cli.output import counted, note, print_table, progress, say
 from gausscore_server.cli.reading import FileOptions, check_labels_kept, model_lookup, reading
@@ -58,11 +57,8 @@ class ItemReport:
         assert found.ranks is not None
         columns: dict[str, Any] = {"rank": found.ranks, "candidates": found.candidates, **(found.per_row or {})}
         ranked = np.flatnonzero(~np.isnan(found.ranks))
-        with path.open("w", newline="", encoding="utf-8") as file:
-            writer = csv.writer(file)
-            writer.writerow(["query", *columns])
-            names = (escape_formula(self.names[row]) for row in ranked)
-            writer.writerows(zip(names, *(values[ranked].tolist() for values in columns.values()), strict=True))
+        names = [self.names[row] for row in ranked]
+        write_csv(path, {"query": names, **{name: values[ranked].tolist() for name, values in columns.items()}})
 
     def show(self) -> None:
         found = self.metrics
@@ -123,20 +119,16 @@ def _read_queries(reader: "Reader", options: ItemOptions) -> tuple[Gaussian | No
     """The Gaussians of --queries, how a file's keys are found among them, and their names."""
     from gausscore_server.formats.tables import read_gaussians
     from gausscore_server.formats.tabular import Lookup, Reader, read_labels
-    from gausscore_server.models.labels import Labels
-    from gausscore_server.models.vocabulary import Vocabulary
 
     if not options.queries:
         if options.query_labels:
             raise InvalidArgument("--query-labels names the rows of --queries; give that too")
         return None, None, []
     gaussians = read_gaussians(options.queries, "query")
-    count, labels, plain = len(gaussians.mean), None, Reader(replace(reader.layout, columns=None))
+    count, plain = len(gaussians.mean), Reader(replace(reader.layout, columns=None))
     plain.notes = reader.notes
-    if options.query_labels:
-        labels = Labels.of(read_labels(plain, options.query_labels, count), "query")
-    queries = Vocabulary("query", count, labels)
-    return gaussians, Lookup.of(queries, Vocabulary("relation", 0)), queries.names(np.arange(count))
+    labels = read_labels(plain, options.query_labels, count) if options.query_labels else None
+    return gaussians, Lookup.of((count, 0), [labels, None]), labels or list(map(str, range(count)))
 
 
 def _rows_of_each(asked: Ids, queries: Ids, items: Ids) -> list[Ids]:

@@ -1,15 +1,19 @@
-"""Options that several commands share are written once, as the fields of a dataclass."""
+"""Options that several commands share are written once, as annotations or as the fields of a dataclass."""
 
 import csv
 import dataclasses
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
 from gausscore.errors import InvalidArgument
+
+SkipUnknown = Annotated[
+    bool, typer.Option("--skip-unknown", help="Skip and count the rows that have a label which the model lacks.")
+]
 
 
 def expand_groups(

@@ -10,6 +10,7 @@ from gausscore.errors import InvalidArgument
 from gausscore_server.cli.connection import Device, ModelArgument, Remote, model_file, open_model
 from gausscore_server.cli.destination import Output, Overwrite
 from gausscore_server.cli.files import check_paths
+from gausscore_server.cli.options import SkipUnknown
 from gausscore_server.cli.output import AsJson, counted, note, print_json, print_table, progress, say
 from gausscore_server.cli.reading import FileOptions, model_lookup, reading
 
@@ -21,9 +22,7 @@ def classify(
     valid_false: Annotated[Path, typer.Option(help="False triples to fit them on.")],
     test: Annotated[Path, typer.Option(help="True triples to classify.")],
     test_false: Annotated[Path, typer.Option(help="False triples to classify.")],
-    skip_unknown: Annotated[
-        bool, typer.Option("--skip-unknown", help="Skip and count triples with a label that the model lacks.")
-    ] = False,
+    skip_unknown: SkipUnknown = False,
     output: Annotated[Path | None, typer.Option(help="Save each test triple's probability in this CSV file.")] = None,
     overwrite: Overwrite = False,
     as_json: AsJson = False,

@@ -14,7 +14,7 @@ from gausscore_server.cli.commands.evaluate import Side, Ties, parse_ks
 from gausscore_server.cli.connection import Device, Remote, model_file, open_model
 from gausscore_server.cli.files import check_paths
 from gausscore_server.cli.item_evaluation import ItemOptions, ItemReport, evaluate_items
-from gausscore_server.cli.options import panel
+from gausscore_server.cli.options import SkipUnknown, panel
 from gausscore_server.cli.output import AsJson, counted, note, print_json, print_table, progress, say
 from gausscore_server.cli.pairing import Entrant, Overlap, shared_lookup
 from gausscore_server.cli.reading import FileOptions, reading
@@ -54,9 +54,7 @@ def compare(
     ties: Annotated[Ties, typer.Option(metavar="POLICY", help="As for `evaluate`.")] = "realistic",
     ks: Annotated[str, typer.Option(metavar="K,K,…", help="The cut-offs of the metrics at k.")] = "1,3,10",
     confidence: Annotated[float, typer.Option(help="The intervals' coverage.")] = 0.95,
-    skip_unknown: Annotated[
-        bool, typer.Option("--skip-unknown", help="Skip and count rows with a label that either model lacks.")
-    ] = False,
+    skip_unknown: SkipUnknown = False,
     shared: Annotated[
         bool, typer.Option("--shared", help="Rank among the entities that both models have; implies --skip-unknown.")
     ] = False,

@@ -14,6 +14,7 @@ from gausscore_server.cli.connection import Device, ModelArgument, Remote, model
 from gausscore_server.cli.destination import Output, Overwrite
 from gausscore_server.cli.files import check_paths
 from gausscore_server.cli.item_evaluation import ItemOptions, ItemReport, evaluate_items
+from gausscore_server.cli.options import SkipUnknown
 from gausscore_server.cli.output import AsJson, note, print_json, progress
 from gausscore_server.cli.reading import FileOptions, check_labels_kept, model_lookup, reading
 from gausscore_server.cli.report import print_report
@@ -44,9 +45,7 @@ def evaluate(
     bootstrap: Annotated[int, typer.Option(min=0, help="Add confidence intervals from this many resamples.")] = 0,
     confidence: Annotated[float, typer.Option(help="The intervals' coverage.")] = 0.95,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The seed of the resampling.")] = 0,
-    skip_unknown: Annotated[
-        bool, typer.Option("--skip-unknown", help="Skip and count triples with a label that the model lacks.")
-    ] = False,
+    skip_unknown: SkipUnknown = False,
     ranks: Annotated[Path | None, typer.Option(help="Save each triple's or query's ranks in this CSV file.")] = None,
     overwrite: Overwrite = False,
     as_json: AsJson = False,

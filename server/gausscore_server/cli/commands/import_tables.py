@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from gausscore.errors import InvalidArgument
 from gausscore_server.cli.destination import ModelOutput, Overwrite
 from gausscore_server.cli.imported import announce
-from gausscore_server.cli.options import panel
+from gausscore_server.cli.options import SkipUnknown, panel
 from gausscore_server.cli.output import AsJson, note, progress
 from gausscore_server.cli.reading import FileOptions, reading
 
@@ -61,9 +61,7 @@ def import_tables(
     tags: Annotated[
         list[Path] | None, typer.Option(help="Rows of an entity and a tag, to filter by; repeatable.")
     ] = None,
-    skip_unknown: Annotated[
-        bool, typer.Option("--skip-unknown", help="Skip known triples and tags with a label that the model lacks.")
-    ] = False,
+    skip_unknown: SkipUnknown = False,
     exact: Annotated[bool, typer.Option("--exact/--no-exact", help="Whether scores include the constant term.")] = True,
     scale: Annotated[float, typer.Option(help="A factor on every score; a negative one reverses the order.")] = 1.0,
     inverse_relations: Annotated[
@@ -95,7 +93,11 @@ def import_tables(
         labels = _read_labels([entities, relations], counts, files)
         triples, skipped, tagged = NO_TRIPLES, 0, list["TagKeys"]()
         if known or tags:
-            triples, skipped, tagged = _read_keys(known or [], tags or [], _lookup(labels, counts), files, skip_unknown)
+            from gausscore_server.formats.tabular import Lookup
+
+            triples, skipped, tagged = _read_keys(
+                known or [], tags or [], Lookup.of(counts, labels), files, skip_unknown
+            )
         with output.writing() as path, progress(f"Writing {out}"), tables.explaining():
             catalogue = save_model(path, settings, tensors, labels[0], labels[1], triples, tagged)
     announce(out, catalogue, as_json, skipped_known=skipped)
@@ -128,18 +130,6 @@ def _read_labels(paths: list[Path | None], counts: tuple[int, int], files: FileO
                 note(f"without --{option}, the labels of the {option} are their ids")
                 labels.append(list(map(str, range(count))))
     return labels
-
-
-def _lookup(labels: list[list[str] | None], counts: tuple[int, int]) -> "Lookup":
-    from gausscore_server.formats.tabular import Lookup
-    from gausscore_server.models.labels import Labels
-    from gausscore_server.models.vocabulary import Vocabulary
-
-    entities, relations = (
-        Vocabulary(noun, count, None if texts is None else Labels.of(texts, noun))
-        for noun, count, texts in zip(("entity", "relation"), counts, labels, strict=True)
-    )
-    return Lookup.of(entities, relations)
 
 
 def _read_keys(

@@ -19,8 +19,6 @@ from gausscore_server.models.queries import QueryBatch
 from gausscore_server.ops import lists, scan
 from gausscore_server.ops.steps import Steps, parts
 
-__all__ = ["Search", "top_k"]
-
 _ANSWER_BYTES = 20  # an id and a score, and the packed key that they come from
 _QUERY_BYTES = 64  # the lengths of a query's lists and of its answers
 _SORTED_BYTES = 64  # the temporary arrays for each id that is sorted or selected

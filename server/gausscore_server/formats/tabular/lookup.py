@@ -1,9 +1,8 @@
 """Finding a file's labels in a model, which may be on a server: in large batches, and each distinct label once."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -11,9 +10,6 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from gausscore_server.formats.tabular.sheet import ID_PATTERN, as_mask
-
-if TYPE_CHECKING:
-    from gausscore_server.models.vocabulary import Vocabulary
 
 ENTITY, RELATION = 0, 1
 """A model's two tables, as places in the pairs below."""
@@ -38,11 +34,17 @@ class Lookup:
     _prefetched: dict[str, list[int]] = field(default_factory=dict)
 
     @staticmethod
-    def of(entities: "Vocabulary", relations: "Vocabulary") -> "Lookup":
-        """For a model in this process."""
-        tables, counts = (entities, relations), (entities.count, relations.count)
-        if not entities.labels:
+    def of(counts: tuple[int, int], labels: Sequence[list[str] | None]) -> "Lookup":
+        """For a model whose labels, of its entities and of its relations, are in this process."""
+        from gausscore_server.models.labels import Labels  # importing these compiles or loads kernels
+        from gausscore_server.models.vocabulary import Vocabulary
+
+        if not labels[ENTITY]:
             return Lookup(counts)
+        entities, relations = tables = [
+            Vocabulary(noun, count, None if texts is None else Labels.of(texts, noun))
+            for noun, count, texts in zip(NOUNS, counts, labels, strict=True)
+        ]
         return Lookup(
             counts,
             lambda labels: (entities.find_labels(labels), relations.find_labels(labels)),

@@ -9,8 +9,9 @@ from gausscore.v1 import query_service_pb2 as pb
 from gausscore.v1.codec import Array, Buffer, unpack
 from gausscore.v1.messages import whole_number
 from gausscore_server.engine.queries import scoring
+from gausscore_server.engine.queries.search import Search
 from gausscore_server.engine.queries.skipping import top_k_of_known
-from gausscore_server.engine.queries.top_k import Search, top_k
+from gausscore_server.engine.queries.top_k import top_k
 from gausscore_server.kernels.interface import Ints, Lists
 from gausscore_server.kernels.masks import Mask
 from gausscore_server.models.filters import MAX_FILTER_TAGS, Filter

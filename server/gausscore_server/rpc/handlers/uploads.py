@@ -15,7 +15,7 @@ from gausscore_server.models import id_sets
 from gausscore_server.models.building import Builder, Column, label_bytes
 from gausscore_server.models.labels import Bytes, Labels
 from gausscore_server.models.model import Catalogue, Model, Settings
-from gausscore_server.models.tags import TagKeys, check_names, tag_bytes
+from gausscore_server.models.tags import check_names, tag_bytes
 from gausscore_server.models.triple_keys import TRIPLE_BYTES, TripleKeys
 from gausscore_server.models.updating import Update
 from gausscore_server.ops.gaussians import Array, spread_shape
@@ -52,7 +52,12 @@ async def put_model(exchange: Exchange, request: pb.PutModelRequest) -> pb.PutMo
     def finish(draft: Draft) -> Steps[Model]:
         indexed = {name: read_labels(tensor, name, received.pop(name, None)) for name, tensor in labels.items()}
         triples = [TripleKeys(field, read(tensor, field)) for field, tensor in known.items()]
-        return (yield from _finish(draft, indexed, triples, read_tags(contents.tags, "tags", read), like))
+        entities, relations = indexed.get("entity_labels"), indexed.get("relation_labels")
+        tags = read_tags(contents.tags, "tags", read)
+        if like is None:
+            return (yield from draft.finish(entities, relations, triples, tags))
+        entities, relations = entities or like.entities.labels, relations or like.relations.labels
+        return (yield from draft.finish(entities, relations, triples or like.known, tags or like.tags))
 
     def remove() -> None:
         builder.remove(read(contents.removed, "removed"))
@@ -207,13 +212,3 @@ def _check_like(builder: Builder, like: Catalogue | None) -> None:
             f" and the one that it is `like` has {like.entities.count:,} and {like.relations.count:,}",
             "like",
         )
-
-
-def _finish(
-    draft: Draft, labels: dict[str, Labels], known: list[TripleKeys], tags: list[TagKeys], like: Catalogue | None
-) -> Steps[Model]:
-    entities, relations = labels.get("entity_labels"), labels.get("relation_labels")
-    if like is None:
-        return draft.finish(entities, relations, known, tags)
-    entities, relations = entities or like.entities.labels, relations or like.relations.labels
-    return draft.finish(entities, relations, known or like.known, tags or like.tags)

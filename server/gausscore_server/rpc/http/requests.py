@@ -14,8 +14,8 @@ from google.protobuf.descriptor import FieldDescriptor
 
 from gausscore.errors import InvalidArgument, quote
 from gausscore.v1.codec import MAX_AXES, Array, Packer
+from gausscore.v1.messages import enum_codes
 from gausscore.v1.methods import Method
-from gausscore_server.rpc.http.responses import enum_names
 
 _KINDS: list[tuple[set[type], type]] = [({int}, np.int64), ({bool}, np.uint8), ({str}, object), ({int, float}, float)]
 
@@ -61,7 +61,7 @@ def _fill_field(message: Any, field: FieldDescriptor, value: Any, path: str) -> 
             _fill(target.add() if field.is_repeated else target, each, f"{path}[{i}]" if field.is_repeated else path)
         return
     if field.enum_type:
-        codes = {name: code for code, name in enum_names(field.enum_type).items()}
+        codes = enum_codes(field.enum_type)
         if not all(isinstance(each, str) and each in codes for each in values):
             raise InvalidArgument(f"{path} must be one of {', '.join(codes)}", path)
         values = [codes[each] for each in values]

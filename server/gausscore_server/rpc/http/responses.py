@@ -7,20 +7,15 @@ import itertools
 from typing import Any
 
 import orjson
-from google.protobuf.descriptor import EnumDescriptor, FieldDescriptor
+from google.protobuf.descriptor import FieldDescriptor
 
 from gausscore.v1.codec import unpack
+from gausscore.v1.messages import enum_codes
 
 
 def write_json(message: Any) -> bytes:
     """A float32 has the fewest digits that read back as the same number. NaN and infinities become null."""
     return orjson.dumps(_plain(message), option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE)
-
-
-def enum_names(enum: EnumDescriptor) -> dict[int, str]:
-    """The names of an enum's codes as users type them: "kl" for SIMILARITY_KL."""
-    prefix = enum.values[0].name.removesuffix("UNSPECIFIED")
-    return {value.number: value.name.removeprefix(prefix).lower() for value in enum.values if value.number}
 
 
 def _plain(message: Any) -> Any:
@@ -45,5 +40,5 @@ def _field(field: FieldDescriptor, value: Any) -> Any:
 
 def _value(field: FieldDescriptor, value: Any) -> Any:
     if field.enum_type:
-        return enum_names(field.enum_type).get(value)
+        return next((name for name, code in enum_codes(field.enum_type).items() if code == value), None)
     return _plain(value) if field.message_type else value
