@@ -66,9 +66,7 @@ class ItemQueries(ModelQueries):
         def read(response: pb.EvaluateItemsResponse, buffer: Buffer) -> Metrics:
             return replace(read_ranked_rows(response, buffer), version=response.version)
 
-        call = self._call("EvaluateItems", request, read, packer, timeout, long=True)
-        call.on_progress = on_progress
-        return call
+        return self._call("EvaluateItems", request, read, packer, timeout, long=True, on_progress=on_progress)
 
 
 def _in_query_order(value: Any, field: str) -> Any:

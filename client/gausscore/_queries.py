@@ -1,5 +1,6 @@
 """The calls that query a resident model, described once for both clients."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from numbers import Integral
 from typing import Any
@@ -38,10 +39,8 @@ class ModelQueries:
     def _sticky(self) -> bool:
         raise NotImplementedError
 
-    def _call(
-        self, method: str, request: Any, read: Any, packer: Packer, timeout: float | None, long: bool
-    ) -> Call[Any]:
-        return Call(METHODS[method], request, read, packer, timeout, long, self._sticky)
+    def _call(self, method: str, request: Any, *rest: Any, **options: Any) -> Call[Any]:
+        return Call(METHODS[method], request, *rest, **options, sticky=self._sticky)
 
     @operation
     def score(
@@ -70,9 +69,7 @@ class ModelQueries:
         shapes.append(put_keys(packer, request.answers, answers, field).shape)
 
         def read(response: pb.ScoreResponse, buffer: Buffer) -> Scores:
-            scores = read_array(response.scores, buffer).view(Scores)
-            scores.version = response.version
-            return scores
+            return Scores.of(read_array(response.scores, buffer), response.version)
 
         return self._call("Score", request, read, packer, timeout, broadcast_size(shapes) > _SHORT_RESULTS)
 
@@ -127,26 +124,17 @@ class ModelQueries:
         in `where_not`. With `skip_unknown`, unknown and removed keys are ignored in the lists, and a query that has
         one gets no answers.
         """
-        queries = {"heads": heads, "relations": relations, "tails": tails, "items": items}
+        k, packer = whole_number(k, "k"), Packer()
         request = pb.TopKRequest(
-            include_known=not exclude_known, omit_labels=not labels, skip_unknown=bool(skip_unknown)
+            model=self._ref,
+            k=k,
+            include_known=not exclude_known,
+            omit_labels=not labels,
+            skip_unknown=bool(skip_unknown),
         )
         put_filter(request, where, where_not)
-        return self._top_k(request, queries, k, candidates, exclude, timeout)
-
-    def _top_k(
-        self,
-        request: pb.TopKRequest,
-        queries: dict[str, Any],
-        k: int,
-        candidates: Any,
-        exclude: Any,
-        timeout: float | None,
-    ) -> Call[TopK]:
-        k, packer = whole_number(k, "k"), Packer()
-        request.k = k
-        request.model.CopyFrom(self._ref)
-        count = broadcast_size(put_queries(packer, request.queries, **queries))
+        shapes = put_queries(packer, request.queries, heads=heads, relations=relations, tails=tails, items=items)
+        count = broadcast_size(shapes)
         if candidates is not None:
             put_lists(packer, request.candidates, candidates, "candidates")
         if exclude is not None:
@@ -190,9 +178,9 @@ class ModelQueries:
         if candidates is not None and as_lists(candidates, "candidates")[1] is not None:
             exclude, firsts = [exclude[first] for first in firsts], list(range(len(pairs)))
         queries = {"heads" if side == "tail" else "tails": anchors, "relations": relations}
-        request = pb.TopKRequest(omit_labels=keys.dtype != object, skip_unknown=bool(skip_unknown))
-        put_filter(request, where, where_not)
-        call = self._top_k(request, queries, k, candidates, exclude, timeout)
+        options = {"where": where, "where_not": where_not, "skip_unknown": skip_unknown, "labels": keys.dtype == object}
+        describe: Callable[..., Call[TopK]] = inspect.unwrap(ModelQueries.top_k)  # the call as it is before it is sent
+        call = describe(self, **queries, **options, k=k, candidates=candidates, exclude=exclude, timeout=timeout)
         call.read = lambda response, buffer: _pick(read_top_k(response, buffer), firsts)
         return call
 
@@ -261,9 +249,7 @@ class ModelQueries:
         def read(response: evaluation_pb2.EvaluateResponse, buffer: Buffer) -> Report:
             return read_report(response.report, buffer, keys)
 
-        call = self._call("Evaluate", request, read, packer, timeout, long=True)
-        call.on_progress = on_progress
-        return call
+        return self._call("Evaluate", request, read, packer, timeout, long=True, on_progress=on_progress)
 
 
 def _columns_of(triples: Array) -> list[Array]:

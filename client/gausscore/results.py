@@ -85,6 +85,12 @@ class Scores(np.ndarray[Any, np.dtype[np.float32]]):
 
     version: str
 
+    @staticmethod
+    def of(values: NDArray[np.float32], version: str) -> "Scores":
+        scores = values.view(Scores)
+        scores.version = version
+        return scores
+
     def __array_finalize__(self, source: Any) -> None:
         self.version = getattr(source, "version", "")  # a slice keeps the version
 
@@ -92,13 +98,7 @@ class Scores(np.ndarray[Any, np.dtype[np.float32]]):
         return array[()] if return_scalar else array.view(np.ndarray)  # arithmetic gives a plain array
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _restore_scores, (self.view(np.ndarray), self.version)  # NumPy's own pickles drop attributes
-
-
-def _restore_scores(values: NDArray[np.float32], version: str) -> Scores:
-    scores = values.view(Scores)
-    scores.version = version
-    return scores
+        return Scores.of, (self.view(np.ndarray), self.version)  # NumPy's own pickles drop attributes
 
 
 class ScoreLists(list[NDArray[np.float32]]):
