@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
+from pyroaring import FrozenBitMap
 
 from gausscore.errors import FailedPrecondition, ResourceExhausted, quote
 from gausscore_server.engine.scheduling.workers import Lane, Workers
@@ -29,6 +30,7 @@ from gausscore_server.engine.store.upkeep import Upkeep
 from gausscore_server.engine.telemetry import Telemetry
 from gausscore_server.kernels.interface import Table
 from gausscore_server.models.building import Builder, Column
+from gausscore_server.models.id_sets import NO_IDS
 from gausscore_server.models.known import Known
 from gausscore_server.models.labels import Labels
 from gausscore_server.models.model import Model, Settings
@@ -117,11 +119,13 @@ class Store:
         temporary: bool,
         replaces: str | None = None,
         tags: Tags = NO_TAGS,
+        removed: FrozenBitMap = NO_IDS,
     ) -> Resident:
         """Serve tables that are on the device already, without copying them. Nothing may write to them afterwards."""
         float32 = np.dtype(np.float32)
         columns = [Column(key, part, float32, tables[key].shape) for key in tables for part in ("mean", "variance")]
         async with self.draft(name, Builder(settings, columns), temporary, allocate=False) as draft:
+            draft.builder.removed = removed
             await self._workers.run_steps(draft.adopt(tables), Lane.STORE)
             return await self.commit(draft, draft.finish(*labels, known, tags), replaces)
 
