@@ -46,6 +46,7 @@ def test_jobs_of_every_size_use_just_the_binaries_made_in_advance(monkeypatch):
         table.open(queries).score_all(ids)
         table.open(queries).count(range(1, rows + 1), queries.offset)
         table.open(queries).best(range(rows), k, np.full(count, keys.NONE))
+        table.open(queries).count_each(range(rows), np.arange(count + 1), queries.offset)
     for form in (WEIGHTED, FRACTION, DISTANCE):
         screen = complete(build_screen(table, zero_queries(form, 1, 5, 16)))
         for count, rows in itertools.product([1, 16, 17, 100], [1, 2999]):
