@@ -3,7 +3,7 @@
 import functools
 import types
 from collections.abc import Callable, Coroutine, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeVar, overload
 
 from gausscore.v1 import frames, messages, query_service_pb2
@@ -14,6 +14,8 @@ T = TypeVar("T")
 P = ParamSpec("P")
 
 STREAM = METHODS["Stream"]
+# A stream of one message looks the same on the wire as a unary call, for which gRPC starts no threads.
+_AS_UNARY = {METHODS[name]: replace(METHODS[name], streams_in=False) for name in ("UpdateModel", "TrainBatch")}
 
 
 @dataclass(slots=True)
@@ -43,6 +45,8 @@ class Call(Generic[T]):
 
     def as_sent(self) -> "Call[T]":
         """This call as it travels alone. A large query needs the `Stream` method, which can carry chunks."""
+        if self.method in _AS_UNARY and not (self.packer and self.packer.size):
+            return replace(self, method=_AS_UNARY[self.method])
         return self.on_stream() if self.method.stream_field and self.is_large() else self
 
     def on_stream(self, number: int = 0, timeout: float | None = None) -> "Call[T]":

@@ -24,9 +24,6 @@ from gausscore.v1.training import read_settings, write_settings
 T = TypeVar("T")
 TrainerHandle = TypeVar("TrainerHandle", bound="_Trainer[Any]")
 
-# A stream of one message looks the same on the wire as a unary call, for which gRPC starts no threads.
-_SMALL_BATCH = dataclasses.replace(METHODS["TrainBatch"], streams_in=False)
-
 
 class _Trainer(Generic[Handle]):
     """The server keeps the trainer until it is closed, or until nothing refers to this handle or its client closes."""
@@ -83,8 +80,7 @@ class _Trainer(Generic[Handle]):
         for field, keys in (("tail_negatives", tail_negatives), ("head_negatives", head_negatives)):
             if keys is not None:
                 pack_keys(packer, getattr(request, field), as_selection(keys, field), field)
-        method = METHODS["TrainBatch"] if packer.size else _SMALL_BATCH
-        return Call(method, request, _read_result, packer, timeout, long=True, sticky=True)
+        return Call(METHODS["TrainBatch"], request, _read_result, packer, timeout, long=True, sticky=True)
 
     @operation
     def snapshot(self, name: str | None = None, *, timeout: float | None = None) -> Call[Handle]:

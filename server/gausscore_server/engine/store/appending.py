@@ -1,5 +1,8 @@
 """An update from start to end on a worker: apply it, and append it to the journal."""
 
+import contextlib
+from dataclasses import replace
+
 from gausscore_server.engine.store import replaying
 from gausscore_server.engine.store.budget import Claim, MemoryBudget
 from gausscore_server.engine.store.drafts import changed_model, resolved_change
@@ -42,19 +45,30 @@ def appended_at_once(
 
     Returns None, having changed nothing, if the lock is taken or `stored` is no longer the newest version.
     """
-    lock = FileLock(file := folder.file(name))
+    history = History(folder.file(name))
+    lock = FileLock(history.file)
     try:
         with disk_errors(WRITE):
-            if not folder.try_lock(name, lock):
+            if not (folder.try_lock(name, lock) and (journal := _journal_ending_at(history, stored))):
                 return None
-            view = replaying.look(History(file))
-            if not (view.is_settled and view.current[0].base.identity == stored.identity):
-                return None
-            if not view.current[0].ends_at(stored.offset, stored.model.version):
-                return None
-            return (yield from appended(stored, view.current[0], update, budget))
+            stored = yield from appended(stored, journal, update, budget)
+            with contextlib.suppress(OSError):  # the update is durable, so nothing may fail it now
+                stored = replace(stored, appended_to=(journal, history.fingerprint(journal)))
+            return stored
     finally:
         lock.release()
+
+
+def _journal_ending_at(history: History, stored: Stored) -> Journal | None:
+    """The current journal, if it ends at `stored`. No file is read if none has changed since the last update."""
+    if stored.appended_to:
+        journal, fingerprint = stored.appended_to
+        with contextlib.suppress(OSError):
+            if fingerprint and history.fingerprint(journal) == fingerprint:
+                return journal
+    view = replaying.look(history)
+    is_current = view.is_settled and view.current[0].base.identity == stored.identity
+    return view.current[0] if is_current and view.current[0].ends_at(stored.offset, stored.model.version) else None
 
 
 def _apply(old: Model, update: Update, claim: Claim) -> Steps[tuple[Model, Change]]:

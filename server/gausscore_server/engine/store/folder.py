@@ -9,6 +9,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
+from gausscore.errors import FailedPrecondition, quote
 from gausscore_server.engine.store import swapping
 from gausscore_server.engine.store.locking import LOCK_SUFFIX, FileLock
 from gausscore_server.models.file import SUFFIX
@@ -67,6 +68,16 @@ class Folder:
         if (is_held := lock.try_acquire()) and swapping.recover(self.file(name)):
             sync_folder(self.path)
         return is_held
+
+    def check_spelling(self, name: str) -> None:
+        """Refuse a name that the file system takes for another model's, as those of macOS and Windows ignore case."""
+        entries, wanted = os.listdir(self.path), f"{name}{SUFFIX}"  # noqa: PTH208
+        alike = [entry.removesuffix(SUFFIX) for entry in entries if entry.casefold() == wanted.casefold()]
+        if alike and name not in alike and self.signature(name):
+            raise FailedPrecondition(
+                f"the models folder ignores case, so {quote(name)} would be the file of the model {quote(alike[0])}",
+                "name",
+            )
 
     def replace(self, name: str, source: Path, expected: Signature | None) -> bool:
         """Move a file to a model's name, unless the file there is not the `expected` one. None expects no file."""

@@ -74,6 +74,14 @@ class History:
         status = status_of(self.journal(numbers[0])) if numbers else None
         return (*numbers, status.st_size, status.st_mtime_ns) if status else ()
 
+    def fingerprint(self, journal: Journal) -> tuple[object, ...] | None:
+        """A value that changes whenever the history does. None if the journal's file no longer has the model's name."""
+        file, *others = (
+            each and Signature.of(each) for each in map(status_of, (self.file, self.stamp_file, journal.path))
+        )
+        is_current = file and file.identity == journal.base.identity
+        return (*others, sorted(os.listdir(self.path))) if is_current else None  # noqa: PTH208
+
     def look(self) -> View:
         """Read the file's header and the journals', again if a writer renames one of them meanwhile."""
         while True:

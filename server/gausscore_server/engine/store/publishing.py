@@ -58,6 +58,7 @@ class Publisher:
                     if time.monotonic() >= deadline:
                         raise FailedPrecondition(f"another server holds the lock of {quote(name)}")
                     await asyncio.sleep(_LOCK_POLL_SECONDS)
+                await self._run(lambda: self.folder.check_spelling(name))
                 yield
         finally:
             await to_the_end(self._run(lock.release))

@@ -31,13 +31,15 @@ class Stored:
     """How many records have been applied since that file took the model's name."""
     damage: str | None = None
     """Why there may be acknowledged updates that `model` lacks."""
+    appended_to: tuple[Journal, object] | None = None
+    """If this server has just appended this version: the journal, and the history's fingerprint after that."""
 
     @property
     def journal_bytes(self) -> int:
         return self.offset - self.start
 
     def after(self, model: Model, offset: int) -> "Stored":
-        return replace(self, model=model, offset=offset, records=self.records + 1)
+        return replace(self, model=model, offset=offset, records=self.records + 1, appended_to=None)
 
     def in_file(self, identity: str) -> "Stored":
         """The same, where the file is a copy."""
