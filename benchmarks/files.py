@@ -24,7 +24,9 @@ from benchmarks.measure import duration, has_wn18rr, heading, in_turns, row, ver
 from benchmarks.memory import peak, table
 from gausscore import Client
 from gausscore_server.cli.reading import model_lookup
-from gausscore_server.formats.tabular import Layout, Reader, read_graph, read_triples
+from gausscore_server.formats.tabular.graph import read_graph
+from gausscore_server.formats.tabular.reader import Layout, Reader
+from gausscore_server.formats.tabular.triples import read_triples
 from tests.servers import Server
 
 ENTITIES, RELATIONS = 200_000, 500

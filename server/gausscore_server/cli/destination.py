@@ -12,12 +12,18 @@ import safetensors
 import typer
 
 from gausscore.errors import Error, FailedPrecondition, InvalidArgument
-from gausscore_server.cli.files import check_paths
 from gausscore_server.cli.output import note
 
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace the output file if it exists, whatever it holds.")
 ]
+
+
+def check_paths(inputs: Iterable[Path | None]) -> None:
+    """Fail now, and not after a long load or run, if an input is missing."""
+    for path in filter(None, inputs):
+        if not path.exists() or path.is_dir():
+            raise InvalidArgument(f"{path} is a folder, not a file" if path.exists() else f"there is no file {path}")
 
 
 class Output:

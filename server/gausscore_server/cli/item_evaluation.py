@@ -15,7 +15,9 @@ from gausscore_server.cli.output import counted, note, print_table, progress, sa
 from gausscore_server.cli.reading import FileOptions, check_labels_kept, model_lookup, reading
 
 if TYPE_CHECKING:  # PyArrow is slow to import
-    from gausscore_server.formats.tabular import Lookup, Pairs, Reader
+    from gausscore_server.formats.tabular.lookup import Lookup
+    from gausscore_server.formats.tabular.pairs import Pairs
+    from gausscore_server.formats.tabular.reader import Reader
 
 _option = panel("For a table of items")
 Ids = NDArray[np.int64]
@@ -79,7 +81,7 @@ def evaluate_items(
     model: Model, info: ModelInfo, test: Path, known: list[Path], options: ItemOptions, files: FileOptions, **how: Any
 ) -> ItemReport:
     """`how` has `raw`, `skip_unknown`, and further options of `Model.evaluate_items`."""
-    from gausscore_server.formats.tabular import read_pairs
+    from gausscore_server.formats.tabular.pairs import read_pairs
 
     lookup, raw, skip_unknown = model_lookup(model, info), how.pop("raw"), how.pop("skip_unknown")
     with reading(files, lookup) as reader, progress("Reading interactions"):
@@ -118,7 +120,9 @@ def evaluate_items(
 def _read_queries(reader: "Reader", options: ItemOptions) -> tuple[Gaussian | None, "Lookup | None", list[str]]:
     """The Gaussians of --queries, how a file's keys are found among them, and their names."""
     from gausscore_server.formats.tables import read_gaussians
-    from gausscore_server.formats.tabular import Lookup, Reader, read_labels
+    from gausscore_server.formats.tabular.label_maps import read_labels
+    from gausscore_server.formats.tabular.lookup import Lookup
+    from gausscore_server.formats.tabular.reader import Reader
 
     if not options.queries:
         if options.query_labels:

@@ -10,7 +10,7 @@ from gausscore.errors import InvalidArgument, quote
 from gausscore_server.cli.reading import model_lookup
 
 if TYPE_CHECKING:  # PyArrow is slow to import
-    from gausscore_server.formats.tabular import Lookup
+    from gausscore_server.formats.tabular.lookup import Lookup
 
 Key = int | str
 

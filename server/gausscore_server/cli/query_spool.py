@@ -9,7 +9,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from gausscore.errors import InvalidArgument
-from gausscore_server.formats.tabular import Keys
+from gausscore_server.formats.tabular.reader import Keys
 
 
 class QuerySpool:

@@ -11,7 +11,8 @@ from gausscore_server.cli.options import panel
 from gausscore_server.cli.output import note
 
 if TYPE_CHECKING:  # PyArrow is slow to import, and most commands read no file
-    from gausscore_server.formats.tabular import Lookup, Reader
+    from gausscore_server.formats.tabular.lookup import Lookup
+    from gausscore_server.formats.tabular.reader import Reader
 
 
 Delimiter = Literal["tab", "comma", "semicolon", "pipe", "space"]
@@ -42,7 +43,7 @@ class FileOptions:
 @contextlib.contextmanager
 def reading(options: FileOptions, model: "Lookup | None" = None) -> Iterator["Reader"]:
     """A reader whose notes are printed at the end, also when an error follows, as they may explain it."""
-    from gausscore_server.formats.tabular import Layout, Reader
+    from gausscore_server.formats.tabular.reader import Layout, Reader
 
     reader = Reader(Layout(**asdict(options)), model)
     try:
@@ -54,7 +55,7 @@ def reading(options: FileOptions, model: "Lookup | None" = None) -> Iterator["Re
 
 def model_lookup(model: Model, info: ModelInfo, labelled: bool | None = None) -> "Lookup":
     """Look-ups in a model on a server. Files hold labels if it is `labelled`; by default, if all its tables are."""
-    from gausscore_server.formats.tabular import Lookup
+    from gausscore_server.formats.tabular.lookup import Lookup
 
     def search(labels: Any) -> tuple[Any, Any]:
         found = model.look_up(labels)

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from gausscore_server.formats.tabular import Layout, Lookup, Reader
+from gausscore_server.formats.tabular.lookup import Lookup
+from gausscore_server.formats.tabular.reader import Layout, Reader
 
 
 @pytest.fixture

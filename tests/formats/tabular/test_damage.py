@@ -12,7 +12,12 @@ import pandas as pd
 import pytest
 
 from gausscore import InvalidArgument
-from gausscore_server.formats import tabular
+from gausscore_server.formats.tabular.graph import read_graph
+from gausscore_server.formats.tabular.label_maps import read_labels
+from gausscore_server.formats.tabular.lists import read_candidates, read_negatives, read_relation_candidates
+from gausscore_server.formats.tabular.queries import read_queries
+from gausscore_server.formats.tabular.reader import Layout, Reader
+from gausscore_server.formats.tabular.triples import read_triples
 
 ROUNDS = int(os.environ.get("GAUSSCORE_FUZZ_ROUNDS", 100))
 LABELS = ["a", "b", "r", "a b", "a,b", '"q"', "é", "1", "head"]
@@ -51,36 +56,36 @@ def damage(draw, data):
 
 
 def check_triples(reader, path):
-    keys = tabular.read_triples(reader, path, skip_unknown=True)
+    keys = read_triples(reader, path, skip_unknown=True)
     return keys.ids.shape == (len(keys.cells) - len(keys.skipped), 3) and keys.ids.min(initial=0) >= 0
 
 
 def check_graph(reader, path):
-    graph = tabular.read_graph(reader, [path, path])
+    graph = read_graph(reader, [path, path])
     return all((ids < [graph.entities, graph.relations, graph.entities]).all() for ids in graph.triples)
 
 
 def check_labels(reader, path):
-    return len(set(tabular.read_labels(reader, path, 2))) == 2
+    return len(set(read_labels(reader, path, 2))) == 2
 
 
 def check_candidates(reader, path):
-    return tabular.read_candidates(reader, path).min() >= 0
+    return read_candidates(reader, path).min() >= 0
 
 
 def check_relation_candidates(reader, path):
-    return set(tabular.read_relation_candidates(reader, path)) <= {"head", "tail", "both"}
+    return set(read_relation_candidates(reader, path)) <= {"head", "tail", "both"}
 
 
 def check_queries(reader, path):
-    ((roles, keys),) = tabular.read_queries(reader, path)
+    ((roles, keys),) = read_queries(reader, path)
     return len(roles) == keys.ids.shape[1] == 2
 
 
 def check_negatives(reader, path):
     np.save(test := path.with_name("test.npy"), np.zeros((2, 3), int))
-    triples = tabular.read_triples(tabular.Reader(tabular.Layout()), test)
-    return len(tabular.read_negatives(reader, path, triples)) == 2
+    triples = read_triples(Reader(Layout()), test)
+    return len(read_negatives(reader, path, triples)) == 2
 
 
 @pytest.mark.parametrize("check", [check for name, check in globals().items() if name.startswith("check_")])

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 from gausscore import InvalidArgument
-from gausscore_server.formats.tabular import read_graph
+from gausscore_server.formats.tabular.graph import read_graph
 
 ROWS = [["New York", "is in", "USA"], ["007", "near", "Paris, Texas"], ["USA", "near", "007"]]
 RING = [[f"e{i}", "next", f"e{(i + 1) % 30}"] for i in range(30)]

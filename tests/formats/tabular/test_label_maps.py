@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from gausscore import InvalidArgument
-from gausscore_server.formats.tabular import read_labels
+from gausscore_server.formats.tabular.label_maps import read_labels
 
 LABELS = ["007", "Paris, Texas", '"Al" Y']
 

@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 
 from gausscore import InvalidArgument
-from gausscore_server.formats.tabular import read_candidates, read_negatives, read_relation_candidates, read_triples
+from gausscore_server.formats.tabular.lists import read_candidates, read_negatives, read_relation_candidates
+from gausscore_server.formats.tabular.triples import read_triples
 
 
 @pytest.fixture

@@ -17,7 +17,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gausscore import InvalidArgument
-from gausscore_server.formats.tabular import read_triples, source
+from gausscore_server.formats.tabular import source
+from gausscore_server.formats.tabular.triples import read_triples
 
 TRIPLES = [["007", "is_a", "NA"], ["Zürich", "near", "7"]]
 PLAIN = "007\tis_a\tNA\nZürich\tnear\t7\n".encode()

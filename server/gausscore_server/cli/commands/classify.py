@@ -8,8 +8,7 @@ import typer
 from gausscore import Classification
 from gausscore.errors import InvalidArgument
 from gausscore_server.cli.connection import Device, ModelArgument, Remote, model_file, open_model
-from gausscore_server.cli.destination import Output, Overwrite
-from gausscore_server.cli.files import check_paths
+from gausscore_server.cli.destination import Output, Overwrite, check_paths
 from gausscore_server.cli.options import SkipUnknown
 from gausscore_server.cli.output import AsJson, counted, note, print_json, print_table, progress, say
 from gausscore_server.cli.reading import FileOptions, model_lookup, reading
@@ -35,7 +34,7 @@ def classify(
     inputs = [model_file(model, remote), *paths.values(), remote.token_file]
     check_paths(inputs)
     destination = Output(output, inputs, overwrite) if output else None
-    from gausscore_server.formats.tabular import read_triples
+    from gausscore_server.formats.tabular.triples import read_triples
 
     with open_model(model, remote, device) as handle:
         info, sets = handle.info(), {}

@@ -12,7 +12,7 @@ from gausscore import Comparison, Metrics
 from gausscore.errors import InvalidArgument, quote
 from gausscore_server.cli.commands.evaluate import Side, Ties, parse_ks
 from gausscore_server.cli.connection import Device, Remote, model_file, open_model
-from gausscore_server.cli.files import check_paths
+from gausscore_server.cli.destination import check_paths
 from gausscore_server.cli.item_evaluation import ItemOptions, ItemReport, evaluate_items
 from gausscore_server.cli.options import SkipUnknown, panel
 from gausscore_server.cli.output import AsJson, counted, note, print_json, print_table, progress, say
@@ -108,7 +108,7 @@ class _Run:
     options: dict[str, Any]
 
     def triples(self, a: Entrant, b: Entrant, overlap: Overlap, side: Side) -> tuple[list[Any], dict[str, int]]:
-        from gausscore_server.formats.tabular import read_triples
+        from gausscore_server.formats.tabular.triples import read_triples
 
         with reading(self.files, shared_lookup(a, b)) as reader, progress("Reading triples"):
             test, *known = (read_triples(reader, path, self.skip_unknown) for path in (self.test, *self.known))

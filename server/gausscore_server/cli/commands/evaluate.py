@@ -11,8 +11,7 @@ from gausscore import Report
 from gausscore.errors import InvalidArgument, quote
 from gausscore_server.cli.candidate_files import CandidateFiles
 from gausscore_server.cli.connection import Device, ModelArgument, Remote, model_file, open_model
-from gausscore_server.cli.destination import Output, Overwrite
-from gausscore_server.cli.files import check_paths
+from gausscore_server.cli.destination import Output, Overwrite, check_paths
 from gausscore_server.cli.item_evaluation import ItemOptions, ItemReport, evaluate_items
 from gausscore_server.cli.options import SkipUnknown
 from gausscore_server.cli.output import AsJson, note, print_json, progress
@@ -60,7 +59,7 @@ def evaluate(
     inputs = [model_file(model, remote), test, *known, *candidates.paths(), *items.paths(), remote.token_file]
     check_paths(inputs)
     output = Output(ranks, inputs, overwrite) if ranks else None
-    from gausscore_server.formats.tabular import read_triples
+    from gausscore_server.formats.tabular.triples import read_triples
 
     with open_model(model, remote, device) as handle:
         info = handle.info()

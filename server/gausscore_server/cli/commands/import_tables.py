@@ -16,7 +16,7 @@ from gausscore_server.cli.output import AsJson, note, progress
 from gausscore_server.cli.reading import FileOptions, reading
 
 if TYPE_CHECKING:
-    from gausscore_server.formats.tabular import Lookup
+    from gausscore_server.formats.tabular.lookup import Lookup
     from gausscore_server.models.tags import TagKeys
 
 
@@ -93,7 +93,7 @@ def import_tables(
         labels = _read_labels([entities, relations], counts, files)
         triples, skipped, tagged = NO_TRIPLES, 0, list["TagKeys"]()
         if known or tags:
-            from gausscore_server.formats.tabular import Lookup
+            from gausscore_server.formats.tabular.lookup import Lookup
 
             triples, skipped, tagged = _read_keys(
                 known or [], tags or [], Lookup.of(counts, labels), files, skip_unknown
@@ -119,7 +119,7 @@ def _read_labels(paths: list[Path | None], counts: tuple[int, int], files: FileO
     """The labels of the entities and of the relations: both or neither, because a triple is all labels or all ids."""
     if not any(paths):
         return [None, None]
-    from gausscore_server.formats.tabular import read_labels
+    from gausscore_server.formats.tabular.label_maps import read_labels
 
     labels: list[list[str] | None] = []
     with reading(files) as reader:
@@ -136,7 +136,8 @@ def _read_keys(
     known: list[Path], tags: list[Path], lookup: "Lookup", files: FileOptions, skip_unknown: bool
 ) -> tuple[NDArray[np.int64], int, list["TagKeys"]]:
     """The known triples as ids, how many of them were skipped, and the tags."""
-    from gausscore_server.formats.tabular import read_tags, read_triples
+    from gausscore_server.formats.tabular.tags import read_tags
+    from gausscore_server.formats.tabular.triples import read_triples
     from gausscore_server.models.known import NO_TRIPLES
     from gausscore_server.models.tags import TagKeys
 

@@ -12,9 +12,8 @@ import typer
 from gausscore import Model, ModelInfo, TopK
 from gausscore.errors import InvalidArgument, quote
 from gausscore_server.cli.connection import Device, ModelArgument, Remote, model_file, open_model
-from gausscore_server.cli.destination import Output, Overwrite
-from gausscore_server.cli.files import check_paths
-from gausscore_server.cli.options import tag_groups
+from gausscore_server.cli.destination import Output, Overwrite, check_paths
+from gausscore_server.cli.options import SkipUnknown, tag_groups
 from gausscore_server.cli.output import AsJson, counted, note, print_json, print_table, progress, say
 from gausscore_server.cli.reading import FileOptions, check_labels_kept, model_lookup, reading
 from gausscore_server.models.unknown import unknown_label
@@ -52,9 +51,7 @@ def predict(
     queries: Annotated[Path | None, typer.Option(help="Answer each row of this file, into --output.")] = None,
     output: Annotated[Path | None, typer.Option(help="A .csv or .parquet file for the answers to --queries.")] = None,
     overwrite: Overwrite = False,
-    skip_unknown: Annotated[
-        bool, typer.Option("--skip-unknown", help="Skip and count --queries with a label that the model lacks.")
-    ] = False,
+    skip_unknown: SkipUnknown = False,
     as_json: AsJson = False,
     device: Device = "auto",
     files: FileOptions,
@@ -110,7 +107,7 @@ class _Search:
         """The best answers to each batch of queries, which has a column of keys for each given role."""
         lookup, among = None, None
         if self.candidates:
-            from gausscore_server.formats.tabular import read_candidates
+            from gausscore_server.formats.tabular.lists import read_candidates
 
             lookup = model_lookup(self.model, self.info, _is_labelled(self.info, asked))
             with reading(self.files, lookup) as reader:
@@ -139,7 +136,7 @@ class _Search:
         """Write the answers to a file of queries. Returns how many were asked, skipped and left without an answer."""
         from gausscore_server.cli.answer_files import answer_writer
         from gausscore_server.cli.query_spool import QuerySpool
-        from gausscore_server.formats.tabular import read_queries
+        from gausscore_server.formats.tabular.queries import read_queries
 
         done = unanswered = 0
         with output.writing() as temporary, tempfile.TemporaryFile(dir=temporary.parent) as file:

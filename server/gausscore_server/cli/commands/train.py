@@ -10,8 +10,7 @@ import typer
 from gausscore import Trainer
 from gausscore.errors import Cancelled, InvalidArgument, quote
 from gausscore_server.cli.connection import Device, Remote
-from gausscore_server.cli.destination import Overwrite
-from gausscore_server.cli.files import check_paths
+from gausscore_server.cli.destination import Overwrite, check_paths
 from gausscore_server.cli.options import panel
 from gausscore_server.cli.output import AsJson, note, progress
 from gausscore_server.cli.reading import FileOptions

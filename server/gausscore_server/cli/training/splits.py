@@ -74,7 +74,7 @@ class Splits:
 
 
 def read_splits(train: Path, valid: Path | None, test: Path | None, options: FileOptions) -> Splits:
-    from gausscore_server.formats.tabular import read_graph
+    from gausscore_server.formats.tabular.graph import read_graph
 
     paths = [path for path in (train, valid, test) if path]
     with reading(options) as reader, progress("Reading triples"):

@@ -62,10 +62,16 @@ def read_keys(tensor: tensor_pb2.Tensor, buffer: Buffer, field: str) -> Array:
     return cast(Array, Texts(data, spans.view(SPAN).reshape(shape)))
 
 
-def decode_labels(data: Bytes, count: int, field: str) -> Labels:
-    labels = Labels.of(decode_texts(data, field), field)
-    if len(labels) != count:
-        raise InvalidArgument(f"{field} has {len(labels)} values, but its shape takes {count}", field)
+def read_labels(tensor: tensor_pb2.Tensor, buffer: Buffer, field: str) -> Labels:
+    """The labels of a table, with their index."""
+    dtype, shape = layout(tensor, field)
+    if dtype.kind != "O" or len(shape) != 1:
+        raise InvalidArgument(f"{field} must be a list of text, not {dtype} of shape {shape}", field)
+    if not tensor.HasField("range"):
+        return Labels.of(unpack(tensor, None, field), field)
+    labels = Labels.of(decode_texts(np.frombuffer(raw_bytes(tensor, buffer, field), np.uint8), field), field)
+    if len(labels) != shape[0]:
+        raise InvalidArgument(f"{field} has {len(labels)} values, but its shape takes {shape[0]}", field)
     return labels
 
 

@@ -2,10 +2,8 @@
 
 from typing import Any
 
-import numpy as np
-
 from gausscore.v1 import training_service_pb2 as pb
-from gausscore.v1.codec import Array, raw_bytes
+from gausscore.v1.codec import Array
 from gausscore.v1.evaluation_pb2 import Progress as ProgressMessage
 from gausscore.v1.messages import write_metrics
 from gausscore.v1.training import read_settings, write_settings
@@ -16,10 +14,9 @@ from gausscore_server.models.labels import Labels
 from gausscore_server.models.model import Model
 from gausscore_server.rpc.exchange import Exchange
 from gausscore_server.rpc.handlers.fields import read_selection
-from gausscore_server.rpc.handlers.labels import read_keys
+from gausscore_server.rpc.handlers.labels import read_keys, read_labels
 from gausscore_server.rpc.handlers.models import describe
 from gausscore_server.rpc.handlers.progress import with_progress
-from gausscore_server.rpc.handlers.uploads import read_labels
 from gausscore_server.training.trainer import Progress
 
 
@@ -82,11 +79,7 @@ async def delete_trainer(exchange: Exchange, request: pb.DeleteTrainerRequest) -
 
 async def _read_graph(exchange: Exchange, request: pb.CreateTrainerRequest, start: Model | None) -> Graph:
     def labels(field: Any) -> Labels | None:
-        if not request.HasField(field):
-            return None
-        tensor = getattr(request, field)
-        data = np.frombuffer(raw_bytes(tensor, exchange.buffer, field), np.uint8) if tensor.HasField("range") else None
-        return read_labels(tensor, field, data)
+        return read_labels(getattr(request, field), exchange.buffer, field) if request.HasField(field) else None
 
     def read() -> tuple[Array, tuple[Labels | None, Labels | None]]:
         keys = read_keys(request.triples, exchange.buffer, "triples")

@@ -1,7 +1,8 @@
 """PutModel and UpdateModel. An upload's tables go to the device block by block, as their chunks arrive."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from gausscore.v1.tensor_pb2 import DATA_TYPE_STRING, Tensor
 from gausscore_server.engine.store.drafts import Draft
 from gausscore_server.models import id_sets
 from gausscore_server.models.building import Builder, Column, label_bytes
-from gausscore_server.models.labels import Bytes, Labels
+from gausscore_server.models.labels import Bytes
 from gausscore_server.models.model import Catalogue, Model, Settings
 from gausscore_server.models.tags import check_names, tag_bytes
 from gausscore_server.models.triple_keys import TRIPLE_BYTES, TripleKeys
@@ -23,7 +24,7 @@ from gausscore_server.ops.steps import Steps
 from gausscore_server.rpc.exchange import Exchange, PayloadReader
 from gausscore_server.rpc.footprint import check_ranges
 from gausscore_server.rpc.handlers.fields import read_gaussians, spread_name
-from gausscore_server.rpc.handlers.labels import decode_labels, read_keys
+from gausscore_server.rpc.handlers.labels import read_keys, read_labels
 from gausscore_server.rpc.handlers.models import describe
 from gausscore_server.rpc.handlers.tags import read_tags, tag_tensors
 
@@ -44,13 +45,13 @@ async def put_model(exchange: Exchange, request: pb.PutModelRequest) -> pb.PutMo
     reader = PayloadReader(exchange.wire, request.payload.size)
     received: dict[str, Bytes] = {}
 
-    def read(tensor: Tensor, field: str) -> Array:
+    def read(tensor: Tensor, field: str, decode: Callable[..., Any] = read_keys) -> Any:
         if (data := received.pop(field, None)) is not None:  # it holds this tensor alone, and not the whole payload
             tensor.range.offset = 0
-        return read_keys(tensor, data, field)
+        return decode(tensor, data, field)
 
     def finish(draft: Draft) -> Steps[Model]:
-        indexed = {name: read_labels(tensor, name, received.pop(name, None)) for name, tensor in labels.items()}
+        indexed = {name: read(tensor, name, read_labels) for name, tensor in labels.items()}
         triples = [TripleKeys(field, read(tensor, field)) for field, tensor in known.items()]
         entities, relations = indexed.get("entity_labels"), indexed.get("relation_labels")
         tags = read_tags(contents.tags, "tags", read)
@@ -178,13 +179,6 @@ def _read_columns(contents: pb.ModelContents) -> dict[Column, Tensor]:
             shape = (mean.shape[0], *(spread_shape(mean.shape, shape, f"{table}.{name}")[-1:] or [1]))
         columns |= {mean: gaussians.mean, Column(table, name, dtype, shape): spread}
     return columns
-
-
-def read_labels(tensor: Tensor, field: str, data: Bytes | None) -> Labels:
-    dtype, shape = codec.layout(tensor, field)
-    if dtype.kind != "O" or len(shape) != 1:
-        raise InvalidArgument(f"{field} must be a list of text, not {dtype} of shape {shape}", field)
-    return Labels.of(codec.unpack(tensor, None, field), field) if data is None else decode_labels(data, shape[0], field)
 
 
 async def _add_column(exchange: Exchange, draft: Draft, column: Column, tensor: Tensor, reader: PayloadReader) -> None:
