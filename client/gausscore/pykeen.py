@@ -134,9 +134,7 @@ def _embedded() -> Any:
     try:
         from gausscore_server import embedded
     except ImportError as error:
-        raise FailedPrecondition(
-            f"an embedded server needs {error.name}; install gausscore[server], or name a server"
-        ) from None
+        raise FailedPrecondition(f"without a server's address, {error}") from None
     return embedded
 
 

@@ -4,15 +4,15 @@ import contextlib
 import filecmp
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import safetensors
 import typer
 
 from gausscore.errors import Error, FailedPrecondition, InvalidArgument
-from gausscore_server.cli.output import note
+from gausscore_server.cli.output import note, print_json
 
 Overwrite = Annotated[
     bool, typer.Option("--overwrite", help="Replace the output file if it exists, whatever it holds.")
@@ -118,6 +118,19 @@ class RepeatableOutput(Output):
     def _keep_beside(self, temporary: Path, refusal: InvalidArgument) -> None:
         if not filecmp.cmp(temporary, self.path, shallow=False):
             raise refusal
+
+
+def save_and_print(output: Output | None, save: Callable[[Path], None], json: Any, show: Callable[[], None]) -> None:
+    """Save a run's details if there is an `output`. Even if that fails, print its `json` or, without one, `show` it."""
+    try:
+        if output:
+            with output.writing() as path:
+                save(path)
+    finally:
+        if json:
+            print_json(json)
+        else:
+            show()
 
 
 def _model_version(path: Path) -> str | None:

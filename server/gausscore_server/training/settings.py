@@ -111,8 +111,6 @@ def _inherit(start: model.Model, chosen: dict[str, Any]) -> None:
 
 
 def _check_size(size: GraphSize) -> None:
-    if not size.triples:
-        raise InvalidArgument("triples is empty; training needs at least one triple", "triples")
     if (rows := size.entities + 2 * size.relations) > MAX_ROWS:
         raise InvalidArgument(f"the ids in triples need {rows:,} rows; the limit is {MAX_ROWS:,}", "triples")
 

@@ -8,9 +8,9 @@ import typer
 from gausscore import Classification
 from gausscore.errors import InvalidArgument
 from gausscore_server.cli.connection import Device, ModelArgument, Remote, model_file, open_model
-from gausscore_server.cli.destination import Output, Overwrite, check_paths
+from gausscore_server.cli.destination import Output, Overwrite, check_paths, save_and_print
 from gausscore_server.cli.options import SkipUnknown
-from gausscore_server.cli.output import AsJson, counted, note, print_json, print_table, progress, say
+from gausscore_server.cli.output import AsJson, counted, note, print_table, progress, say
 from gausscore_server.cli.reading import FileOptions, model_lookup, reading
 
 
@@ -54,15 +54,8 @@ def classify(
     skipped = {name: len(keys.skipped) for name, keys in sets.items()}
     if result.contradictions:
         note(f"{counted(result.contradictions, 'triple')} given as both true and false counted once as each")
-    try:
-        if destination:
-            with destination.writing() as temporary:
-                result.save_probabilities(temporary)
-    finally:  # print the figures even if the probabilities cannot be saved
-        if as_json:
-            print_json({**result.as_dict(), "skipped": skipped})
-        else:
-            _print_figures(result, sum(skipped.values()))
+    json = as_json and {**result.as_dict(), "skipped": skipped}
+    save_and_print(destination, result.save_probabilities, json, lambda: _print_figures(result, sum(skipped.values())))
 
 
 def _print_figures(result: Classification, skipped: int) -> None:

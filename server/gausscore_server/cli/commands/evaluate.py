@@ -1,20 +1,18 @@
 """`gausscore evaluate`: ranking metrics for a file of test triples, or of queries and their relevant items."""
 
 import dataclasses
-from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from gausscore import Report
 from gausscore.errors import InvalidArgument, quote
 from gausscore_server.cli.candidate_files import CandidateFiles
 from gausscore_server.cli.connection import Device, ModelArgument, Remote, model_file, open_model
-from gausscore_server.cli.destination import Output, Overwrite, check_paths
-from gausscore_server.cli.item_evaluation import ItemOptions, ItemReport, evaluate_items
+from gausscore_server.cli.destination import Output, Overwrite, check_paths, save_and_print
+from gausscore_server.cli.item_evaluation import ItemOptions, evaluate_items
 from gausscore_server.cli.options import SkipUnknown
-from gausscore_server.cli.output import AsJson, note, print_json, progress
+from gausscore_server.cli.output import AsJson, note, progress
 from gausscore_server.cli.reading import FileOptions, check_labels_kept, model_lookup, reading
 from gausscore_server.cli.report import print_report
 
@@ -69,7 +67,7 @@ def evaluate(
                 raise InvalidArgument(f"{model} is a table of items, which {problem}")
             how = {"raw": raw, "skip_unknown": skip_unknown, "ks": cutoffs, "ties": ties, "per_row": bool(output)}
             found = evaluate_items(handle, info, test, known, items, files, **how)
-            return _finish(found, output, as_json, found.show)
+            return save_and_print(output, found.save_ranks, as_json and found.as_dict(), found.show)
         if items != ItemOptions():
             raise InvalidArgument(f"{model} has relations; --queries and --where are for a table of items")
         lookup = model_lookup(handle, info)
@@ -107,19 +105,7 @@ def evaluate(
     )
     if not (raw or filters or info.known_triples or candidates.head_negatives or candidates.tail_negatives):
         note("only the test triples filter these ranks; pass the training and validation triples as --known")
-    _finish(report, output, as_json, lambda: print_report(report, confidence))
-
-
-def _finish(report: Report | ItemReport, output: Output | None, as_json: bool, show: Callable[[], None]) -> None:
-    try:
-        if output:
-            with output.writing() as path:
-                report.save_ranks(path)
-    finally:  # print the metrics of a long run even if the ranks cannot be saved
-        if as_json:
-            print_json(report.as_dict())
-        else:
-            show()
+    save_and_print(output, report.save_ranks, as_json and report.as_dict(), lambda: print_report(report, confidence))
 
 
 def parse_ks(text: str) -> list[int]:

@@ -91,8 +91,9 @@ def written_bytes(labels: Labels, ids: Ints) -> int:
     return labels.text_bytes(ids) + _FRAME_BYTES * len(ids)
 
 
-def put_labels(packer: Packer, tensor: tensor_pb2.Tensor, labels: Labels, ids: Ints) -> None:
-    """Fill `tensor` with the labels of a vector of ids."""
+def put_labels(packer: Packer, tensor: tensor_pb2.Tensor, labels: Labels, ids: Ints | None = None) -> None:
+    """Fill `tensor` with the labels of a vector of ids, or with all of them."""
+    ids = np.arange(len(labels)) if ids is None else ids
     if len(ids) <= FEW_STRINGS:
         packer.put(tensor, labels.texts(ids))
         return

@@ -8,16 +8,13 @@ import numpy as np
 from gausscore.errors import InvalidArgument
 from gausscore.v1 import model_service_pb2 as pb
 from gausscore.v1 import scoring_pb2
-from gausscore.v1.codec import Packer
 from gausscore.v1.messages import enum_code
-from gausscore.v1.tensor_pb2 import Tensor
 from gausscore_server.engine.engine import Engine
 from gausscore_server.engine.scheduling.admission import INLINE_BYTES
 from gausscore_server.engine.scheduling.workers import Lane
 from gausscore_server.engine.store.registry import Resident
 from gausscore_server.kernels.interface import MEAN, VARIANCE, Floats, Table
 from gausscore_server.models import id_sets
-from gausscore_server.models.labels import Labels
 from gausscore_server.models.model import Settings, relation_rows
 from gausscore_server.ops.steps import parts
 from gausscore_server.rpc.exchange import Exchange
@@ -140,7 +137,7 @@ async def read_model(exchange: Exchange, request: pb.ReadModelRequest) -> pb.Rea
         if labels := vocabulary.labels:
             exchange.ticket.reserve_result(labels.nbytes)
             tensor = getattr(contents, f"{vocabulary.noun}_labels")
-            await exchange.offload(partial(_put_all_labels, packer, tensor, labels), labels.nbytes)
+            await exchange.offload(partial(put_labels, packer, tensor, labels), labels.nbytes)
     if known:
         packer.put_blocks(contents.known, np.int64, (len(known), 3), known.blocks())
     if tags := catalogue.tags:
@@ -151,10 +148,6 @@ async def read_model(exchange: Exchange, request: pb.ReadModelRequest) -> pb.Rea
         for part, tensor in ((MEAN, getattr(contents, name).mean), (VARIANCE, getattr(contents, name).variance)):
             packer.put_blocks(tensor, np.float32, table.shape, _read_blocks(table, part))
     return response
-
-
-def _put_all_labels(packer: Packer, tensor: Tensor, labels: Labels) -> None:
-    put_labels(packer, tensor, labels, np.arange(len(labels)))
 
 
 def _read_blocks(table: Table, part: int) -> Iterator[Floats]:

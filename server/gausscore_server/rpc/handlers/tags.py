@@ -32,6 +32,6 @@ def read_tags(messages: Sequence[pb.Tags], field: str, read: Callable[[Tensor, s
 def put_tags(packer: Packer, message: pb.Tags, tags: Tags) -> None:
     """Fill `message` with all tags, by name. Their members are listed as they are sent."""
     names = sorted(tags)
-    put_labels(packer, message.names, Labels.of(names, "tags"), np.arange(len(names)))
+    put_labels(packer, message.names, Labels.of(names, "tags"))
     packer.put(message.lengths, lengths := np.array([len(tags[name]) for name in names], np.int64))
     packer.put_blocks(message.keys, np.int64, (int(lengths.sum()),), tags.member_blocks(names))
