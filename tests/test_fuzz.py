@@ -229,7 +229,7 @@ def damage_header(draw, data):
 
 
 def test_a_truncated_or_corrupt_model_file_is_refused_or_is_still_the_same_model(tmp_path):
-    path, room = tmp_path / "m.safetensors", MemoryBudget(open_backend("cpu"), Limits(max_model_bytes=1 << 24))
+    path, budget = tmp_path / "m.safetensors", MemoryBudget(open_backend("cpu"), Limits(max_model_bytes=1 << 24))
     labels = {"entity_labels": [f"é{i}" for i in range(20)], "relation_labels": ["r", "s"]}
     version = write_model(path, known=np.array([[0, 0, 1], [2, 1, 3]]), **labels)
     whole = path.read_bytes()
@@ -237,7 +237,7 @@ def test_a_truncated_or_corrupt_model_file_is_refused_or_is_still_the_same_model
     def loads(data):
         path.write_bytes(data)
         try:
-            with room.claims() as claim:
+            with budget.claims() as claim:
                 model = complete(load_model(path, claim.allocate))
             return model.version == version or pytest.fail("another model was loaded")
         except gausscore.InvalidArgument as error:

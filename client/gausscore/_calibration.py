@@ -27,7 +27,7 @@ class Split(NamedTuple):
     features: NDArray[np.float64]
 
 
-def fit_and_judge(valid: Split, test: Split, version: str) -> Classification:
+def fit_and_test(valid: Split, test: Split, version: str) -> Classification:
     overall, by_relation = _fit(valid)
     rules, places = [overall, *by_relation.values()], _places(test, list(by_relation)) + 1
     weights, thresholds = np.array([rule.weights for rule in rules]), np.array([rule.threshold for rule in rules])

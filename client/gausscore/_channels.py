@@ -1,4 +1,4 @@
-"""A client's gRPC channels: opened on first use in each process or event loop, and replaced when they lead nowhere."""
+"""A client's gRPC channels: opened on first use in each process or event loop, and replaced when they keep failing."""
 
 import threading
 import time
@@ -27,7 +27,7 @@ class Channel:
         self.answered: float | None = None
         self.failing_since: float | None = None
         self.passed: Channel | None = None
-        """The one before it in a search, kept open so that a balancer that evens out connections moves on."""
+        """The previous channel of a search, kept open so that a balancer that counts connections picks another."""
         self.unanswered: dict[object, float] = {}
         """The size of each request in flight."""
         self.was_abandoned = False
@@ -45,7 +45,7 @@ class Channel:
         return self.was_abandoned or sum(self.unanswered.copy().values()) > _BUFFERED_BYTES
 
     def needs_check(self, call: Call[Any]) -> bool:
-        """Whether to ask after the server's health before sending a call.
+        """Whether to check the server's health before sending a call.
 
         gRPC checks health only on a channel that balances. And a call that cannot be sent twice should not be the one
         to find out that the server has gone.
@@ -56,7 +56,7 @@ class Channel:
 
 
 class Channels:
-    """What the blocking and the asyncio transport share: all but the waiting.
+    """What the blocking and the asyncio transport share, which is everything except how they wait.
 
     There are two channels. Most calls go on one that balances over the target's ready addresses. Sticky calls go on
     one that stays with a single server, which the affinity names once the client has written to it.

@@ -101,14 +101,14 @@ class Classifying:
         return result
 
     def _finish(self, features: list[Array]) -> Classification:
-        from gausscore._calibration import Split, fit_and_judge
+        from gausscore._calibration import Split, fit_and_test
 
         sets = list(self._sets.values())
         valid, test = (
             Split(np.vstack(pair), np.repeat([True, False], list(map(len, pair))), np.vstack(rows))
             for pair, rows in ((sets[:2], features[:2]), (sets[2:], features[2:]))
         )
-        return fit_and_judge(valid, test, self._version)
+        return fit_and_test(valid, test, self._version)
 
 
 def _checked(given: Any, name: str) -> Array:

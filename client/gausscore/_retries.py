@@ -93,7 +93,7 @@ class Retries:
         A call is `searching` while it tries one connection after another for the server that it must reach.
         """
         error, now = failure.error, time.monotonic()
-        if searching:  # the affinity puts an end to this
+        if searching:  # the affinity limits how long a search lasts
             self.failures = 0
             return 0
         if not self.failures:

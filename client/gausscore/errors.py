@@ -21,7 +21,7 @@ class InvalidArgument(Error, ValueError):
 
 
 class NotFound(Error):
-    """The server holds no model of that name."""
+    """The server holds no model, or no trainer, of that name."""
 
     status = "NOT_FOUND"
 

@@ -4,7 +4,7 @@ from gausscore_server.cli import atlas
 from tests.commands import gausscore
 
 
-def test_the_demo_answers_held_out_questions_rightly_and_saves_the_same_model(tmp_path):
+def test_the_demo_answers_held_out_queries_rightly_and_saves_the_same_model(tmp_path):
     outcome = gausscore("demo", "--device", "cpu", "--save", tmp_path / "atlas.safetensors")
     rows = [" ".join(line.split()) for line in outcome.out.splitlines()]
     for answer in ("country of Lyon France", "language of Salzburg German", "continent of Auckland Oceania"):

@@ -71,13 +71,13 @@ def test_a_file_that_appears_meanwhile_is_kept_and_so_is_the_result(tmp_path, mo
         monkeypatch.setattr(os, "link", unsupported)
     output = kind(tmp_path / "out")
 
-    def race():
+    def write_both():
         with output.writing() as path:
             path.write_text("ours")
             output.path.write_text("theirs")
 
     with pytest.raises(InvalidArgument, match="appeared while this command ran") as refusal:
-        race()
+        write_both()
     assert output.path.read_text() == "theirs"
     (kept,) = set(tmp_path.iterdir()) - {output.path}
     assert kept.read_text() == "ours" and str(kept) in str(refusal.value)

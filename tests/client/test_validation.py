@@ -142,7 +142,7 @@ def test_hard_negatives_come_from_the_latest_snapshot_even_if_the_server_lost_it
             client.delete_model(validator.model.name)
 
 
-def test_submit_waits_for_room_when_validations_pile_up(client):
+def test_submit_waits_for_a_slot_when_validations_pile_up(client):
     graph = Graph.random()
     with validator_of(client, graph, graph.triples(3), max_pending=2) as validator, ThreadPoolExecutor(1) as loop:
         with held_up(validator):

@@ -59,8 +59,8 @@ def test_every_row_matches_ranx(client, tmp_path):
     names = [name.replace("hits", "hit_rate") for name in found]
     # ranx would spend a minute compiling its metrics, and what it imports makes folders in the user's home.
     environment = {**os.environ, "NUMBA_DISABLE_JIT": "1", "IR_DATASETS_HOME": str(tmp_path)}
-    question = json.dumps([scores.tolist(), grades.tolist(), names])
-    theirs = json.loads(subprocess.check_output([sys.executable, "-c", RANX], input=question.encode(), env=environment))
+    request = json.dumps([scores.tolist(), grades.tolist(), names])
+    theirs = json.loads(subprocess.check_output([sys.executable, "-c", RANX], input=request.encode(), env=environment))
     for name, values in zip(names, found.values(), strict=True):
         assert values == pytest.approx(theirs[name]), name
 

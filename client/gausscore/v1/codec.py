@@ -34,11 +34,11 @@ _STRINGS_AT_ONCE = 1 << 15  # work on text holds the GIL, so it is done in piece
 
 
 class Packer:
-    """Fills the tensors of one message. What does not fit in `room` bytes becomes its payload."""
+    """Fills the tensors of one message. What does not fit in `capacity` bytes becomes its payload."""
 
-    def __init__(self, room: float = CHUNK_BYTES) -> None:
+    def __init__(self, capacity: float = CHUNK_BYTES) -> None:
         self.size = 0
-        self._room = room
+        self._capacity = capacity
         self._pieces: list[Callable[[], Iterable[Array]]] = []
 
     def put(self, tensor: pb.Tensor, array: Array) -> None:
@@ -48,8 +48,8 @@ class Packer:
         if array.dtype == object:
             texts = array.ravel().tolist()
             is_listed = array.ndim and len(texts) <= FEW_STRINGS  # a list without a shape would read as a vector
-            if is_listed and (size := 4 * (len(texts) + sum(map(len, texts)))) <= self._room:
-                self._room -= size
+            if is_listed and (size := 4 * (len(texts) + sum(map(len, texts)))) <= self._capacity:
+                self._capacity -= size
                 tensor.strings.extend(texts)
                 return
             runs = (texts[start : start + _STRINGS_AT_ONCE] for start in range(0, len(texts), _STRINGS_AT_ONCE))
@@ -63,8 +63,8 @@ class Packer:
         self._put_bytes(tensor, data)
 
     def _put_bytes(self, tensor: pb.Tensor, array: Array) -> None:
-        if array.nbytes <= self._room:
-            self._room -= array.nbytes
+        if array.nbytes <= self._capacity:
+            self._capacity -= array.nbytes
             tensor.data = array.tobytes()
         else:
             self._defer(tensor, array.nbytes, lambda: _blocks(array))

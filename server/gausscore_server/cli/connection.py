@@ -83,7 +83,7 @@ def private_server(activity: str, **options: Any) -> Iterator[Client]:
 
 
 @contextlib.contextmanager
-def reach(model: str, remote: Remote, device: str) -> Iterator[tuple[dict[str, Any], str]]:
+def model_address(model: str, remote: Remote, device: str) -> Iterator[tuple[dict[str, Any], str]]:
     """The arguments of a client that can call MODEL, and the name to call it by."""
     if remote.server:
         yield remote.client_arguments(), model
@@ -98,5 +98,5 @@ def reach(model: str, remote: Remote, device: str) -> Iterator[tuple[dict[str, A
 
 @contextlib.contextmanager
 def open_model(model: str, remote: Remote, device: str) -> Iterator[Model]:
-    with reach(model, remote, device) as (arguments, name), Client(**arguments) as client:
+    with model_address(model, remote, device) as (arguments, name), Client(**arguments) as client:
         yield client.model(name)

@@ -103,14 +103,14 @@ async def fixed_rate(
             # The event loop's timers are whole milliseconds, which would add to every latency.
             await asyncio.to_thread(time.sleep, min(number / rate - now, 0.1))
             continue
-        due, room = min(total, max(number, int(now * rate)) + 1), max_in_flight - len(running)
-        burst = range(number, min(due, number + min(room, _BURST)))
+        due, free = min(total, max(number, int(now * rate)) + 1), max_in_flight - len(running)
+        burst = range(number, min(due, number + min(free, _BURST)))
         for each in burst:
             task = asyncio.create_task(load._time(call, each, start + each / rate))
             running.add(task)
             task.add_done_callback(running.discard)
         load.lag = max(load.lag, now - number / rate)
-        number, sent = burst.stop if room else due, sent + len(burst)
+        number, sent = burst.stop if free else due, sent + len(burst)
         await asyncio.sleep(0)
     load.statuses += Counter(NOT_SENT=total - sent)
     await load._finish(running, start, seconds + grace)

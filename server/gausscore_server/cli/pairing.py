@@ -16,7 +16,7 @@ Key = int | str
 
 
 @dataclass(frozen=True)
-class Entrant:
+class NamedModel:
     """One of the two models, and its `name` on the command line."""
 
     name: str
@@ -48,7 +48,7 @@ class Overlap:
     has_same_ids: bool
 
     @staticmethod
-    def of(a: Entrant, b: Entrant, of_relations: bool) -> "Overlap":
+    def of(a: NamedModel, b: NamedModel, of_relations: bool) -> "Overlap":
         if bool(a.info.relations) != bool(b.info.relations):
             raise InvalidArgument(f"one of {a.name} and {b.name} is a table of items, and the other has relations")
         if len({(each.info.has_entity_labels, each.info.has_relation_labels) for each in (a, b)}) > 1:
@@ -58,7 +58,7 @@ class Overlap:
         lone = [sorted(ours.keys() - theirs.keys()), sorted(theirs.keys() - ours.keys())]
         return Overlap(shared, lone, all(ours[key] == theirs[key] for key in shared))
 
-    def describe(self, a: Entrant, b: Entrant) -> str:
+    def describe(self, a: NamedModel, b: NamedModel) -> str:
         """How many each model has alone, with examples."""
         return ", and ".join(
             f"{len(keys):,} only in {each.name} ({', '.join(quote(str(key)) for key in keys[:3])}"
@@ -68,7 +68,7 @@ class Overlap:
         )
 
 
-def shared_lookup(a: Entrant, b: Entrant) -> "Lookup":
+def shared_lookup(a: NamedModel, b: NamedModel) -> "Lookup":
     """Look-ups in the first model that find only the labels that the second has too."""
     ours, theirs = (model_lookup(each.model, each.info) for each in (a, b))
     if not ((first := ours.search) and (second := theirs.search)):

@@ -33,7 +33,7 @@ class Engine:
             raise InvalidArgument(f"the models folder {folder} is not a folder")
         self.backend, self.limits, self.telemetry = backend, limits, telemetry
         self.device = backend.local
-        """This process's own back end, for a caller's tensors, which are not worth sending to other ranks."""
+        """This process's own back end, for a caller's tensors, which are not worth sending to other processes."""
         self.registry, self.workers = Registry(), Workers()
         self.budget = MemoryBudget(backend, limits)
         self.store = Store(self.registry, self.budget, self.workers, Folder(folder) if folder else None, telemetry)

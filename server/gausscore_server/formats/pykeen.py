@@ -15,7 +15,7 @@ from gausscore.errors import InvalidArgument, quote
 from gausscore_server.formats.checkpoint import MALFORMED, ZIP_ERRORS, Checkpoint, Stub
 from gausscore_server.formats.pykeen_representations import Representations, class_name, pykeen_class
 from gausscore_server.formats.strided import LazyTensor
-from gausscore_server.formats.tensor_files import FileError, FileTensor, blaming
+from gausscore_server.formats.tensor_files import FileError, FileTensor, naming_file
 from gausscore_server.kernels.interface import Ints
 from gausscore_server.models.file import save_model
 from gausscore_server.models.known import NO_TRIPLES
@@ -30,7 +30,7 @@ _NOUNS = ("entity", "relation")
 def import_pykeen(path: Path, training: Path | None, out: Path, note: Callable[[str], None]) -> Catalogue:
     """Write the model file `out` from a pickled model, with the labels and triples in the folder `training`."""
     with path.open("rb") as file:
-        with blaming(path):
+        with naming_file(path):
             settings, tensors = _read_model(Checkpoint(file), path)
         rows = [tensors[f"{noun}_mean"].shape[0] for noun in _NOUNS]
         counts = rows[0], rows[1] // settings.rows_per_relation

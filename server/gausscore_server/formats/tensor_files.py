@@ -38,11 +38,11 @@ class FileTensor(LazyTensor):
 
     @staticmethod
     def of(path: Path, name: str, values: Sliceable) -> "FileTensor":
-        return FileTensor(values.dtype, values.shape, blaming(path)(values.__getitem__), path, name)
+        return FileTensor(values.dtype, values.shape, naming_file(path)(values.__getitem__), path, name)
 
 
 @contextlib.contextmanager
-def blaming(path: Path) -> Iterator[None]:
+def naming_file(path: Path) -> Iterator[None]:
     """Turn whatever reading a damaged or foreign file raises into an error that names it."""
     try:
         yield
@@ -57,7 +57,7 @@ def blaming(path: Path) -> Iterator[None]:
 
 def read_tensors(path: Path, file: BinaryIO) -> list[FileTensor]:
     """The tensors of real numbers in an open file. One that has no name, as in a .npy file, takes the file's."""
-    with blaming(path):
+    with naming_file(path):
         return [FileTensor.of(path, name or path.stem, values) for name, values in _read_any(path, file).items()]
 
 

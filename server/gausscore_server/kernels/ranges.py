@@ -14,7 +14,7 @@ Extent: TypeAlias = Floats
 """Shape (2, 2, d): of a table's MEAN and VARIANCE, the lowest and the highest value in each dimension."""
 
 LARGEST = 1e37
-"""No sum in a kernel may pass this, which leaves float32 room for normalisation."""
+"""No sum in a kernel may pass this, which leaves float32 a margin for normalisation."""
 
 
 def empty_extent(dimension: int) -> Extent:
@@ -54,11 +54,11 @@ def _choose(form: int, mean: Floats, a: Floats, w: Floats, extent: Extent, group
             lowest, highest, largest = min(lowest, low), max(highest, high), max(largest, term)
         defined = form == DISTANCE or (lowest > 0 and highest < LARGEST)
         bounds[q] = (largest + np.float32(100)) * mean.shape[1] if defined else np.inf  # 100 covers a logarithm
-        # FRACTION's total is the product times a sum of terms: it needs room above, and digits below.
+        # FRACTION's total is the product times a sum of terms: it needs a margin above, and digits below.
         up = 124 - math.log2(1 + SPAN * largest) if form == FRACTION else 124
         down = 90 if form == FRACTION else 124
-        room = min(up / math.log2(highest * 1.001), down / -math.log2(lowest * 0.999))
-        groups[q] = 16 if form == DISTANCE or room >= 16 else 4 if room >= 4 else 1
+        steps = min(up / math.log2(highest * 1.001), down / -math.log2(lowest * 0.999))
+        groups[q] = 16 if form == DISTANCE or steps >= 16 else 4 if steps >= 4 else 1
 
 
 def choose_groups(form: int, mean: Floats, a: Floats, w: Floats, extent: Extent) -> tuple[Ints, Floats]:

@@ -33,7 +33,7 @@ def interval(fma: Any, dot: Any, row: Any, middle: Any, margin: Any) -> Any:
 
 
 def root_kappa(x: Any, reach: Any) -> Any:
-    """One side's factor of κ, for p or r in [−1/reach, 1]; infinite at the ends, with room for rounding."""
+    """One side's factor of κ, for p or r in [−1/reach, 1]; infinite at the ends, with a margin for rounding."""
     x = np.maximum(x, -reach * x)
     return 1 / np.sqrt(np.maximum(0.99999 - x * x, 0))
 

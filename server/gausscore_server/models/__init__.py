@@ -1,1 +1,1 @@
-"""A resident model: its tables, labels and known triples, its file, and the importers that write one."""
+"""A resident model: its tables, labels, known triples and tags, the changes to them, and its file."""

@@ -23,7 +23,7 @@ class Prepared(NamedTuple):
     bounded: NDArray[np.bool_]  # (Q,): whether a bound proves that all of a query's scores are finite
 
 
-class Terms(NamedTuple):
+class Coefficients(NamedTuple):
     """The divergence from a query to any row: the kernels' sum `form` with these (Q, d) numbers, plus Σ `own`."""
 
     form: int
@@ -40,21 +40,21 @@ class Similarity:
     constant: float
     divergence: Callable[[Any, Any, Any, Any], Any]
     """One term, from the array module (NumPy or torch), x², the query's variance and the item's."""
-    pair: Callable[[Floats], Terms]
-    """The terms of a query with this variance, against items."""
-    triple: Callable[[Floats, Floats], Terms] | None = None
-    """The terms of an entity and a relation with these variances, against the entities at the other end."""
+    pair: Callable[[Floats], Coefficients]
+    """The coefficients of a query with this variance, against items."""
+    triple: Callable[[Floats, Floats], Coefficients] | None = None
+    """The coefficients of an entity and a relation with these variances, against the entities at the other end."""
     positive: str = ""
     """Which variances must be positive: "both" the query's and the item's, their "sum", or none."""
 
 
-def _weighted(entity: Floats, relation: Floats) -> Terms:
+def _weighted(entity: Floats, relation: Floats) -> Coefficients:
     precision = np.reciprocal(relation)
-    return Terms(WEIGHTED, entity, precision, entity * precision + np.log(relation))
+    return Coefficients(WEIGHTED, entity, precision, entity * precision + np.log(relation))
 
 
-def _likelihood(variance: Floats) -> Terms:
-    return Terms(FRACTION, variance, np.zeros_like(variance))
+def _likelihood(variance: Floats) -> Coefficients:
+    return Coefficients(FRACTION, variance, np.zeros_like(variance))
 
 
 SIMILARITIES = {
@@ -62,7 +62,7 @@ SIMILARITIES = {
         factor=-0.5,
         constant=-1.0,
         divergence=lambda xp, square, query, item: (query + square) / item + xp.log(item) - xp.log(query),
-        pair=lambda query: Terms(FRACTION, np.zeros_like(query), query, -np.log(query)),
+        pair=lambda query: Coefficients(FRACTION, np.zeros_like(query), query, -np.log(query)),
         triple=_weighted,
         positive="both",
     ),
@@ -85,7 +85,7 @@ SIMILARITIES = {
         factor=-1.0,
         constant=0.0,
         divergence=lambda xp, square, query, item: square + (xp.sqrt(query) - xp.sqrt(item)) ** 2,
-        pair=lambda query: Terms(DISTANCE, np.sqrt(query), np.zeros_like(query)),
+        pair=lambda query: Coefficients(DISTANCE, np.sqrt(query), np.zeros_like(query)),
     ),
 }
 
@@ -129,11 +129,11 @@ class Scoring:
     def constant(self, dimension: int) -> float:
         return dimension * self.formula.constant if self.exact else 0.0
 
-    def _prepare(self, mean: Floats, terms: Terms, extent: Extent) -> Prepared:
+    def _prepare(self, mean: Floats, given: Coefficients, extent: Extent) -> Prepared:
         factor = self.scale * self.formula.factor
         # NumPy sums a contiguous row pairwise, in the same order whatever the other rows are.
-        own = np.zeros(len(mean), np.float32) if terms.own is None else terms.own.sum(1)
+        own = np.zeros(len(mean), np.float32) if given.own is None else given.own.sum(1)
         offset = (own + np.float32(self.constant(mean.shape[1]))) * np.float32(factor)
-        groups, bounds = choose_groups(terms.form, mean, terms.a, terms.w, extent)
+        groups, bounds = choose_groups(given.form, mean, given.a, given.w, extent)
         bounded = bounds + np.abs(own) < LARGEST / max(1.0, abs(factor))
-        return Prepared(Queries(terms.form, factor, mean, terms.a, terms.w, offset, groups), bounded)
+        return Prepared(Queries(given.form, factor, mean, given.a, given.w, offset, groups), bounded)

@@ -36,17 +36,17 @@ def run(config: Config, metrics_port: int, otlp_endpoint: str, rank_timeout_seco
     sys.setswitchinterval(_SWITCH_SECONDS)
     allocator.keep_freed_memory()
     disable_created_metrics()  # type: ignore[no-untyped-call]  # for the whole process, so not in `Telemetry`
-    place, drain_seconds = RankInfo.find(), config.grace_seconds + _PAST_GRACE_SECONDS
-    if place:
-        cores.divide(place.local_size)
+    process, drain_seconds = RankInfo.find(), config.grace_seconds + _PAST_GRACE_SECONDS
+    if process:
+        cores.divide(process.local_size)
     with start_failures.explained():
-        if place and place.rank:
-            torchrun.follow(place, rank_timeout_seconds, config.device, drain_seconds)
+        if process and process.rank:
+            torchrun.follow(process, rank_timeout_seconds, config.device, drain_seconds)
         trace, flush = tracing.start(otlp_endpoint) if otlp_endpoint else (None, None)
     telemetry = Telemetry(trace)
     torchrun.check_shutdown_timeout(drain_seconds)
-    if place:
-        config = replace(config, open_backend=partial(torchrun.lead, place, rank_timeout_seconds, telemetry.registry))
+    if process:
+        config = replace(config, open_backend=partial(torchrun.lead, process, rank_timeout_seconds, telemetry.registry))
     if "OMP_NUM_THREADS" not in os.environ:  # BLAS and torch would count the host's cores, not the container's
         os.environ["OMP_NUM_THREADS"] = str(cores.count())
         threadpoolctl.threadpool_limits(cores.count())

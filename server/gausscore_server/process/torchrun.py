@@ -43,21 +43,21 @@ def check_shutdown_timeout(drain_seconds: float) -> None:
         )
 
 
-def choose_device(place: RankInfo, wanted: str) -> str:
+def choose_device(process: RankInfo, wanted: str) -> str:
     """This shard's device, when every shard is asked for `wanted`."""
     if wanted == "cuda" or (wanted == "auto" and has_gpu()):
-        return f"cuda:{place.local_rank}"
-    if wanted.startswith("cuda:") and place.local_size > 1:
+        return f"cuda:{process.local_rank}"
+    if wanted.startswith("cuda:") and process.local_size > 1:
         raise InvalidArgument(
-            f"device is {wanted!r}, but each of this machine's {place.local_size} ranks needs a GPU of its own;"
+            f"device is {wanted!r}, but each of this machine's {process.local_size} ranks needs a GPU of its own;"
             " use cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES"
         )
     return wanted
 
 
-def lead(place: RankInfo, timeout_seconds: float, metrics: CollectorRegistry, device: str) -> Backend:
+def lead(process: RankInfo, timeout_seconds: float, metrics: CollectorRegistry, device: str) -> Backend:
     """Wait until every shard has joined, and return shard 0's back end."""
-    group = _join(place, device, timeout_seconds)
+    group = _join(process, device, timeout_seconds)
     metrics.register(group)
 
     def exit_when_lost() -> None:
@@ -70,7 +70,7 @@ def lead(place: RankInfo, timeout_seconds: float, metrics: CollectorRegistry, de
     return ShardedBackend(group)
 
 
-def follow(place: RankInfo, timeout_seconds: float, device: str, drain_seconds: float) -> NoReturn:
+def follow(process: RankInfo, timeout_seconds: float, device: str, drain_seconds: float) -> NoReturn:
     """Work for shard 0 until it exits. After a signal, allow it at most `drain_seconds` to finish its calls."""
     signals, stopping = (signal.SIGTERM, signal.SIGINT), threading.Event()
 
@@ -81,7 +81,7 @@ def follow(place: RankInfo, timeout_seconds: float, device: str, drain_seconds: 
     for number in signals:
         signal.signal(number, lambda *_: os._exit(0))
     # Join on another thread, because Python handles no signal while the main thread waits inside torch.
-    group = ThreadPoolExecutor(1).submit(_join, place, device, timeout_seconds).result()
+    group = ThreadPoolExecutor(1).submit(_join, process, device, timeout_seconds).result()
     for number in signals:
         signal.signal(number, drain)
     gc_tuning.settle()
@@ -94,14 +94,14 @@ def follow(place: RankInfo, timeout_seconds: float, device: str, drain_seconds: 
     os._exit(0 if stopping.is_set() else 1)
 
 
-def _join(place: RankInfo, device: str, timeout_seconds: float) -> RankGroup:
+def _join(process: RankInfo, device: str, timeout_seconds: float) -> RankGroup:
     from gausscore_server.shards.joining import join
 
-    backend = open_backend(choose_device(place, device))
-    if place.rank:  # the engine checks shard 0's
+    backend = open_backend(choose_device(process, device))
+    if process.rank:  # the engine checks shard 0's
         check_kernels(backend)
-    group = RankGroup(Shard(backend, place), join(place, backend.name, timeout_seconds))
-    log.info("joined", extra={"rank": place.rank, "ranks": place.size, "device": backend.name, "pid": os.getpid()})
+    group = RankGroup(Shard(backend, process), join(process, backend.name, timeout_seconds))
+    log.info("joined", extra={"rank": process.rank, "ranks": process.size, "device": backend.name, "pid": os.getpid()})
     return group
 
 

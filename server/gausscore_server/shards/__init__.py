@@ -1,1 +1,4 @@
-"""Tables spread over the ranks of a torchrun job. Only `joining` and `channel` import torch."""
+"""Tables divided among the processes of a torchrun job. In this package, a rank is such a process's number.
+
+Only `joining` and `channel` import torch.
+"""

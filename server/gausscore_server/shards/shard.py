@@ -59,14 +59,14 @@ class Shard:
         self.tables[number].write(part, rows, values)
 
     def read(
-        self, number: int, rows: range, path: str, settings: list[Any], key: list[Any], shape: list[int]
+        self, number: int, rows: range, path: str, settings: list[Any], column: list[Any], shape: list[int]
     ) -> tuple[Any, Floats]:
-        """Read, check and write whole pages of the column `key` of a model file. Returns their digests and extents."""
-        table, scoring, (name, part) = self.tables[number], Settings(*settings), key
+        """Read, check and write whole pages of a `column` of a model file. Returns their digests and extents."""
+        table, scoring, (name, part) = self.tables[number], Settings(*settings), column
         stats = PageStats.blank(len(rows), table.shape[1])
         with disk_errors(f"read it on rank {self.info.rank}"), Path(path).open("rb") as file:
             tensors = read_header(file)[1]
-            columns = {(column.table, column.part): column for column in columns_of(tensors)}
+            columns = {(each.table, each.part): each for each in columns_of(tensors)}
             shapes = check_shapes(scoring, list(columns.values()))
             if shapes.get(name) != tuple(shape):
                 raise InvalidArgument(f"rank {self.info.rank} finds another file under that name")

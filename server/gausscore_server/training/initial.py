@@ -40,8 +40,8 @@ def initialise(
         yield from _place(means, first, triples, random)
     for rows in parts(size.entities - first, most):
         mean = means[first:][rows]
-        spread = 0 if settings.fixed_variance else NOISE
-        variance = np.float32(ENTITY_VARIANCE) * np.exp(spread * random.standard_normal(mean.shape, np.float32))
+        noise = 0 if settings.fixed_variance else NOISE
+        variance = np.float32(ENTITY_VARIANCE) * np.exp(noise * random.standard_normal(mean.shape, np.float32))
         parameters.write("entities", first + rows.start, mean, variance)
         yield
     for rows in parts(size.relations * settings.scoring.rows_per_relation - old["relations"], most):

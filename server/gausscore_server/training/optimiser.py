@@ -16,14 +16,14 @@ NEGLIGIBLE, PULL = 0.1, 0.02
 
 def variance_range(start: Model | None) -> tuple[float, float]:
     """The range that variances are kept in. It is widened to hold those of a starting model."""
-    extents = [survey.extent[VARIANCE] for survey in start.catalogue.page_stats.values()] if start else []
+    extents = [stats.extent[VARIANCE] for stats in start.catalogue.page_stats.values()] if start else []
     lowest = min([VARIANCES[0], *(float(extent.min()) for extent in extents)])
     return lowest, max([VARIANCES[1], *(float(extent.max()) for extent in extents)])
 
 
 def objective(settings: TrainingSettings, variances: tuple[float, float]) -> Objective:
     scoring, (lowest, highest), bpr = settings.scoring, variances, settings.loss == "bpr"
-    # A product of `group` sums of variances must stay inside float32's range, with room for the terms as well.
+    # A product of `group` sums of variances must stay inside float32's range, with a margin for the terms.
     group = 16 if lowest >= 0.01 and highest <= 20 else 4 if lowest >= 1e-6 and highest <= 1e5 else 1
     return Objective(
         kind=KINDS.index(scoring.similarity),

@@ -62,7 +62,7 @@ def test_a_large_table_waits_longer_for_rankings_than_for_top_k(inside, begun, m
     assert begun
 
 
-def test_a_screen_waits_until_the_memory_budget_has_room_for_it(inside, monkeypatch, caplog):
+def test_a_screen_waits_until_the_memory_budget_can_grant_it(inside, monkeypatch, caplog):
     monkeypatch.setattr(screens, "_RETRY_SECONDS", 0)
     model = GRAPH.put(inside)
     plain = model.info().bytes

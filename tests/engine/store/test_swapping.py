@@ -43,7 +43,7 @@ class Disturbances:
 
 @pytest.mark.parametrize("system", ["exchange", "links"])
 @pytest.mark.parametrize("change", ["replace", "remove"])
-def test_the_newest_published_file_survives_any_race_and_any_crash(tmp_path, system, change):
+def test_the_newest_published_file_survives_any_interleaving_and_any_crash(tmp_path, system, change):
     if system == "exchange" and not swapping._renameat2:
         pytest.skip("this system cannot exchange files")
     path, ours = tmp_path / "m", tmp_path / "ours"

@@ -32,7 +32,7 @@ def near_ties(random, rows, typical, asked):
 
 
 def one_row(random, rows, typical, asked):
-    """Nothing to quantise and no remainder, so only the allowance for rounding is left."""
+    """Nothing to quantise and no remainder, so only the margin for rounding is left."""
     for part in rows:
         part[:] = part[0]
 

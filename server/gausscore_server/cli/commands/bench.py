@@ -11,7 +11,7 @@ import typer
 
 from gausscore import AsyncClient, AsyncModel, ModelInfo
 from gausscore.errors import Error, InvalidArgument
-from gausscore_server.cli.connection import Device, ModelArgument, Remote, reach
+from gausscore_server.cli.connection import Device, ModelArgument, Remote, model_address
 from gausscore_server.cli.load import MAX_IN_FLIGHT, PERCENTILES, Caller, Load, closed_loop, fixed_rate
 from gausscore_server.cli.output import AsJson, counted, note, print_json, print_table, progress, say
 from gausscore_server.process import gc_tuning
@@ -56,7 +56,7 @@ def bench(
         raise InvalidArgument("--callers and --rate are two ways to pace the calls; give one of them")
     if np.isnan([workload.rate or 0, workload.seconds, workload.warmup, workload.timeout]).any():
         raise InvalidArgument("--rate, --seconds, --warmup and --timeout must be numbers, not nan")
-    with reach(model, remote, device) as (arguments, name), progress(workload.describe()):
+    with model_address(model, remote, device) as (arguments, name), progress(workload.describe()):
         gc_tuning.settle()  # a long pause would show as the server's latency
         info, load, busy = uvloop.run(measure(arguments, name, workload))
     if not remote.server:

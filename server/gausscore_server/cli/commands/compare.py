@@ -16,7 +16,7 @@ from gausscore_server.cli.destination import check_paths
 from gausscore_server.cli.item_evaluation import ItemOptions, ItemReport, evaluate_items
 from gausscore_server.cli.options import SkipUnknown, panel
 from gausscore_server.cli.output import AsJson, counted, note, print_json, print_table, progress, say
-from gausscore_server.cli.pairing import Entrant, Overlap, shared_lookup
+from gausscore_server.cli.pairing import NamedModel, Overlap, shared_lookup
 from gausscore_server.cli.reading import FileOptions, reading
 
 _TITLES = {"mrr": "MRR", "map": "MAP", "ndcg": "nDCG", "mean_rank": "Mean rank"}
@@ -72,7 +72,7 @@ def compare(
         raise InvalidArgument(f"--confidence is {confidence}; it must be between 0 and 1")
     run = _Run(test, known, files, raw, skip_unknown or shared, {"ties": ties, "ks": parse_ks(ks)})
     with open_model(model_a, remote, device) as first, open_model(model_b, remote, device) as second:
-        a, b = Entrant(model_a, first, first.info()), Entrant(model_b, second, second.info())
+        a, b = NamedModel(model_a, first, first.info()), NamedModel(model_b, second, second.info())
         if a.info.relations and items != PairedItemOptions():
             raise InvalidArgument(f"{model_a} has relations; --queries and --where are for tables of items")
         if not a.info.relations and (shared or side != "both"):
@@ -107,7 +107,7 @@ class _Run:
     skip_unknown: bool
     options: dict[str, Any]
 
-    def triples(self, a: Entrant, b: Entrant, overlap: Overlap, side: Side) -> tuple[list[Any], dict[str, int]]:
+    def triples(self, a: NamedModel, b: NamedModel, overlap: Overlap, side: Side) -> tuple[list[Any], dict[str, int]]:
         from gausscore_server.formats.tabular.triples import read_triples
 
         with reading(self.files, shared_lookup(a, b)) as reader, progress("Reading triples"):
@@ -129,7 +129,7 @@ class _Run:
         return reports, {"test": len(test.skipped), "known": sum(len(keys.skipped) for keys in known)}
 
     def items(
-        self, a: Entrant, b: Entrant, overlap: Overlap, own: list[ItemOptions]
+        self, a: NamedModel, b: NamedModel, overlap: Overlap, own: list[ItemOptions]
     ) -> tuple[list[Any], dict[str, int]]:
         if self.files.ids:
             _require_same_ids(overlap)

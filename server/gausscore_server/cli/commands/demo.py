@@ -36,7 +36,7 @@ def demo(
         info = handle.info()
         say(f"Trained Gaussians for {info.entities} places and languages on {len(learned)} facts.")
         say(f"Serving it over gRPC on {info.device}.")
-        _heading("Questions whose answers were held out of training")
+        _heading("Queries whose answers were held out of training")
         _show_answers(handle, held_out[::2])
         _heading(f"All {len(held_out)} held-out facts, each ranked among all entities")
         print_report(handle.evaluate(held_out))
@@ -65,7 +65,7 @@ def _show_answers(model: Model, facts: list[atlas.Fact]) -> None:
     best = model.top_k(heads=heads, relations=relations, k=2)
     answers = zip(heads, relations, truths, best.labels or (), best.scores, strict=True)
     print_table(
-        ["Question", "Best answer", ">Score", "Runner-up", ">Score", "Right?"],
+        ["Query", "Best answer", ">Score", "Runner-up", ">Score", "Right?"],
         (
             [f"{relation} of {head}", first, f"{high:.1f}", second, f"{low:.1f}", "yes" if first == truth else "no"]
             for head, relation, truth, (first, second), (high, low) in answers

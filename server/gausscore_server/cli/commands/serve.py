@@ -108,10 +108,10 @@ def serve(
     tokens = _tokens(query_token, query_token_file), _tokens(admin_token, admin_token_file)
     access = Access(*tokens, allow_anonymous, tls_certificate, tls_key, tls_client_ca)
     access.check_host(host := host.strip("[]"))
-    place = RankInfo.find()
+    process = RankInfo.find()
     ports = {"--port": port, "--metrics-port": metrics_port, "--health-port": health_port, "--http-port": http_port}
     for setting, number in ports.items():
-        if number >= 0 and not (place and place.rank):  # of torchrun's processes, only the first listens
+        if number >= 0 and not (process and process.rank):  # of torchrun's processes, only the first listens
             free_address(host, number, setting)
 
     with start_failures.explained():

@@ -19,7 +19,7 @@ def stop_requests() -> Iterator[Callable[..., None]]:
     """
     received: list[int] = []
 
-    def hear(number: int, _frame: object) -> None:
+    def record(number: int, _frame: object) -> None:
         received.append(number)
         if len(received) > 1:
             raise KeyboardInterrupt
@@ -28,7 +28,7 @@ def stop_requests() -> Iterator[Callable[..., None]]:
         if received:
             raise Interrupted
 
-    before = {number: signal.signal(number, hear) for number in _SIGNALS}
+    before = {number: signal.signal(number, record) for number in _SIGNALS}
     try:
         yield check
     finally:

@@ -48,7 +48,7 @@ async def rank(ticket: Ticket, ranking: Ranking, advance: Callable[[int, int], N
 
 
 def _rank(ranking: Ranking, advance: Callable[[int, int], None], pace: Pace) -> Steps[Ints]:
-    """(3, n): how many rivals beat each target, how many tie with it, and how many there are."""
+    """(3, n): how many other candidates beat each target, how many tie with it, and how many there are."""
     table, negatives, results = ranking.batch.table, ranking.negatives, np.empty((3, len(ranking.targets)), np.int64)
     most = scan.queries_per_scan(table)
     if negatives is not None:
@@ -99,9 +99,9 @@ def _among_negatives(ranking: Ranking, at: Ints, opened: Scan, thresholds: Float
     counts = np.zeros((len(at), 3), np.int64)
     for columns in parts(negatives.shape[1], scan.pairs_per_slice(opened.table)):
         yield from pause(columns)
-        rivals = _rivals(ranking, at, negatives[at, columns])
-        counts[:, :2] += yield from scan.count_lists(opened, rivals, thresholds)
-        counts[:, 2] += rivals.lengths()
+        kept = _true_negatives(ranking, at, negatives[at, columns])
+        counts[:, :2] += yield from scan.count_lists(opened, kept, thresholds)
+        counts[:, 2] += kept.lengths()
     return counts
 
 
@@ -109,7 +109,7 @@ def _within(answers: Lists, candidates: Ints | None) -> Lists:
     return answers if candidates is None else lists.keep(answers, lists.contains(candidates, answers.ids))
 
 
-def _rivals(ranking: Ranking, at: Ints, negatives: Ints) -> Lists:
+def _true_negatives(ranking: Ranking, at: Ints, negatives: Ints) -> Lists:
     """Each query's negatives, repeats included, without its target and, if filtered, its known answers."""
     if ranking.known is None:
         kept = negatives != ranking.targets[at, None]

@@ -40,15 +40,22 @@ class BackgroundFolding:
     def _due(self) -> list[tuple[str, str]]:
         """The names of the models and tables that need folding."""
         models = {name: resident.model for name, resident in self._registry.residents.items()}
-        return [(name, key) for name in models for key, table in models[name].tables.items() if needs_folding(table)]
+        return [
+            (name, table_name)
+            for name in models
+            for table_name, table in models[name].tables.items()
+            if needs_folding(table)
+        ]
 
-    async def _fold(self, name: str, key: str) -> bool:
+    async def _fold(self, name: str, table_name: str) -> bool:
         """Returns False if the fold failed. The table then goes on serving with its changes beside it."""
         try:
             async with self._turn:
-                if (name, key) not in self._due():
+                if (name, table_name) not in self._due():
                     return True
-                done = await self._workers.run_steps(self._steps(self._registry.residents[name].model, key), Lane.STORE)
+                done = await self._workers.run_steps(
+                    self._steps(self._registry.residents[name].model, table_name), Lane.STORE
+                )
         except ResourceExhausted:
             if not self._lacks_memory:
                 log.warning("there is too little free memory to fold a model's changes", extra={"model": name})
@@ -63,8 +70,8 @@ class BackgroundFolding:
         self._apply(done)  # an update that was under way has made its version from the old base
         return True
 
-    def _steps(self, model: Model, key: str) -> Steps[Fold]:
-        table = model.tables[key]
+    def _steps(self, model: Model, table_name: str) -> Steps[Fold]:
+        table = model.tables[table_name]
         assert isinstance(table, ChangedTable)
         with self._budget.claims() as claim:
             claim.take(folding_bytes(table), "the folded table")

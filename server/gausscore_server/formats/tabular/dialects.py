@@ -98,10 +98,10 @@ def choose_dialect(
         votes = {dialect: _count_keys(rows, width, lookup) for dialect, rows in readings.items()}
         best = max(votes, key=votes.__getitem__)
         if votes[best][0]:
-            for rival in (each for each in dialects if each != best and votes[each][0] == votes[best][0]):
-                for number, ours, theirs in _differences(sample, readings[best], readings[rival], width):
+            for other in (each for each in dialects if each != best and votes[each][0] == votes[best][0]):
+                for number, ours, theirs in _differences(sample, readings[best], readings[other], width):
                     if len(ours) == len(theirs) and all(map(lookup.knows, ours + theirs)):
-                        raise _ambiguous(path, number, {best: ours, rival: theirs}, "the model has all these labels")
+                        raise _ambiguous(path, number, {best: ours, other: theirs}, "the model has all these labels")
             return best
     return _choose_by_shape(path, sample, readings, width, is_final=lookup is None)
 
@@ -133,13 +133,13 @@ def _choose_by_shape(
     # Labels often hold spaces and seldom tabs. So a tab wins, and a space loses, unless far fewer rows fit.
     plausible = [dialect for dialect in readings if 2 * fits[dialect] >= max(fits.values())]
     best = max(plausible, key=lambda each: (each.delimiter == "tab", each.delimiter != "space", fits[each]))
-    for rival in (each for each in plausible if is_final and each != best and fits[each] == fits[best]):
-        if rival.delimiter == best.delimiter:
+    for other in (each for each in plausible if is_final and each != best and fits[each] == fits[best]):
+        if other.delimiter == best.delimiter:
             is_open = best.delimiter in ("tab", "space") and not _looks_like_csv(list(sample.values()))
         else:
-            is_open = best.delimiter != "tab" and rival.delimiter != "space"
-        for number, ours, theirs in _differences(sample, readings[best], readings[rival], width) if is_open else ():
-            raise _ambiguous(path, number, {best: ours, rival: theirs}, "there is no model to tell by")
+            is_open = best.delimiter != "tab" and other.delimiter != "space"
+        for number, ours, theirs in _differences(sample, readings[best], readings[other], width) if is_open else ():
+            raise _ambiguous(path, number, {best: ours, other: theirs}, "there is no model to tell by")
     return best
 
 
@@ -151,7 +151,7 @@ def _looks_like_csv(lines: list[str]) -> bool:
 def _differences(
     sample: dict[int, str], first: Reading, second: Reading, width: int
 ) -> list[tuple[int, list[str], list[str]]]:
-    """The lines that have enough cells in both readings, but not the same ones, spaces around them aside."""
+    """The lines that have enough cells in both readings, but not the same ones, apart from spaces around them."""
     rows = zip(sample, first, second, strict=True)
     wide = [(number, a, b) for number, a, b in rows if a and b and min(len(a), len(b)) >= width]
     return [(number, a, b) for number, a, b in wide if list(map(str.strip, a)) != list(map(str.strip, b))]

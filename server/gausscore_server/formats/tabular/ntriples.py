@@ -42,8 +42,8 @@ def read_ntriples(path: Path, blocks: list[Block], lookup: Lookup | None, notes:
             )
         is_link = is_statement & (pc.binary_length(parts.field("tail")).fill_null(0).to_numpy() > 0)
         rows = np.flatnonzero(is_link)
-        terms = pa.concat_arrays([parts.field(name) for name in ("head", "relation", "tail")])
-        pieces.append(terms.take((rows[:, None] + len(parts) * np.arange(3)).ravel()))
+        nodes = pa.concat_arrays([parts.field(name) for name in ("head", "relation", "tail")])
+        pieces.append(nodes.take((rows[:, None] + len(parts) * np.arange(3)).ravel()))
         numbers.append(block.first + rows)
         literals.append(block.first + np.flatnonzero(is_statement & ~is_link))
     if count := sum(map(len, literals)):
@@ -53,17 +53,17 @@ def read_ntriples(path: Path, blocks: list[Block], lookup: Lookup | None, notes:
     return cells.rewrite(_as_labels(cells.texts, lookup))
 
 
-def _as_labels(terms: pa.Array, lookup: Lookup | None) -> pa.Array:
+def _as_labels(nodes: pa.Array, lookup: Lookup | None) -> pa.Array:
     """IRIs without their brackets and escapes, unless the model's labels have those."""
-    bare = pc.if_else(pc.starts_with(terms, "<"), pc.utf8_slice_codeunits(terms, 1, -1), terms)
+    bare = pc.if_else(pc.starts_with(nodes, "<"), pc.utf8_slice_codeunits(nodes, 1, -1), nodes)
     if (escaped := as_mask(pc.match_substring(bare, "\\"))).any():
         plain = [_ESCAPE.sub(_unescape, text) for text in bare.filter(escaped).to_pylist()]
         bare = pc.replace_with_mask(bare, escaped, pa.array(plain, pa.string()))
     if lookup is None:
         return bare
-    samples = [form[:TOP_ROWS].to_pylist() for form in (terms, bare)]
+    samples = [form[:TOP_ROWS].to_pylist() for form in (nodes, bare)]
     lookup.prefetch(samples[0] + samples[1])
-    return terms if sum(map(lookup.knows, samples[0])) > sum(map(lookup.knows, samples[1])) else bare
+    return nodes if sum(map(lookup.knows, samples[0])) > sum(map(lookup.knows, samples[1])) else bare
 
 
 def _unescape(match: re.Match[str]) -> str:

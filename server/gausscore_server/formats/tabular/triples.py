@@ -118,7 +118,7 @@ def _starts_with_count(reader: Reader, sheet: Sheet) -> bool:
 
 
 def _read_openke(reader: Reader, sheet: Sheet, truth: bool) -> Cells:
-    """OpenKE writes head, tail, relation. Where the file's name does not vouch for that, the model has to."""
+    """OpenKE writes head, tail, relation. If the file's name is not OpenKE's, the model decides the order."""
     path, (first, *rows), lookup = sheet.path, sheet.top, reader.lookup
     holds_ids = reader.layout.ids is not False
     if lookup and lookup.search:  # a model that was trained on these numbers as text has them as labels
@@ -126,8 +126,8 @@ def _read_openke(reader: Reader, sheet: Sheet, truth: bool) -> Cells:
         holds_ids &= 2 * sum(map(lookup.knows, numbers)) <= len(numbers)
     columns = Columns.parse(reader.layout.columns) if reader.layout.columns else _OPENKE_COLUMNS
     if not reader.layout.columns and not _OPENKE_NAME.search(path.name):
-        judge = lookup if lookup and not holds_ids else reader.by_id
-        as_usual, as_openke = (each.count_triples(rows, judge) for each in (Columns(), _OPENKE_COLUMNS))
+        keys_of = lookup if lookup and not holds_ids else reader.by_id
+        as_usual, as_openke = (each.count_triples(rows, keys_of) for each in (Columns(), _OPENKE_COLUMNS))
         if as_usual == as_openke and (row := next((row for row in rows if row.cells[1:2] != row.cells[2:3]), None)):
             raise InvalidArgument(
                 f"{path}, line {row.number}: this may be {show(Columns().pick(row))} or, in OpenKE's order,"

@@ -12,7 +12,7 @@ from gausscore_server.kernels.jit import inline
 
 LINE_CODES = 2 * LANES  # two features of a tile's rows
 BLOCK = 4 if HAS_AVX512 else 2
-"""Queries multiplied at once: as many as hide an instruction's latency, and have room in the registers."""
+"""Queries multiplied at once: as many as hide an instruction's latency, and fit in the registers."""
 _AHEAD = 32 * LINE_CODES
 
 

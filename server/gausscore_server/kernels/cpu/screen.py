@@ -22,8 +22,8 @@ from gausscore_server.kernels.jit import inline, kernel, reads, writes
 from gausscore_server.kernels.masks import Words, bits_within
 from gausscore_server.kernels.screen import ROW_TERMS, interval
 
-# The rows that a query may leave in doubt at first, and after a direct stretch. Each tile adds to this allowance.
-_FIRST_ALLOWANCE, _LATER_ALLOWANCE = 40, 12
+# The rows that a query may leave in doubt at first, and after a direct stretch. Each tile adds to this budget.
+_FIRST_BUDGET, _LATER_BUDGET = 40, 12
 _DIRECT_TILES = 32
 _WIDE = 16384  # codes of a tile that many queries read from the first-level cache, widened once
 _TERMS, _DOTS = ROW_TERMS * LANES, 4 * LANES
@@ -105,10 +105,10 @@ def screen(
     `allowed` has the words of a mask, or is empty for all rows.
     """
     count, table, length, scored = len(probes), (mean, variance), tiles.shape[1] * LINE_CODES, 0
-    allowance, direct_left, sizes = states[0], states[1], states[2]
+    budget, direct_left, sizes = states[0], states[1], states[2]
     screened, direct = states[3], states[4]  # the queries that take each path through the current tile
     for q in range(count):
-        allowance[q], direct_left[q], sizes[q] = _FIRST_ALLOWANCE, 0, 0
+        budget[q], direct_left[q], sizes[q] = _FIRST_BUDGET, 0, 0
     per_tile = 2 + 8 // count  # the rows that cost as much to rescore as screening a tile saves; most for a lone query
     wide, dots, starts = stack(np.int16, _WIDE), stack(np.float32, _DOTS), stack(np.int64, STARTS)
     while True:
@@ -144,10 +144,10 @@ def screen(
                     lowest = score_of(element(tally, q * tally.shape[1]))
                     over, under = 0, _settle(dot, terms, tile * _TERMS, probes, q, lowest)[1]
                 doubtful = real & ~(over | under)
-                allowance[np.uint64(q)] += per_tile - count_bits(doubtful)
+                budget[np.uint64(q)] += per_tile - count_bits(doubtful)
                 if doubtful:
-                    if allowance[q] < 0:
-                        allowance[q], direct_left[q] = _LATER_ALLOWANCE, _DIRECT_TILES
+                    if budget[q] < 0:
+                        budget[q], direct_left[q] = _LATER_BUDGET, _DIRECT_TILES
                         direct[direct_count], direct_count = q, direct_count + 1
                         continue
                     listed = lists[q]

@@ -22,10 +22,10 @@ async def run_evaluation(exchange: Exchange, request: pb.EvaluateRequest) -> pb.
     model, progress = exchange.model(request.model), Progress()
     evaluation = await exchange.decode(request, lambda: _read(model, request, exchange.buffer))
 
-    def news() -> pb.EvaluateResponse | None:
+    def describe_progress() -> pb.EvaluateResponse | None:
         return pb.EvaluateResponse(progress=pb.Progress(**vars(progress))) if progress.total else None
 
-    report = await with_progress(exchange, evaluate(exchange.ticket, evaluation, progress), news)
+    report = await with_progress(exchange, evaluate(exchange.ticket, evaluation, progress), describe_progress)
     size = 64 * evaluation.queries + _GROUP_BYTES * len(report.by_relation)
     return await exchange.offload(lambda: _write(report, exchange.packer), size)
 

@@ -25,10 +25,10 @@ async def run_item_evaluation(exchange: Exchange, request: pb.EvaluateItemsReque
     evaluation = await exchange.decode(request, lambda: _read(model, request, exchange.buffer))
     evaluation = replace(evaluation, allowed=await read_allowed(exchange, request, evaluation.batch))
 
-    def news() -> pb.EvaluateItemsResponse | None:
+    def describe_progress() -> pb.EvaluateItemsResponse | None:
         return pb.EvaluateItemsResponse(progress=evaluation_pb2.Progress(**vars(progress))) if progress.total else None
 
-    metrics = await with_progress(exchange, evaluate_items(exchange.ticket, evaluation, progress), news)
+    metrics = await with_progress(exchange, evaluate_items(exchange.ticket, evaluation, progress), describe_progress)
     return put_metrics(exchange.packer, pb.EvaluateItemsResponse(version=model.version), metrics)
 
 

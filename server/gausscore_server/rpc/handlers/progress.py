@@ -1,4 +1,4 @@
-"""Telling a caller how a long call is getting on."""
+"""Reporting the progress of a long call to its caller."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -11,13 +11,13 @@ T = TypeVar("T")
 _SECONDS = 0.2
 
 
-async def with_progress(exchange: Exchange, work: Coroutine[Any, Any, T], news: Callable[[], Any]) -> T:
-    """Await work, and send `news()` a few times a second and at its end, unless that gives None."""
+async def with_progress(exchange: Exchange, work: Coroutine[Any, Any, T], describe: Callable[[], Any]) -> T:
+    """Await work, and send `describe()` a few times a second and at its end, unless that gives None."""
     running = asyncio.create_task(work)
     try:
         while not running.done():
             await asyncio.wait([running], timeout=_SECONDS)
-            if (message := news()) is not None:
+            if (message := describe()) is not None:
                 await exchange.send(message)
         return running.result()
     finally:

@@ -38,11 +38,13 @@ async def train_epoch(exchange: Exchange, request: pb.TrainEpochRequest) -> pb.T
     session = exchange.engine.trainers.get(request.trainer)
     trainer, epochs = session.trainer, session.trainer.epochs
 
-    def news() -> pb.TrainEpochResponse:
+    def describe_progress() -> pb.TrainEpochResponse:
         done = trainer.place or trainer.size.triples * (trainer.epochs > epochs)
         return pb.TrainEpochResponse(progress=ProgressMessage(done=done, total=trainer.size.triples))
 
-    return pb.TrainEpochResponse(result=_write(await with_progress(exchange, session.epoch(exchange.ticket), news)))
+    return pb.TrainEpochResponse(
+        result=_write(await with_progress(exchange, session.epoch(exchange.ticket), describe_progress))
+    )
 
 
 async def train_batch(exchange: Exchange, request: pb.TrainBatchRequest) -> pb.TrainBatchResponse:

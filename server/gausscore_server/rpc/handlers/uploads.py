@@ -64,13 +64,13 @@ async def put_model(exchange: Exchange, request: pb.PutModelRequest) -> pb.PutMo
         builder.remove(read(contents.removed, "removed"))
 
     async with store.draft(request.name, builder, request.temporary) as draft:
-        for key, tensor in sorted(tensors.items(), key=_arrival):
-            if isinstance(key, Column):
-                await _add_column(exchange, draft, key, tensor, reader)
+        for part, tensor in sorted(tensors.items(), key=_arrival):
+            if isinstance(part, Column):
+                await _add_column(exchange, draft, part, tensor, reader)
             elif tensor.HasField("range"):
                 exchange.ticket.reserve_request(tensor.range.length)
-                received[key] = await reader.read(tensor.range.offset, tensor.range.length)
-            if key == "removed":
+                received[part] = await reader.read(tensor.range.offset, tensor.range.length)
+            if part == "removed":
                 await exchange.offload(remove, 8 * _sent_bytes(tensor))
         resident = await store.commit(draft, finish(draft), request.replaces if request.HasField("replaces") else None)
     return pb.PutModelResponse(model=describe(exchange.engine, resident))
@@ -115,13 +115,13 @@ def _plan_upload(
     """Check all that an upload declares, before any memory is claimed for it. Returns its builder and its tensors."""
     columns = _read_columns(request.contents)
     tensors: dict[Column | str, Tensor] = {**columns, **labels, **known, **sets}  # type: ignore[dict-item]
-    for key, tensor in tensors.items():
+    for part, tensor in tensors.items():
         if tensor.HasField("range"):
-            field = key if isinstance(key, str) else key.field
+            field = part if isinstance(part, str) else part.field
             codec.check_range(tensor, request.payload.size, field)
             codec.check_length(tensor.range.length, *codec.layout(tensor, field), field)
     check_ranges(request)
-    order = [key if isinstance(key, str) else key.table for key, _ in sorted(tensors.items(), key=_arrival)]
+    order = [part if isinstance(part, str) else part.table for part, _ in sorted(tensors.items(), key=_arrival)]
     if "removed" in order[order.index("entities") :]:
         raise InvalidArgument("in the payload, removed must come before the entities", "removed")
     size = sum(label_bytes(_sent_bytes(tensor), _value_count(tensor, field)) for field, tensor in labels.items())
@@ -138,8 +138,8 @@ def _plan_upload(
 
 def _arrival(item: tuple[Column | str, Tensor]) -> float:
     """The order in which tensors are taken in. Tables in the request itself wait until `removed` has come."""
-    key, tensor = item
-    return tensor.range.offset if tensor.HasField("range") else math.inf if isinstance(key, Column) else -1
+    part, tensor = item
+    return tensor.range.offset if tensor.HasField("range") else math.inf if isinstance(part, Column) else -1
 
 
 def _known_fields(first: Tensor | None, more: Sequence[Tensor]) -> dict[str, Tensor]:

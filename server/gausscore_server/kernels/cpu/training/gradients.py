@@ -167,13 +167,13 @@ def _push_as(
             i = lowest_bit(remaining)
             remaining &= remaining - 1
             source, factor = (row + i) * padded + j, element(weights, at + i)
-            slopes = derivatives(kind, centre - load(block.mean, source), entity + load(block.variance, source), item)
-            by_mean, by_entity = fma(slopes[0], factor, by_mean), fma(slopes[1], factor, by_entity)
-            by_item = fma(slopes[2], factor, by_item)
+            partials = derivatives(kind, centre - load(block.mean, source), entity + load(block.variance, source), item)
+            by_mean, by_entity = fma(partials[0], factor, by_mean), fma(partials[1], factor, by_entity)
+            by_item = fma(partials[2], factor, by_item)
             if use >= 0:
                 target = 2 * (use + i) * padded + j
-                store(gradients, target, fma(slopes[0], np.float32(-2) * factor, load(gradients, target)))
-                store(gradients, target + padded, fma(slopes[1], factor, load(gradients, target + padded)))
+                store(gradients, target, fma(partials[0], np.float32(-2) * factor, load(gradients, target)))
+                store(gradients, target + padded, fma(partials[1], factor, load(gradients, target + padded)))
         _add(gradients, pair, by_mean * 2.0)
         _add(gradients, pair + padded, by_entity)
         _add(gradients, pair + 2 * count * padded, by_mean * (2 * element(work.signs, q)))
