@@ -4,7 +4,6 @@ from gausscore._best import BestSnapshot
 from gausscore._client import AsyncClient, Client
 from gausscore._connection import Tls
 from gausscore._model import AsyncModel, Model
-from gausscore._replies import LabelIds
 from gausscore._tensors import Gradient, Loss, TrainStep
 from gausscore._trainer import AsyncTrainer, Trainer
 from gausscore.classification import Classification
@@ -24,7 +23,7 @@ from gausscore.errors import (
 )
 from gausscore.gaussian import Gaussian
 from gausscore.metrics import Metrics
-from gausscore.results import KeptVersion, ModelContents, ModelInfo, Report, TopK
+from gausscore.results import KeptVersion, LabelIds, ModelContents, ModelInfo, Report, TopK
 from gausscore.training import TrainerInfo, TrainerSettings, TrainingResult
 from gausscore.validation import Validator
 

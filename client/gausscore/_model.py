@@ -9,8 +9,8 @@ import numpy as np
 
 from gausscore._calls import Call, operation
 from gausscore._classifying import Classifying
+from gausscore._evaluations import ModelEvaluations
 from gausscore._inputs import as_known_by_kind, as_rows
-from gausscore._items import ItemQueries
 from gausscore._options import as_replaces, model_ref
 from gausscore._replies import read_contents, read_gaussian, read_info
 from gausscore._requests import put_gaussian, put_keys
@@ -28,7 +28,7 @@ T = TypeVar("T")
 Handle = TypeVar("Handle", bound="ModelHandle[Any]")
 
 
-class ModelHandle(ItemQueries, Generic[Handle]):
+class ModelHandle(ModelEvaluations, Generic[Handle]):
     """A model's name and, if the handle is pinned, its version. Only a handle from a change knows its `storage`."""
 
     def __init__(self, transport: Any, name: str, version: str | None, storage: str | None = None) -> None:

@@ -1,24 +1,21 @@
 """The calls that query a resident model, described once for both clients."""
 
 import inspect
-from collections.abc import Callable, Iterable
-from numbers import Integral
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from gausscore._calls import Call, operation
-from gausscore._inputs import as_candidate_sets, as_lists, as_parts, as_selection, as_triples, unrolled
-from gausscore._options import as_ks, as_real
-from gausscore._replies import LabelIds, read_array, read_label_ids, read_lists, read_report, read_top_k
-from gausscore._requests import broadcast_size, pack_keys, put_filter, put_keys, put_lists, put_queries
+from gausscore._inputs import as_lists, as_triples, unrolled
+from gausscore._replies import read_array, read_label_ids, read_lists, read_top_k
+from gausscore._requests import broadcast_size, put_filter, put_keys, put_lists, put_queries
 from gausscore.errors import InvalidArgument
 from gausscore.gaussian import Gaussian
-from gausscore.results import Report, ScoreLists, Scores, TopK
-from gausscore.v1 import evaluation_pb2, scoring_pb2
+from gausscore.results import LabelIds, ScoreLists, Scores, TopK
 from gausscore.v1 import query_service_pb2 as pb
 from gausscore.v1.codec import Array, Buffer, Packer
-from gausscore.v1.messages import enum_code, whole_number
+from gausscore.v1.messages import whole_number
 from gausscore.v1.methods import METHODS
 from gausscore.v1.model_service_pb2 import ModelRef
 
@@ -194,84 +191,11 @@ class ModelQueries:
         keys = put_keys(packer, request.labels, labels, "labels")
         return self._call("LookUp", request, read_label_ids, packer, timeout, keys.size > _SHORT_RESULTS)
 
-    @operation
-    def evaluate(
-        self,
-        triples: Any,
-        *,
-        known: Any = None,
-        filtered: bool = True,
-        side: str = "both",
-        ties: str = "realistic",
-        ks: Iterable[int] = (1, 3, 10),
-        candidates: Any = None,
-        head_candidates: Any = None,
-        tail_candidates: Any = None,
-        head_negatives: Any = None,
-        tail_negatives: Any = None,
-        skip_unknown: bool = False,
-        by_relation: bool = False,
-        bootstrap: int = 0,
-        confidence: float = 0.95,
-        seed: int = 0,
-        on_progress: Callable[[int, int], object] | None = None,
-        timeout: float | None = None,
-    ) -> Call[Report]:
-        """Rank the head and the tail of each of (n, 3) triples, or only one `side`: "head", "tail" or "relation".
-
-        Filtering removes the other answers among the model's triples, `known` (one (k, 3) array, or a list
-        of them) and `triples`. Each of the three candidate arguments is a list of keys, or a mapping from
-        relation to such a list; relations are ranked among `candidates` alone, which then lists relations.
-        Negatives are (n, K) keys, each triple's own candidates. `bootstrap` is a number of resamples.
-        `on_progress(done, total)` is called with the queries ranked so far.
-        """
-        request = evaluation_pb2.EvaluateRequest(
-            model=self._ref,
-            raw=not filtered,
-            side=enum_code(evaluation_pb2.Side, side, "side", "both"),
-            ties=enum_code(scoring_pb2.Ties, ties, "ties"),
-            ks=as_ks(ks),
-            skip_unknown=bool(skip_unknown),
-            by_relation=bool(by_relation),
-        )
-        if bootstrap:
-            _put_bootstrap(request.bootstrap, bootstrap, confidence, seed)
-        packer = Packer()
-        keys = pack_keys(packer, request.triples, as_triples(triples, "triples"), "triples")
-        for part in as_parts(known):
-            pack_keys(packer, request.known.add(), part, "known")
-        for name, negatives in (("head_negatives", head_negatives), ("tail_negatives", tail_negatives)):
-            if negatives is not None:
-                pack_keys(packer, getattr(request, name), as_selection(negatives, name), name)
-        for name, sets in (("both", candidates), ("head", head_candidates), ("tail", tail_candidates)):
-            _put_candidates(packer, request, name, sets)
-
-        def read(response: evaluation_pb2.EvaluateResponse, buffer: Buffer) -> Report:
-            return read_report(response.report, buffer, keys)
-
-        return self._call("Evaluate", request, read, packer, timeout, long=True, on_progress=on_progress)
-
 
 def _columns_of(triples: Array) -> list[Array]:
     if triples.shape[-1:] not in ((3,), (0,)):
         raise InvalidArgument(f"triples has shape {triples.shape}; it must be (n, 3): head, relation, tail", "triples")
     return [triples[..., column] if triples.size else np.empty(0, np.int64) for column in range(3)]
-
-
-def _put_bootstrap(message: evaluation_pb2.Bootstrap, samples: int, confidence: float, seed: int) -> None:
-    if not isinstance(seed, Integral) or not 0 <= int(seed) < 2**64:
-        raise InvalidArgument(f"seed is {seed!r}; it must be a whole number from 0 to 2**64 - 1", "seed")
-    message.samples, message.confidence = whole_number(samples, "bootstrap"), as_real(confidence, "confidence")
-    message.seed = seed
-
-
-def _put_candidates(packer: Packer, request: evaluation_pb2.EvaluateRequest, side: str, sets: Any) -> None:
-    """Add a side's candidates: one set of them, or a mapping from relation to set."""
-    for relation, entities in as_candidate_sets(sets):
-        message = request.candidates.add(side=enum_code(evaluation_pb2.Side, side, "side", "both"))
-        pack_keys(packer, message.entities, entities, "candidates")
-        if relation is not None:
-            put_keys(packer, message.relation, relation, "candidates")
 
 
 def _pick(best: TopK, rows: list[int]) -> TopK:

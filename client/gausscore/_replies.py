@@ -7,21 +7,10 @@ import numpy as np
 
 from gausscore._tags import read_tags
 from gausscore.gaussian import Gaussian
-from gausscore.results import Group, Intervals, ModelContents, ModelInfo, Report, SideMetrics, TopK
+from gausscore.results import Group, Intervals, LabelIds, ModelContents, ModelInfo, Report, SideMetrics, TopK
 from gausscore.v1 import evaluation_pb2, model_service_pb2, query_service_pb2, scoring_pb2, tensor_pb2
 from gausscore.v1.codec import Array, Buffer, unpack
 from gausscore.v1.messages import enum_name, read_metrics
-
-
-@dataclasses.dataclass(frozen=True)
-class LabelIds:
-    """What `Model.look_up` found: each label's id among the entities and among the relations, or −1."""
-
-    entities: Array
-    relations: Array
-    version: str
-    near_entities: list[str]
-    near_relations: list[str]
 
 
 def read_label_ids(response: query_service_pb2.LookUpResponse, buffer: Buffer) -> LabelIds:

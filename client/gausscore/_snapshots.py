@@ -10,11 +10,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from gausscore._client import Client, as_blocking
-from gausscore._inputs import as_known_by_kind
 from gausscore._model import Model
 from gausscore.errors import Cancelled, Error, FailedPrecondition, NotFound, Unavailable
 from gausscore.gaussian import Gaussian
-from gausscore.v1.codec import Array
 
 T = TypeVar("T")
 LOST = (NotFound, Unavailable, Cancelled)
@@ -112,11 +110,6 @@ class RemoteSnapshot:
                 if self.client.closed or not self._contents or now - lost > self.patience:
                     raise
             time.sleep(_PAUSE_SECONDS)
-
-
-def copy_known(known: Any) -> tuple[Array, ...] | None:
-    """A copy of known triples, as one array of ids and one of labels at most; None if there are none."""
-    return tuple(part.copy() for part in as_known_by_kind(known)) or None
 
 
 def _same_labels_and_known(new: dict[str, Any], old: dict[str, Any]) -> bool:

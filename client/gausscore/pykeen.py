@@ -16,8 +16,9 @@ from pykeen.utils import prepare_filter_triples
 
 from gausscore import _kg2e
 from gausscore._client import Client
+from gausscore._copies import copy_known
 from gausscore._inputs import as_selection
-from gausscore._snapshots import RemoteSnapshot, copy_known
+from gausscore._snapshots import RemoteSnapshot
 from gausscore.errors import FailedPrecondition, InvalidArgument
 from gausscore.gaussian import Gaussian
 

@@ -118,6 +118,17 @@ class TopK:
 
 
 @dataclass(frozen=True)
+class LabelIds:
+    """What `Model.look_up` found: each label's id among the entities and among the relations, or −1."""
+
+    entities: NDArray[np.int64]
+    relations: NDArray[np.int64]
+    version: str
+    near_entities: list[str]
+    near_relations: list[str]
+
+
+@dataclass(frozen=True)
 class Intervals:
     """Bootstrap confidence intervals, each (low, high)."""
 

@@ -3,7 +3,6 @@
 import copy
 import inspect
 import os
-import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,14 +11,14 @@ from typing import Any
 from gausscore._best import BestKeeper, BestSnapshot
 from gausscore._callbacks import CallbackThread, RelayedFuture
 from gausscore._client import Client
+from gausscore._copies import copy_gaussian, copy_known, copy_labels, copy_queries, copy_rows
 from gausscore._dataframes import index_of
-from gausscore._inputs import as_gaussian, as_keys, as_labels, as_numbers, as_rows, as_triples, unrolled
+from gausscore._inputs import as_labels, as_triples, unrolled
 from gausscore._model import Model
-from gausscore._snapshots import LOST, RemoteSnapshot, copy_known
+from gausscore._snapshots import LOST, RemoteSnapshot
 from gausscore.errors import Cancelled, Error, FailedPrecondition, InvalidArgument
 from gausscore.gaussian import Gaussian
 from gausscore.results import TopK
-from gausscore.v1.codec import Array
 from gausscore.v1.messages import whole_number
 
 _ONE_PROCESS = "a Validator works only in the process that made it; give other processes its `model`"
@@ -73,12 +72,12 @@ class Validator:
             "tags": copy.deepcopy(tags),
         }
         self._labels = {
-            "entity_labels": _copy_labels(entity_labels, "entity_labels"),
-            "relation_labels": _copy_labels(relation_labels, "relation_labels"),
+            "entity_labels": copy_labels(entity_labels, "entity_labels"),
+            "relation_labels": copy_labels(relation_labels, "relation_labels"),
         }
         options = {name: unrolled(value) for name, value in evaluation.items()}  # a generator can be read only once
         if triples is None:
-            self._queries = _copy_queries(options.pop("queries", None))
+            self._queries = copy_queries(options.pop("queries", None))
             options |= copy.deepcopy({name: options.get(name) for name in ("relevant", "grades", "exclude")})
         else:
             options["triples"] = as_triples(triples, "triples").copy()
@@ -103,9 +102,9 @@ class Validator:
             raise InvalidArgument("submit takes no relations for a table of items; pass queries by name", "relations")
 
         def snapshot() -> Callable[[], Model]:
-            tables = {"entities": _copy(entities, "entities")}
+            tables = {"entities": copy_gaussian(entities, "entities")}
             if self._method == "evaluate":
-                tables["relations"] = _copy(relations, "relations")
+                tables["relations"] = copy_gaussian(relations, "relations")
             labels = {
                 field: given if index_of(given) is None else as_labels(given, field, table)
                 for (field, given), table in zip(self._labels.items(), (entities, relations), strict=True)
@@ -126,7 +125,7 @@ class Validator:
         """Like `submit`, given only what differs from the last snapshot, as for `Model.update`."""
 
         def snapshot() -> Callable[[], Model]:
-            rows = {"entities": _copy_rows(entities, "entities"), "relations": _copy_rows(relations, "relations")}
+            rows = {"entities": copy_rows(entities, "entities"), "relations": copy_rows(relations, "relations")}
             change = {**rows, "known": copy_known(known), "add": add}
             return lambda: self._remote.update(**change)
 
@@ -219,7 +218,7 @@ class Validator:
             if queries is not None:
                 raise InvalidArgument("queries are for a table of items; this Validator has triples", "queries")
             return self._evaluation
-        self._queries = latest = self._queries if queries is None else _copy_queries(queries)
+        self._queries = latest = self._queries if queries is None else copy_queries(queries)
         if latest is None:
             raise InvalidArgument("the first submission needs queries, as a Gaussian or as keys", "queries")
         return {**self._evaluation, "queries": latest}
@@ -260,35 +259,3 @@ class Validator:
     def _check_wanted(self) -> None:
         if self._abandoned:
             raise Cancelled("the validator was closed before this validation ended")
-
-
-def _copy(gaussian: Any, field: str) -> Gaussian:
-    """A copy on the host, made in one pass."""
-    name = as_gaussian(gaussian, field).spread_name
-
-    def copy(values: Any, part: str) -> Array:
-        torch = sys.modules.get("torch")
-        if torch and isinstance(values, torch.Tensor):
-            return as_numbers(values.detach().to("cpu", copy=True), f"{field}.{part}")
-        return as_numbers(values, f"{field}.{part}").copy()
-
-    return Gaussian(copy(gaussian.mean, "mean"), **{name: copy(gaussian.spread, name)})
-
-
-def _copy_queries(queries: Any) -> Gaussian | Array | None:
-    if queries is None:
-        return None
-    return _copy(queries, "queries") if isinstance(queries, Gaussian) else as_keys(queries, "queries").copy()
-
-
-def _copy_labels(labels: Any, field: str) -> Any:
-    if index_of(labels) is not None:  # the order of a pandas Series depends on the table's index, which comes later
-        return labels.copy()
-    return None if labels is None else as_labels(labels, field).copy()
-
-
-def _copy_rows(rows: Any, field: str) -> tuple[Array, Gaussian] | None:
-    if rows is None:
-        return None
-    keys, gaussian = as_rows(rows, field)
-    return keys.copy(), _copy(gaussian, field)
