@@ -3,9 +3,10 @@
 import asyncio
 import time
 
+import numpy as np
 import pytest
 
-from gausscore import ResourceExhausted
+from gausscore import Gaussian, ResourceExhausted
 from gausscore_server.cli.load import Load, closed_loop, fixed_rate
 from tests.commands import gausscore
 
@@ -66,3 +67,14 @@ def test_bench_counts_the_calls_that_the_server_saw(line, server, options, pairs
 def test_bench_refuses_two_paces_and_an_absent_model(line):
     assert "give one of them" in gausscore("bench", *line, "--callers", 2, "--rate", 5).error
     assert "absent" in gausscore("bench", "absent", *line[1:]).error
+
+
+@pytest.mark.parametrize("work", [(), ("--candidates", 20)])
+def test_bench_names_no_removed_entity(server, client, work):
+    items = Gaussian(np.random.default_rng(0).normal(size=(50, 4)), np.ones((50, 4)))
+    client.put_model("bench-removed", entities=items, similarity="kl", removed=np.arange(45))
+    run = gausscore(
+        "bench", "bench-removed", "--server", server.target, "--seconds", 0.1, "--warmup", 0, "--json", *work
+    )
+    client.delete_model("bench-removed")
+    assert list(run.json["statuses"]) == ["OK"]

@@ -3,13 +3,15 @@
 import contextlib
 import functools
 import time
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Annotated, Any
 
 import numpy as np
 import typer
+from numpy.typing import NDArray
 
-from gausscore import AsyncClient, AsyncModel, ModelInfo
+from gausscore import AsyncClient, AsyncModel, Gaussian, ModelInfo
 from gausscore.errors import Error, InvalidArgument
 from gausscore_server.cli.connection import Device, ModelArgument, Remote, model_address
 from gausscore_server.cli.load import MAX_IN_FLIGHT, PERCENTILES, Caller, Load, closed_loop, fixed_rate
@@ -17,6 +19,7 @@ from gausscore_server.cli.output import AsJson, counted, note, print_json, print
 from gausscore_server.process import gc_tuning
 
 _DISTINCT_QUERIES = 4096
+_PRESENT_ENTITIES = 1 << 16
 _LATE = 0.05  # seconds
 _BUSY = 0.9  # of a core, from which the generator itself may be what limits the load
 
@@ -94,7 +97,7 @@ async def measure(arguments: dict[str, Any], name: str, workload: Workload) -> t
         info = await model.info()
         if workload.stream:
             model = await stack.enter_async_context(model.stream())
-        call = _random_calls(model, info, workload)
+        call = _random_calls(model, info, await _entity_ids(model, info), workload)
         if workload.rate:
             run = functools.partial(fixed_rate, call, workload.rate, grace=workload.timeout)
         else:
@@ -106,12 +109,25 @@ async def measure(arguments: dict[str, Any], name: str, workload: Workload) -> t
         return info, load, (time.thread_time() - cpu) / load.seconds
 
 
-def _random_calls(model: AsyncModel, info: ModelInfo, workload: Workload) -> Caller:
+async def _entity_ids(model: AsyncModel, info: ModelInfo) -> Sequence[int]:
+    """The entities to draw from. If some are removed, these are the answers to one query, which are all present."""
+    if not info.removed:
+        return range(info.entities)
+    anything = Gaussian(np.zeros((1, info.dimension)), np.ones((1, info.dimension)))
+    query: dict[str, Any] = {"heads": anything, "relations": [0]} if info.relations else {"items": anything}
+    return list((await model.top_k(**query, k=_PRESENT_ENTITIES, labels=False)).ids[0])
+
+
+def _random_calls(model: AsyncModel, info: ModelInfo, entities: Sequence[int], workload: Workload) -> Caller:
     """One query a call, by id. The queries are drawn beforehand, so that a call costs little more than its sending."""
     random = np.random.default_rng(workload.seed)
-    sizes = {"heads": info.entities, "relations": info.relations} if info.relations else {"items": info.entities}
-    columns = {name: random.integers(size, size=(_DISTINCT_QUERIES, 1)) for name, size in sizes.items()}
-    pool = random.integers(info.entities, size=_DISTINCT_QUERIES + workload.candidates)
+
+    def draw(ids: Sequence[int], count: int) -> NDArray[np.int64]:
+        return np.array([ids[place] for place in random.integers(len(ids), size=count).tolist()])
+
+    given = {"heads": entities, "relations": range(info.relations)} if info.relations else {"items": entities}
+    columns = {name: draw(ids, _DISTINCT_QUERIES)[:, None] for name, ids in given.items()}
+    pool = draw(entities, _DISTINCT_QUERIES + workload.candidates)
     queries: list[dict[str, Any]] = [
         {name: column[i] for name, column in columns.items()}
         | ({"candidates": pool[i : i + workload.candidates]} if workload.candidates else {"k": workload.k})
