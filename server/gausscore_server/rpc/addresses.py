@@ -18,7 +18,8 @@ def free_address(host: str, port: int, setting: str) -> str:
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda each: each[0])
         socket.create_server(address, family=family, dualstack_ipv6=family == socket.AF_INET6).close()
     except (OSError, ValueError) as error:
-        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        code = getattr(error, "errno", None) or 0  # a failed look-up of the host has a negative one
+        reason = os.strerror(code) if code > 0 else getattr(error, "strerror", error)
         raise Unavailable(f"cannot listen on {target} (--host, {setting}): {reason}") from None
     return target
 

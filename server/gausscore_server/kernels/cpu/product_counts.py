@@ -63,8 +63,10 @@ def prepare(queries: Queries) -> Product | None:
             halves, own = [m * m + w, -2 * m], np.zeros(count)
         elif queries.form == WEIGHTED:
             halves, own = [w, -2 * m * w], (w * m * m).sum(1)
-        else:
+        elif queries.form == DISTANCE:
             halves, own = [-2 * a, -2 * m], (m * m + a * a).sum(1)
+        else:
+            raise ValueError("unknown form")
         rounding, factor = (5 * d + 480) * 2.0**-24, np.full(count, queries.factor)
         margin = rounding * abs(factor) * (own + 1e-30) + 2.0**-20 * abs(queries.offset) + 1e-36
         terms = np.stack([factor, queries.offset + factor * own, rounding * abs(factor) + 1e-37, margin], 1)
