@@ -12,7 +12,7 @@ from tests.servers import Server
 @pytest.fixture(scope="module")
 def guarded(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    shutil.copy(Path(__file__).parents[1] / "models" / "format_1.safetensors", folder / "good.safetensors")
+    shutil.copy(Path(__file__).parents[2] / "models" / "format_1.safetensors", folder / "good.safetensors")
     (folder / "bad.safetensors").write_text("junk")
     with Server(folder, "--query-token", "open-sesame-0123456789") as server:
         yield "models", "--server", server.target
