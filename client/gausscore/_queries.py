@@ -36,8 +36,10 @@ class ModelQueries:
     def _sticky(self) -> bool:
         raise NotImplementedError
 
-    def _call(self, method: str, request: Any, *rest: Any, **options: Any) -> Call[Any]:
-        return Call(METHODS[method], request, *rest, **options, sticky=self._sticky)
+    def _call(
+        self, method: str, request: Any, read: Any, packer: Packer, timeout: Any, long: bool, on_progress: Any = None
+    ) -> Call[Any]:
+        return Call(METHODS[method], request, read, packer, timeout, long, self._sticky, on_progress)
 
     @operation
     def score(
