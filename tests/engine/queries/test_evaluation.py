@@ -265,7 +265,7 @@ def test_known_triples_come_as_one_collection_or_several(client, known):
         ([["a", "b", "c"]], {}, "no entity labels; use ids"),
         ([[0, 0, 1]], {"ks": [0]}, "ks is 0"),
         ([[0, 0, 1]], {"ties": "mean"}, "one of realistic"),
-        ([[0, 0, 1]], {"candidates": []}, "one entity or more"),
+        ([[0, 0, 1]], {"candidates": []}, "one key or more"),
         ([[0, 0, 1]], {"tail_negatives": [1, 2]}, r"must be \(1, K\)"),
         ([[0, 0, 1]], {"tail_negatives": [[1]], "side": "head"}, "for the side being ranked"),
         ([[0, 0, 1]], {"bootstrap": 10, "confidence": 95}, "between 0 and 1"),
