@@ -38,7 +38,7 @@ def split(triples: Ints, side: str) -> tuple[Ints, Ints]:
 class Answers(NamedTuple):
     """The sorted, distinct answers of each query code."""
 
-    keys: Ints  # the query codes, sorted
+    codes: Ints  # sorted
     lists: Lists  # one more than there are codes: the last, for any other code, is empty
 
     @staticmethod
@@ -56,12 +56,12 @@ class Answers(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for array in (self.keys, *self.lists))
+        return sum(array.nbytes for array in (self.codes, *self.lists))
 
     def _slots(self, codes: Ints) -> Ints:
-        slots = self.keys.searchsorted(codes)
-        if len(self.keys):
-            slots[self.keys.take(slots, mode="clip") != codes] = len(self.keys)
+        slots = self.codes.searchsorted(codes)
+        if len(self.codes):
+            slots[self.codes.take(slots, mode="clip") != codes] = len(self.codes)
         return slots
 
     def of(self, codes: Ints) -> Lists:
@@ -82,19 +82,19 @@ class Answers(NamedTuple):
         for part in parts(len(ids), BLOCK_TRIPLES):
             first, last = offsets.searchsorted([part.start, part.stop - 1], "right") - 1
             lengths = np.diff(offsets[first : last + 2].clip(part.start, part.stop))
-            yield self.keys[first : last + 1].repeat(lengths), ids[part]
+            yield self.codes[first : last + 1].repeat(lengths), ids[part]
 
     def slots_starting(self, firsts: Ints) -> tuple[Ints, Ints]:
-        """For each id, the start and the stop of the run of `keys` whose queries begin with it."""
-        return self.keys.searchsorted(firsts << 32), self.keys.searchsorted(firsts << 32 | _LOW, "right")
+        """For each id, the start and the stop of the run of `codes` whose queries begin with it."""
+        return self.codes.searchsorted(firsts << 32), self.codes.searchsorted(firsts << 32 | _LOW, "right")
 
     def toggling(self, other: "Answers") -> "Answers":
         """The answers that are in exactly one of the two indexes, merged in one pass."""
         if not (self.size and other.size):
             return self if self.size else other
-        most_codes, most_ids = len(self.keys) + len(other.keys), self.size + other.size
+        most_codes, most_ids = len(self.codes) + len(other.codes), self.size + other.size
         codes, offsets, ids = (np.empty(size, np.int64) for size in (most_codes, most_codes + 2, most_ids))
-        count = merge_indexes(self.keys, *self.lists, other.keys, *other.lists, codes, offsets, ids)
+        count = merge_indexes(self.codes, *self.lists, other.codes, *other.lists, codes, offsets, ids)
         offsets[count + 1] = size = offsets[count]
         return Answers(codes[:count], Lists(offsets[: count + 2], ids[:size]))
 
@@ -126,7 +126,7 @@ class ChangedAnswers:
             return found
         places = np.arange(len(codes) + 1)
         merged = Answers(places[:-1], found).toggling(Answers(places[:-1], toggled))
-        return Lists(merged.lists.offsets[merged.keys.searchsorted(places)], merged.lists.ids)
+        return Lists(merged.lists.offsets[merged.codes.searchsorted(places)], merged.lists.ids)
 
     def lengths(self, codes: Ints) -> Ints:
         lengths = self.base.lengths(codes)
@@ -141,7 +141,7 @@ class ChangedAnswers:
         place, base, toggled = np.zeros(4, np.int64), self.base, self.toggled
         for part in parts(self.size, _WRITTEN_TRIPLES):
             block = np.empty((part.stop - part.start, 3), np.int64)
-            merge_triples(base.keys, *base.lists, toggled.keys, *toggled.lists, place, block)
+            merge_triples(base.codes, *base.lists, toggled.codes, *toggled.lists, place, block)
             yield block
 
 

@@ -67,7 +67,7 @@ class Known:
             slots = np.arange(runs.offsets[-1]) + (starts - runs.offsets[:-1]).repeat(runs.lengths())
             for part in parts(len(slots), BLOCK_TRIPLES):
                 yield
-                codes = index.keys[slots[part]]
+                codes = index.codes[slots[part]]
                 found.append(_as_triples(codes, self.answers[side].of(codes), side))
         if not len(triples := np.concatenate(found)):
             return self
@@ -134,9 +134,9 @@ class Known:
             new = codes[~self.answers["tail"].contains(codes, tails[:, None])[:, 0]] if self else codes
             np.add.at(counts[0], code_ids(new)[1], 1)
         for row, side in ((1, "head"), (2, "tail")):
-            for part in parts(len(added[side].keys), BLOCK_TRIPLES):
+            for part in parts(len(added[side].codes), BLOCK_TRIPLES):
                 yield
-                codes = added[side].keys[part]
+                codes = added[side].codes[part]
                 np.add.at(counts[row], code_ids(codes[self.answers[side].lengths(codes) == 0] if self else codes)[1], 1)
         return counts
 

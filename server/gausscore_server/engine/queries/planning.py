@@ -185,7 +185,7 @@ def _in_rows(ranking: Ranking) -> Ranking:
     if (stride := ranking.batch.stride) == 1:
         return ranking
     if (known := ranking.known) is not None:
-        known = Answers(known.keys, Lists(known.lists.offsets, known.lists.ids * stride))
+        known = Answers(known.codes, Lists(known.lists.offsets, known.lists.ids * stride))
     groups = [(members, None if ids is None else ids * stride) for members, ids in ranking.groups]
     return replace(ranking, targets=ranking.targets * stride, known=known, groups=groups)
 

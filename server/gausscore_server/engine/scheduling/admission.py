@@ -56,9 +56,9 @@ class Ticket:
         self._admission.long_jobs -= self._is_long
 
     def check_request(self, size: int) -> None:
-        """Refuse a request that is about to arrive, if it is too large or there is no room for it now."""
+        """Refuse a request that is about to arrive, if it is too large or the queue is too full for it now."""
         self._check_size(size, "request", "max_request_bytes")
-        self._check_room(size)
+        self._check_free(size)
 
     def reserve_request(self, size: int) -> None:
         self._check_size(size, "request", "max_request_bytes")
@@ -71,7 +71,7 @@ class Ticket:
 
     def reserve_working(self, size: int) -> None:
         """Reserve the bytes of the copies, indexes and other temporary arrays that the call is about to make."""
-        self._check_room(size)
+        self._check_free(size)
         self._admission.bytes += size
         self._bytes += size
 
@@ -89,7 +89,7 @@ class Ticket:
                 f"the {what} would take {size:,} bytes, over {self.limits.cite(limit)}; split the call"
             )
 
-    def _check_room(self, size: int) -> None:
+    def _check_free(self, size: int) -> None:
         admission, own = self._admission, self._bytes + size
         if admission.bytes + size > self.limits.max_queue_bytes and own > admission.small_call_bytes:
             if own > self.limits.max_queue_bytes:
