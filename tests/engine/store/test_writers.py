@@ -93,7 +93,7 @@ def test_deleting_an_old_version_leaves_a_newer_file(unwatched, folder, monkeypa
     Graph.random(1).save(theirs := folder / ".theirs")
     theirs.write_bytes(newer := theirs.read_bytes()[: -9 if when == "refused" else None])
     if when == "during":
-        _once_before(monkeypatch, swapping, "_move_aside", lambda: theirs.replace(path))
+        _once_before(monkeypatch, swapping, "_hide", lambda: theirs.replace(path))
     else:
         theirs.replace(path)
     with pytest.raises(FailedPrecondition, match="not a whole" if when == "refused" else "is at version"):

@@ -51,7 +51,7 @@ class Folder:
         now = {name: self.signature(name) for name in names}
         previous = now if self._previous is None else self._previous
         self._previous = now
-        # A file that is missing in the middle of a change has only been moved aside.
+        # A file that is missing in the middle of a change has only been given a hidden name.
         still = [name for name in {*now, *handled} if previous.get(name) == now.get(name)]
         return sorted(
             name for name in still if now.get(name) != handled.get(name) and (now.get(name) or name not in unsettled)

@@ -181,7 +181,7 @@ class Store:
         self._registry.check_replaces(name, replaces)
 
     async def _refuse_overtaken(self, name: str, replaces: str | None, files: Publisher) -> NoReturn:
-        """Fail a change that lost its race with a file from a publisher who takes no lock."""
+        """Fail a change because someone who takes no lock has just published another file."""
         await self._check_replaces(name, replaces, files)
         raise FailedPrecondition(f"someone else has just replaced the file of {quote(name)}; try again")
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import xxhash
 
 _LEFTOVER = re.compile(
-    r"\.(?P<file>.+)\.(?:aside|(?P<expected>[0-9a-f]{16})\.(?P<incoming>[0-9a-f]{16})\.swap)", re.DOTALL
+    r"\.(?P<file>.+)\.(?:moved|(?P<expected>[0-9a-f]{16})\.(?P<incoming>[0-9a-f]{16})\.swap)", re.DOTALL
 )
 _AT_FDCWD, _RENAME_NOREPLACE, _RENAME_EXCHANGE = -100, 1, 2
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM)
@@ -56,7 +56,7 @@ def create_if_free(path: Path, source: Path) -> bool:
 
 def remove_if(path: Path, expected: str) -> bool:
     """Remove the file at `path`, if it has the `expected` identity."""
-    return _identity(path) == expected and _move_aside(path, expected, None)
+    return _identity(path) == expected and _hide(path, expected, None)
 
 
 def interrupted_file(entry: str) -> str | None:
@@ -82,8 +82,8 @@ def _swap_name(path: Path, expected: str, incoming: str) -> Path:
     return path.with_name(f".{path.name}.{expected}.{incoming}.swap")
 
 
-def _aside_name(path: Path) -> Path:
-    return path.with_name(f".{path.name}.aside")
+def _moved_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.moved")
 
 
 def _swap(path: Path, expected: str, source: Path) -> bool:
@@ -96,7 +96,7 @@ def _swap(path: Path, expected: str, source: Path) -> bool:
     try:
         if _rename(hidden, path, _RENAME_EXCHANGE):
             return _settle(path, expected, incoming)
-        replaced = _move_aside(path, expected, hidden)
+        replaced = _hide(path, expected, hidden)
     except FileNotFoundError:  # someone has just removed the file
         replaced = False
     hidden.unlink(missing_ok=True)
@@ -116,24 +116,24 @@ def _settle(path: Path, expected: str, incoming: str) -> bool:
     return False
 
 
-def _move_aside(path: Path, expected: str, source: Path | None) -> bool:
+def _hide(path: Path, expected: str, source: Path | None) -> bool:
     """Remove a file, or replace it where files cannot be exchanged, as on NFS. The name is free for an instant."""
     try:
-        aside = path.rename(_aside_name(path))
+        moved = path.rename(_moved_name(path))
     except FileNotFoundError:
         return False
     try:
-        if done := _identity(aside) == expected and (source is None or _move_if_free(source, path)):
-            aside.unlink()
+        if done := _identity(moved) == expected and (source is None or _move_if_free(source, path)):
+            moved.unlink()
         return done
     finally:
         _restore(path)
 
 
 def _restore(path: Path) -> None:
-    """Put back a file that was moved aside, unless a newer one has its name."""
-    if os.path.lexists(aside := _aside_name(path)) and not _move_if_free(aside, path):
-        aside.unlink()
+    """Put back a file that was given a hidden name, unless a newer one has its name."""
+    if os.path.lexists(moved := _moved_name(path)) and not _move_if_free(moved, path):
+        moved.unlink()
 
 
 def _move_if_free(source: Path, path: Path) -> bool:
