@@ -21,6 +21,7 @@ from benchmarks.measure import duration, heading, row, verdict
 from benchmarks.memory import peak, table
 from gausscore import Gaussian
 from gausscore.v1.methods import METHODS
+from gausscore_server.models.filters import MAX_FILTER_TAGS
 from gausscore_server.models.tags import MAX_TAGS
 from tests.servers import Server
 
@@ -107,6 +108,19 @@ def tagged(method, arguments):
     return case
 
 
+def any_of(count):
+    return [[f"tag {i}" for i in range(count)]]
+
+
+def filtered(arguments, members):
+    """A case that asks for the best of the large model, once that has as many tags as a filter can name."""
+
+    def case(client, n):
+        return client.model("large").update(tag=tags(MAX_FILTER_TAGS, members)).top_k, arguments(n)
+
+    return case
+
+
 def query(n=None):
     return {"heads": 0 if n is None else same(0, n, dtype=np.int32), "relations": 0}
 
@@ -136,6 +150,12 @@ CASES = [
         **query(), exclude=np.arange(n, dtype=np.int32)[None] % ROWS))),
     ("TopK", "one long candidate list", 100_000_000, on("large", "top_k", lambda n: dict(
         **query(), candidates=np.arange(n, dtype=np.int32)[None] % ROWS))),
+    ("TopK", "a filter of the most tags, all large", MAX_FILTER_TAGS, filtered(lambda n: dict(
+        **query(), where=any_of(n)), 20_000)),
+    ("TopK", "a filter that keeps half, for many queries", 100_000, filtered(lambda n: dict(
+        **query(n), where_not=any_of(MAX_FILTER_TAGS)[0]), 700)),
+    ("TopK", "a filter on a model with the most tags", 1, tagged("top_k", lambda n: dict(
+        **query(), where=any_of(MAX_FILTER_TAGS)))),
     ("EvaluateItems", "one long relevant list", 1 << 19, on("items", "evaluate_items", lambda n: dict(
         queries=[0], relevant=np.arange(n)[None], ties="expected"))),
     ("EvaluateItems", "one long exclusion list", 100_000_000, on("items", "evaluate_items", lambda n: dict(

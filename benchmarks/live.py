@@ -14,10 +14,12 @@ import numpy as np
 
 import gausscore
 from benchmarks.measure import duration, heading, row, verdict
+from benchmarks.memory import resident
 from benchmarks.tables import random_gaussians
 from tests.servers import Server
 
 SIZES, DIMENSION, TRIPLES, RELATIONS = (100_000, 5_000_000), 64, 3_000_000, 16
+TAGS, TAGGED_ROWS = 10_000, 10_000_000
 RATE, SECONDS, ROUNDS = 100, 1.5, 3
 QUERIES = random_gaussians(200, DIMENSION, seed=2)
 
@@ -135,6 +137,23 @@ def put_shop(client, count):
     return model, tags
 
 
+def many_tags():
+    """What tags add to a server's resident memory. Their members are scattered, which is the costliest case."""
+    random = np.random.default_rng(0)
+    heading(f"{TAGS:,} tags on {TAGGED_ROWS:,} rows, d = 1", "Members", "Memory", "For each", "As bit masks", "Target")
+    with Server() as server, server.client(timeout=None) as client:
+        client.put_model("shop", entities=random_gaussians(TAGGED_ROWS, 1), similarity="kl")
+        before = resident(server.process.pid)
+        for members in (100, 1000):
+            for first in range(0, TAGS, 1000):
+                ids = random.integers(TAGGED_ROWS, size=(1000, members))
+                client.model("shop").update(tag={f"tag {first + i}": each for i, each in enumerate(ids)})
+            total, memory = sum(client.model("shop").info().tags.values()), resident(server.process.pid) - before
+            masks = TAGS * TAGGED_ROWS / 8
+            goal = verdict("100 bytes for each", memory <= 100 * total)
+            row(f"{total:,}", f"{memory / 1e6:,.0f} MB", f"{memory / total:.0f} bytes", f"{masks / 1e6:,.0f} MB", goal)
+
+
 def main(sizes):
     for count in sizes:
         with tempfile.TemporaryDirectory() as folder, Server(folder) as server, server.client(timeout=None) as client:
@@ -148,3 +167,5 @@ def main(sizes):
 
 if __name__ == "__main__":
     main([int(size) for size in sys.argv[1:]] or SIZES)
+    if not sys.argv[1:]:
+        many_tags()

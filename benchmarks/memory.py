@@ -21,10 +21,15 @@ def table(random, count, dimension=DIMENSION):
     return Gaussian(*(sliding_window_view(vector.astype(np.float32), dimension) for vector in vectors))
 
 
-def peak(pid):
-    """The most memory that a process has had resident, in bytes."""
+def resident(pid, field="VmRSS"):
+    """The memory that a process has resident, in bytes."""
     status = Path(f"/proc/{pid}/status").read_text()
-    return int(re.search(r"VmHWM:\s+(\d+) kB", status)[1]) * 1024
+    return int(re.search(rf"{field}:\s+(\d+) kB", status)[1]) * 1024
+
+
+def peak(pid):
+    """The most that it has had."""
+    return resident(pid, "VmHWM")
 
 
 def measure(source, server, model, test):

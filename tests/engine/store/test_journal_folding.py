@@ -1,11 +1,12 @@
-"""Which server folds a journal and when, and what an update checks before it appends to one."""
+"""Which server folds a journal and when, and what an update may assume about the one before it."""
 
 import shutil
+import threading
 
 import numpy as np
 import pytest
 
-from gausscore import FailedPrecondition, Gaussian
+from gausscore import DeadlineExceeded, FailedPrecondition, Gaussian
 from gausscore_server import embedded
 from gausscore_server.engine.store import journal_folding
 from gausscore_server.engine.store.folder import Folder
@@ -102,3 +103,41 @@ def test_names_that_differ_in_case_share_no_file(tmp_path, monkeypatch):
                 write()
         monkeypatch.undo()
     assert file_version(tmp_path / "shop.safetensors") == versions["shop"]
+
+
+@pytest.mark.parametrize("is_written", [False, True])
+def test_expired_updates_wait_their_turn_and_leave_no_rows_behind(path, monkeypatch, is_written):
+    """The first expires while it syncs, when its row is already in the log that all versions share."""
+    graph, append, began, go_on, appending = Graph.random(), Journal.append, threading.Event(), threading.Event(), []
+
+    def slow(*given):
+        appending.append(given)
+        began.set()
+        go_on.wait(60)
+        if not is_written:
+            raise OSError(28, "No space left on device")
+        return append(*given)
+
+    def update(row, value, **options):
+        return client.model("m").update(entities=([row], Gaussian(np.full((1, 5), value), 1.0)), **options)
+
+    with embedded(path.parent, device="cpu") as client:
+        update(0, 1.0)
+        with monkeypatch.context() as patch:
+            patch.setattr(Journal, "append", slow)
+            while not began.is_set():
+                with pytest.raises(DeadlineExceeded):
+                    update(1, 2.0, timeout=0.1)
+            for row in (2, 3):
+                with pytest.raises(DeadlineExceeded):
+                    update(row, 3.0, timeout=0.05)
+            assert len(appending) == 1
+        go_on.set()
+        model = update(4, 4.0)
+        # An update that has expired may still take effect, but only whole.
+        means = model.read().entities.mean
+        landed = {row: 3.0 for row in (2, 3) if means[row, 0] == 3}
+        for row, value in ({0: 1.0, 4: 4.0} | ({1: 2.0} if is_written else {}) | landed).items():
+            graph.entities.mean[row], graph.entities.spread[row] = value, 1
+        graph.served(model, graph.triples(6), "tail")
+        assert model.version == graph.put(client, "same").version
