@@ -58,6 +58,8 @@ def resolve(model: Model, update: Update) -> Steps[Change]:
         name = f"{table}.keys"
         if table not in model.tables:
             raise InvalidArgument("the model has no relations to update", table)
+        if not (keys.size or values.mean.size):
+            continue
         keys = _as_list(keys, name, 1)
         if update.add:
             vocabularies[table], new = _grow(vocabularies[table], keys, name)

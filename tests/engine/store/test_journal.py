@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -118,10 +119,11 @@ def test_a_copy_of_the_folder_has_the_updates_and_takes_more(folder, versions, t
         eventually(lambda: served(client) == {"m": versions[0]})
 
 
+@pytest.mark.parametrize("move", [os.replace, shutil.copyfile])
 @pytest.mark.parametrize("is_running", [False, True])
-def test_a_published_file_wins_even_if_it_is_the_journal_s_own_base(folder, versions, is_running):
+def test_a_published_file_wins_even_if_it_is_the_journal_s_own_base(folder, versions, is_running, move):
     def publish():
-        shutil.copy2(folder / "m.safetensors", folder / ".new").replace(folder / "m.safetensors")
+        move(shutil.copy2(folder / "m.safetensors", folder / ".new"), folder / "m.safetensors")
 
     if not is_running:
         publish()
@@ -240,3 +242,27 @@ def test_a_rollback_that_was_killed_happened_whole_or_not_at_all(folder, version
         found = served(client)["m"], client.models().kept["m"].version
         assert found == ((versions[-1], uploaded) if is_published else (uploaded, versions[-1]))
         client.model("m").update(entities=([0], row(9)))
+
+
+@pytest.mark.parametrize("restore", ["cp -a backup/. models", "tar -C backup -c . | tar -C models -x"])
+@pytest.mark.parametrize("since", ["update", "fold", "upload"])
+def test_a_backup_that_is_restored_over_the_folder_has_its_updates(folder, versions, monkeypatch, restore, since):
+    subprocess.run(["cp", "-a", "models", "backup"], cwd=folder.parent, check=True)
+    if since == "fold":
+        monkeypatch.undo()
+    with embedded(folder, device="cpu") as client:
+        if since == "upload":
+            Graph.random(1).put(client, "m")
+        client.model("m").update(entities=([7], row(7)))
+    subprocess.run(["sh", "-c", restore], cwd=folder.parent, check=True)
+    with embedded(folder, device="cpu") as client:
+        newest = client.model("m").update(entities=([8], row(8)), replaces=versions[-1]).version
+    with embedded(folder, device="cpu") as client:
+        assert (served(client), client.models().problems) == ({"m": newest}, {})
+
+
+def test_an_update_may_have_no_rows(client):
+    model, none = Graph.random().put(client, "no-rows"), ([], Gaussian(np.empty((0, 5)), 1.0))
+    assert model.update(entities=none, remove=[], tag={}).version == model.version
+    assert model.update(entities=none, tag={"sale": [1]}).info().tags == {"sale": 1}
+    client.delete_model("no-rows")

@@ -16,7 +16,7 @@ from gausscore.errors import InvalidArgument
 from gausscore_server.engine.store.folder import Signature
 from gausscore_server.engine.store.journal import DamagedJournal, Journal
 from gausscore_server.engine.store.registry import Kept
-from gausscore_server.engine.store.swapping import status_of
+from gausscore_server.engine.store.swapping import identity_of, status_of
 from gausscore_server.models.file import SUFFIX
 from gausscore_server.models.tensor_file import read_header
 
@@ -131,13 +131,25 @@ class History:
         candidates = [each for each in [upcoming, *([] if damage else journals[:1])] if each and each.base.identity]
         alike = [each for each in candidates if file and version in (each.base.version, None)]
         exact = [each for each in alike if file and each.base.identity == file.identity]
-        head = next(itertools.chain(exact, (each for each in reversed(alike) if each.base.stamp != stamp)), None)
+        restored = self._restored(journals, status, version) if status and not (damage or exact) else []
+        copied = (each for each in reversed(alike) if each.base.stamp != stamp)
+        head = next(itertools.chain(exact, restored, copied), None)
         if upcoming and head is upcoming:
             journals = [upcoming, *(each for each in journals if each.base != upcoming.base)]
-        runs = [list(run) for _, run in itertools.groupby(journals, lambda each: each.base.run)]
+        is_newest = bool(head) and head is journals[0]
+        others = journals if is_newest else [each for each in journals if each is not head]
+        runs = [list(run) for _, run in itertools.groupby(others, lambda each: each.base.run)]
         is_settled = not upcoming and head is not None and head in exact and head.base.stamp == stamp
-        current = runs.pop(0) if head else []
+        current = runs.pop(0) if is_newest else [head] if head else []
         return View(file, status.st_size if status else 0, version, current, runs, damage, is_settled)
+
+    def _restored(self, journals: list[Journal], status: os.stat_result, version: str | None) -> list[Journal]:
+        """The earlier journal that came back linked to the file, if a backup has been copied over the folder."""
+        for each in journals:
+            link = status_of(self.link(each.base.identity))
+            if link and os.path.samestat(link, status) and each.base.version == version:
+                return [] if each is journals[0] or each.base.identity == identity_of(status) else [each]
+        return []
 
 
 def _last_version(journal: Journal) -> str:
