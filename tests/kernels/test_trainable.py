@@ -152,6 +152,24 @@ def assert_steps_are_right(backend, shape, similarity, loss, steps=((16, 0.0), (
         reference.assert_equals(read(parameters, values))
 
 
+def test_rows_with_more_uses_than_fit_in_a_slice_get_the_same_steps(backend):
+    skip_if_interpreted(backend)
+    assert_steps_are_right(backend, (3, 2050, 20, 100, 3, 20), "kl", "bpr", steps=((16, 0.0), (16, 0.0)))
+
+
+def test_the_uses_of_one_row_are_summed_over_more_slices_as_they_grow(backend):
+    if not backend.is_host:
+        pytest.skip("a GPU sums a row's uses in parallel")
+    random = np.random.default_rng(4)
+    parameters, slices = load(backend, tables(random, 4, 1024)), []
+    for own in (500, 5000):
+        queries = batch(random, 4, 8, own, 0, 8)
+        queries.listed[:, 0], queries.listed[:, 1:] = 0, 1
+        complete(parameters.differentiate(queries, objective()))
+        slices.append(sum(1 for _ in parameters.update(OPTIMISER)))
+    assert slices[1] > 5 * slices[0] > 0
+
+
 def test_a_step_changes_only_the_rows_that_it_names_and_no_fixed_variance(backend):
     random = np.random.default_rng(1)
     values, queries = tables(random, 400, 7), batch(random, 400, 12, 2, 9, 6)

@@ -13,12 +13,11 @@ from numba.extending import intrinsic
 
 from gausscore_server.kernels.arithmetic import Lanes
 from gausscore_server.kernels.cpu.vector import (
-    _FLOATS,
-    _INTS,
     FLOATS,
     INTS,
+    IR_FLOATS,
+    IR_INTS,
     LANES,
-    _lanewise,
     above,
     address,
     as_bits,
@@ -26,6 +25,7 @@ from gausscore_server.kernels.cpu.vector import (
     floats,
     fma,
     from_bits,
+    lanewise,
     load,
     shuffle,
     store,
@@ -53,13 +53,13 @@ def _smaller(builder: Any, left: Any, right: Any) -> Any:
 @intrinsic
 def maximum(_: Any, left: Any, right: Any) -> Any:
     """The larger in each lane; `right` where either is NaN."""
-    return _lanewise(FLOATS, FLOATS, _larger, left, right)
+    return lanewise(FLOATS, FLOATS, _larger, left, right)
 
 
 @intrinsic
 def minimum(_: Any, left: Any, right: Any) -> Any:
     """The smaller in each lane; `right` where either is NaN."""
-    return _lanewise(FLOATS, FLOATS, _smaller, left, right)
+    return lanewise(FLOATS, FLOATS, _smaller, left, right)
 
 
 @intrinsic
@@ -77,7 +77,7 @@ def differs(_: Any, array: Any, index: Any, value: Any) -> Any:
     """The mask of the LANES int32 values at a flat index that are not those of the vector `value`."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        pointer = builder.bitcast(address(context, builder, array, *values[:2]), _INTS.as_pointer())
+        pointer = builder.bitcast(address(context, builder, array, *values[:2]), IR_INTS.as_pointer())
         unequal = builder.icmp_signed("!=", builder.load(pointer, align=4), values[2])
         return builder.zext(builder.bitcast(unequal, ir.IntType(LANES)), ir.IntType(64))
 
@@ -93,7 +93,7 @@ def _reduction(combine: Any) -> Any:
             lanes = combine(builder, *halves)
         return builder.extract_element(lanes, ir.IntType(32)(0))
 
-    return intrinsic(lambda _, lanes: _lanewise(FLOATS, types.float32, emit, lanes))
+    return intrinsic(lambda _, lanes: lanewise(FLOATS, types.float32, emit, lanes))
 
 
 lane_sum, lane_max = _reduction(ir.IRBuilder.fadd), _reduction(_larger)
@@ -104,17 +104,17 @@ def fast_reciprocal(_: Any, value: Any) -> Any:
     """1 / value to about 22 bits, for a value far from the ends of float32's range: an estimate and a Newton step."""
 
     def emit(builder: Any, lanes: Any) -> Any:
-        return builder.fdiv(ir.Constant(_FLOATS, [1.0] * LANES), lanes, flags=["fast"])
+        return builder.fdiv(ir.Constant(IR_FLOATS, [1.0] * LANES), lanes, flags=["fast"])
 
-    return _lanewise(FLOATS, FLOATS, emit, value)
+    return lanewise(FLOATS, FLOATS, emit, value)
 
 
 @intrinsic
 def _load_masked(_: Any, array: Any, index: Any, mask: Any, other: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        pointer = builder.bitcast(address(context, builder, array, *values[:2]), _FLOATS.as_pointer())
+        pointer = builder.bitcast(address(context, builder, array, *values[:2]), IR_FLOATS.as_pointer())
         arguments = pointer, ir.IntType(32)(4), _as_mask(builder, values[2]), values[3]
-        return call(builder, f"llvm.masked.load.v{LANES}f32.p0", _FLOATS, *arguments)
+        return call(builder, f"llvm.masked.load.v{LANES}f32.p0", IR_FLOATS, *arguments)
 
     return FLOATS(array, types.int64, types.int64, FLOATS), generate
 
@@ -122,7 +122,7 @@ def _load_masked(_: Any, array: Any, index: Any, mask: Any, other: Any) -> Any:
 @intrinsic
 def _store_masked(_: Any, array: Any, index: Any, mask: Any, lanes: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
-        pointer = builder.bitcast(address(context, builder, array, *values[:2]), _FLOATS.as_pointer())
+        pointer = builder.bitcast(address(context, builder, array, *values[:2]), IR_FLOATS.as_pointer())
         arguments = values[3], pointer, ir.IntType(32)(4), _as_mask(builder, values[2])
         call(builder, f"llvm.masked.store.v{LANES}f32.p0", ir.VoidType(), *arguments)
 

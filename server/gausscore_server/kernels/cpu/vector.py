@@ -32,7 +32,7 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
 
 
 FLOATS, INTS = Vector(types.float32), Vector(types.int32)
-_FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
+IR_FLOATS, IR_INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(ir.IntType(32), LANES)
 
 
 def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
@@ -59,7 +59,7 @@ def _lanes(context: Any, builder: Any, value: Any, given: Any, wanted: Vector) -
     return shuffle(builder, first, blank, [0] * LANES)
 
 
-def _lanewise(operands: Vector, result: Any, emit: Callable[..., Any], *given: Any) -> Any:
+def lanewise(operands: Vector, result: Any, emit: Callable[..., Any], *given: Any) -> Any:
     """An intrinsic's signature and code, for `emit(builder, *vectors)`."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -72,7 +72,7 @@ def _define(symbol: Any, instructions: dict[Vector, str]) -> None:
     @intrinsic
     def apply(_: Any, left: Any, right: Any) -> Any:
         vector = left if isinstance(left, Vector) else right
-        return _lanewise(vector, vector, getattr(ir.IRBuilder, instructions[vector]), left, right)
+        return lanewise(vector, vector, getattr(ir.IRBuilder, instructions[vector]), left, right)
 
     def implementation(left: Any, right: Any) -> Any:
         return apply(left, right)
@@ -92,37 +92,37 @@ _define(operator.rshift, {INTS: "ashr"})
 
 @intrinsic
 def floats(_: Any, value: Any) -> Any:
-    return _lanewise(FLOATS, FLOATS, lambda _, lanes: lanes, value)
+    return lanewise(FLOATS, FLOATS, lambda _, lanes: lanes, value)
 
 
 @intrinsic
 def ints(_: Any, value: Any) -> Any:
-    return _lanewise(INTS, INTS, lambda _, lanes: lanes, value)
+    return lanewise(INTS, INTS, lambda _, lanes: lanes, value)
 
 
 @intrinsic
 def fma(_: Any, a: Any, b: Any, c: Any) -> Any:
-    return _lanewise(FLOATS, FLOATS, lambda ir, *abc: call(ir, f"llvm.fmuladd.v{LANES}f32", _FLOATS, *abc), a, b, c)
+    return lanewise(FLOATS, FLOATS, lambda ir, *abc: call(ir, f"llvm.fmuladd.v{LANES}f32", IR_FLOATS, *abc), a, b, c)
 
 
 @intrinsic
 def sqrt(_: Any, value: Any) -> Any:
-    return _lanewise(FLOATS, FLOATS, lambda ir, lanes: call(ir, f"llvm.sqrt.v{LANES}f32", _FLOATS, lanes), value)
+    return lanewise(FLOATS, FLOATS, lambda ir, lanes: call(ir, f"llvm.sqrt.v{LANES}f32", IR_FLOATS, lanes), value)
 
 
 @intrinsic
 def as_bits(_: Any, value: Any) -> Any:
-    return _lanewise(FLOATS, INTS, lambda ir, lanes: ir.bitcast(lanes, _INTS), value)
+    return lanewise(FLOATS, INTS, lambda ir, lanes: ir.bitcast(lanes, IR_INTS), value)
 
 
 @intrinsic
 def from_bits(_: Any, value: Any) -> Any:
-    return _lanewise(INTS, FLOATS, lambda ir, lanes: ir.bitcast(lanes, _FLOATS), value)
+    return lanewise(INTS, FLOATS, lambda ir, lanes: ir.bitcast(lanes, IR_FLOATS), value)
 
 
 @intrinsic
 def to_float(_: Any, value: Any) -> Any:
-    return _lanewise(INTS, FLOATS, lambda ir, lanes: ir.sitofp(lanes, _FLOATS), value)
+    return lanewise(INTS, FLOATS, lambda ir, lanes: ir.sitofp(lanes, IR_FLOATS), value)
 
 
 def _comparison(symbol: str) -> Any:
@@ -132,7 +132,7 @@ def _comparison(symbol: str) -> Any:
         mask = builder.bitcast(builder.fcmp_ordered(symbol, left, right), ir.IntType(LANES))
         return builder.zext(mask, ir.IntType(64))
 
-    return intrinsic(lambda _, left, right: _lanewise(FLOATS, types.int64, emit, left, right))
+    return intrinsic(lambda _, left, right: lanewise(FLOATS, types.int64, emit, left, right))
 
 
 above, at_least = _comparison(">"), _comparison(">=")
@@ -154,7 +154,7 @@ def load(_: Any, array: Any, index: Any) -> Any:
     """The LANES floats that start at a flat index."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        return builder.load(builder.bitcast(address(context, builder, array, *values), _FLOATS.as_pointer()), align=4)
+        return builder.load(builder.bitcast(address(context, builder, array, *values), IR_FLOATS.as_pointer()), align=4)
 
     return FLOATS(array, types.int64), generate
 
@@ -162,7 +162,7 @@ def load(_: Any, array: Any, index: Any) -> Any:
 @intrinsic
 def store(_: Any, array: Any, index: Any, lanes: Any) -> Any:
     def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
-        target = builder.bitcast(address(context, builder, array, *values[:2]), _FLOATS.as_pointer())
+        target = builder.bitcast(address(context, builder, array, *values[:2]), IR_FLOATS.as_pointer())
         builder.store(values[2], target, align=4)
 
     return types.void(array, types.int64, FLOATS), generate

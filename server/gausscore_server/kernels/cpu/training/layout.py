@@ -35,8 +35,9 @@ STATISTICS = KEPT + 1
 class Work(NamedTuple):
     """One step's arrays. A *use* is one place where the batch names a row, and is an index into `rows`.
 
-    The uses are the Q anchors, the Q relations, the shared negatives, and then the listed entities. All but the last
-    kind have a row of `gradients`. The gradient of a listed entity is computed from its weight when its row is updated.
+    The uses are the Q anchors, the Q relations, the shared negatives, a spare one for partial sums, and then the listed
+    entities. All but the last kind have a row of `gradients`. The gradient of a listed entity is computed from its
+    weight when its row is updated.
     """
 
     rows: Ids  # (uses,)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gausscore_server.kernels.arithmetic import FRACTION, KL, WEIGHTED
+from gausscore_server.kernels.arithmetic import FRACTION, KL, LIKELIHOOD, WEIGHTED
 from gausscore_server.kernels.cpu import cores
 from gausscore_server.kernels.cpu.training import gradients, updates, weights
 from gausscore_server.kernels.cpu.training.gradients import CLEAR, CLOSE, OBSERVE, OPEN, PUSH
@@ -15,7 +15,7 @@ from gausscore_server.kernels.cpu.training.layout import CHUNK, STATISTICS, Bloc
 from gausscore_server.kernels.cpu.vector import LANES
 from gausscore_server.kernels.interface import Floats, Ints, Queries
 from gausscore_server.kernels.scan import FULL_PACE, Pace
-from gausscore_server.kernels.trainable import Batch, Ids, Objective, Optimiser, Totals
+from gausscore_server.kernels.trainable import NO_ID, Batch, Ids, Objective, Optimiser, Totals
 
 _BLOCK_NUMBERS = 1 << 16  # means in a block of negatives, which stays in the second-level cache
 _LISTED_COST = 12  # a listed pair costs as much as this many shared ones
@@ -57,7 +57,7 @@ class _Plan:
         self._use = 2 * count + negatives * (np.arange(len(groups)) if self._fused else groups)
         self._all = self._tasks(0, negatives, OPEN | CLEAR | OBSERVE | PUSH | CLOSE)
 
-        stored = 2 * count + len(self._copies) * negatives
+        stored = 2 * count + len(self._copies) * negatives + 1
         uses = stored + count * width
         self.operands: list[Any] = [
             *(_aligned((count, padded)) for _ in range(3)),
@@ -70,6 +70,7 @@ class _Plan:
         self.work = Work(np.empty(uses, np.int32), signs, variances, listed, sums, statistics, width)
         self.previous: Ids = np.empty(uses, np.int32)
         self.heads: Ids = np.empty(uses, np.int32)
+        self.lengths: Ids = np.empty(uses, np.int32)
 
     def load(self, batch: Batch, entities: int) -> Generator[None, None, None]:
         """Fill the rows of a batch's uses."""
@@ -80,7 +81,8 @@ class _Plan:
             batch.relations + entities,
         )
         shared = batch.shared[self._copies] if len(self._copies) > len(batch.shared) else batch.shared
-        for target, ids in ((rows[2 * count : stored], shared.ravel()), (rows[stored:], batch.listed.ravel())):
+        rows[stored - 1] = NO_ID  # the spare use
+        for target, ids in ((rows[2 * count : stored - 1], shared.ravel()), (rows[stored:], batch.listed.ravel())):
             for part in FULL_PACE.parts(len(ids), 8 * _SLICE_USES):
                 if part.start:
                     yield
@@ -107,8 +109,8 @@ class _Plan:
 class CpuParameters:
     def __init__(self, entities: int, relations: int, dimension: int) -> None:
         count, self._dimension, self._padded = entities + relations, dimension, _whole_vectors(dimension)
-        values, moments, warmth = (_aligned((count, width)) for width in (2 * dimension, 4 * dimension, 2))
-        self._state = updates.State(values, moments, warmth, entities)
+        values, moments, bias = (_aligned((count, width)) for width in (2 * dimension, 4 * dimension, 2))
+        self._state = updates.State(values, moments, bias, entities)
         self._places = np.zeros(count, np.int32)
         self._first_rows = {"entities": 0, "relations": entities}
         self._block_rows = size = max(1, min(1024, _BLOCK_NUMBERS // self._padded) // LANES) * LANES
@@ -120,7 +122,7 @@ class CpuParameters:
     def write(self, table: str, first: int, mean: Floats, variance: Floats) -> None:
         rows, state = self._rows(table, range(first, first + len(mean))), self._state
         state.values[rows, : self._dimension], state.values[rows, self._dimension :] = mean, variance
-        state.moments[rows] = state.warmth[rows] = 0
+        state.moments[rows] = state.bias[rows] = 0
 
     def read(self, table: str, rows: range) -> tuple[Floats, Floats]:
         values = self._state.values[self._rows(table, rows)]
@@ -139,7 +141,7 @@ class CpuParameters:
             self._plan = _Plan(*shape, self._padded, self._block_rows)
         plan, self._kind = self._plan, objective.kind
         yield from plan.load(batch, self._state.entities)
-        queries = Queries(WEIGHTED if objective.kind == KL else FRACTION, objective.factor, *plan.operands)
+        queries = Queries({KL: WEIGHTED, LIKELIHOOD: FRACTION}[objective.kind], objective.factor, *plan.operands)
         run = partial(gradients.run, self._state.values, queries, plan.work, objective)
         most = max(1, _SLICE_TERMS // plan.task_terms) * cores.count()
         for tasks in plan.rounds():
@@ -160,19 +162,26 @@ class CpuParameters:
 
     def update(self, optimiser: Optimiser, pace: Pace = FULL_PACE) -> Generator[None, None, bool]:
         assert self._plan is not None
-        plan, state, found = self._plan, self._state, 0
-        uses = len(plan.work.rows)
+        plan, found, counters = self._plan, 0, np.zeros(2, np.int64)
+        chains, uses = (plan.previous, plan.heads, plan.lengths), len(plan.work.rows)
         for part in pace.parts(uses, _SLICE_USES):
             if part.start:
                 yield
-            found = updates.link(plan.work.rows, part.start, part.stop, self._places, plan.previous, plan.heads, found)
-        step = partial(updates.step, state, self._kind, plan.operands[0], plan.work, plan.previous, optimiser)
-        row_numbers, counters = uses * self._padded // found, np.zeros(2, np.int64)
-        most = max(1, _SLICE_NUMBERS // row_numbers) * cores.count()
-        for part in pace.parts(found, most):
-            if part.start:
+            found = updates.link(plan.work.rows, part.start, part.stop, self._places, *chains, found)
+        operands = self._kind, plan.operands[0], plan.work, plan.previous
+        # Where a chain is cut decides how its sum is rounded, so `longest` depends on neither the pace nor the cores.
+        first, longest = 0, _SLICE_NUMBERS // self._padded
+        while first < found:
+            if first:
                 yield
-            heads, counters[0] = plan.heads[part], 0
-            work = partial(step, heads, counters)
-            cores.share(lambda _: work(), len(heads) * row_numbers // _THREAD_NUMBERS, pace)  # noqa: B023
+            while plan.lengths[first] > longest:
+                plan.heads[first] = updates.shorten(self._state.values, *operands, plan.heads[first], longest)
+                plan.lengths[first] -= longest - 1
+                yield
+            most = next(pace.parts(uses, longest * cores.count())).stop + 1
+            count, taken = updates.take_chains(plan.lengths[first:found], most, longest)
+            heads, counters[0] = plan.heads[first : first + count], 0
+            work = partial(updates.step, self._state, *operands, optimiser, heads, counters)
+            cores.share(lambda _: work(), taken * self._padded // _THREAD_NUMBERS, pace)  # noqa: B023
+            first += count
         return not counters[1]

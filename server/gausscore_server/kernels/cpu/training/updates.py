@@ -10,7 +10,7 @@ from gausscore_server.kernels.cpu.lanes import exp, load_first, maximum, minimum
 from gausscore_server.kernels.cpu.memory import claim, element, location, prefetch
 from gausscore_server.kernels.cpu.training.gradients import fetch
 from gausscore_server.kernels.cpu.training.layout import ENTITY_PADDING, MATRIX, OPTIMISER, WORK, Work, bound
-from gausscore_server.kernels.cpu.vector import LANES, at_least, count_bits, floats, fma, load
+from gausscore_server.kernels.cpu.vector import LANES, at_least, count_bits, floats, fma, load, store
 from gausscore_server.kernels.interface import Floats, Ints
 from gausscore_server.kernels.jit import inline, kernel, reads, writes
 from gausscore_server.kernels.trainable import LARGEST_MEAN, NO_ID, Ids, Optimiser
@@ -27,19 +27,19 @@ class State(NamedTuple):
 
     values: Floats  # (n, 2·d)
     moments: Floats  # (n, 4·d); the first moments of the mean and the log-variance, and then the second
-    warmth: Floats  # (n, 2); 1 − βᵗ for both moments, after the row's t steps
+    bias: Floats  # (n, 2); 1 − βᵗ for both moments, after the row's t steps
     entities: int
 
 
 STATE = types.NamedTuple((MATRIX, MATRIX, MATRIX, int64), State)
 
 
-@kernel(reads(int32), int64, int64, writes(int32), writes(int32), writes(int32), int64)
-def link(rows: Ids, first: int, stop: int, places: Ids, previous: Ids, heads: Ids, found: int) -> int:
+@kernel(reads(int32), int64, int64, writes(int32), writes(int32), writes(int32), writes(int32), int64)
+def link(rows: Ids, first: int, stop: int, places: Ids, previous: Ids, heads: Ids, lengths: Ids, found: int) -> int:
     """Chain these uses to the earlier ones of their rows, and return how many chains there are now.
 
-    `heads` has the last use of each chain, and `places` the place of each row's chain in it. An entry of `places`
-    counts only if that chain is the row's, so it never needs clearing.
+    `heads` has the last use of each chain, `lengths` its number of uses, and `places` the place of each row's chain in
+    them. An entry of `places` counts only if that chain is the row's, so it never needs clearing.
     """
     for use in range(first, stop):
         row = rows[use]
@@ -47,10 +47,21 @@ def link(rows: Ids, first: int, stop: int, places: Ids, previous: Ids, heads: Id
             place = places[row]
             if place < found and rows[heads[place]] == row:
                 previous[use], heads[place] = heads[place], use
+                lengths[place] += 1
             else:
-                previous[use], heads[found], places[row] = NO_ID, use, found
+                previous[use], heads[found], lengths[found], places[row] = NO_ID, use, 1, found
                 found += 1
     return found
+
+
+@kernel(reads(int32), int64, int64)
+def take_chains(lengths: Ids, most: int, longest: int) -> tuple[int, int]:
+    """How many of the first chains it takes to reach `most` uses, and their uses. One over `longest` ends them."""
+    count = uses = 0
+    while count < len(lengths) and uses < most and lengths[count] <= longest:
+        uses += lengths[count]
+        count += 1
+    return count, uses
 
 
 @inline
@@ -83,10 +94,28 @@ def _gradient(
             weight = element(work.listed, q * work.listed.shape[1] + column)
             if weight:
                 entity, item = load(work.variances, 2 * q * padded + j), load(work.variances, (2 * q + 1) * padded + j)
-                slopes = derivatives(kind, load(means, q * padded + j) - mean, entity + variance, item)
-                by_mean, by_variance = fma(slopes[0], -2 * weight, by_mean), fma(slopes[1], weight, by_variance)
+                partials = derivatives(kind, load(means, q * padded + j) - mean, entity + variance, item)
+                by_mean, by_variance = fma(partials[0], -2 * weight, by_mean), fma(partials[1], weight, by_variance)
         use = element(previous, use)
     return by_mean, by_variance
+
+
+@kernel(reads(float32, 2), int64, reads(float32, 2), WORK, writes(int32), int64, int64)
+def shorten(values: Floats, kind: int, means: Floats, work: Work, previous: Ids, head: int, count: int) -> int:
+    """Sum the first `count` uses of a chain into the spare use, which takes their place. Returns that new head."""
+    spare, row, last = len(work.gradients) - 1, work.rows[head], head
+    d, padded = values.shape[1] // 2, means.shape[1]
+    for _ in range(count - 1):
+        last = previous[last]
+    rest, previous[last] = previous[last], NO_ID
+    for j in range(0, d, LANES):
+        at = 2 * d * row + j
+        mean, variance = load_first(values, at, d - j, 0.0), load_first(values, at + d, d - j, ENTITY_PADDING)
+        by_mean, by_variance = _gradient(kind, means, work, previous, head, j, mean, variance)
+        store(work.gradients, 2 * spare * padded + j, by_mean)
+        store(work.gradients, (2 * spare + 1) * padded + j, by_variance)
+    work.rows[spare], previous[spare] = row, rest
+    return spare
 
 
 @inline
@@ -118,12 +147,12 @@ def step(
             row, ahead = work.rows[heads[place]], work.rows[later]
             fetch(values, ahead)
             fetch(state.moments, ahead)
-            prefetch(location(state.warmth, 2 * ahead))
+            prefetch(location(state.bias, 2 * ahead))
             _fetch_uses(means, work, previous, later)
             rates = optimiser.entities if row < state.entities else optimiser.relations
             for i in range(2):
-                state.warmth[row, i] += blend[i] * (np.float32(1) - state.warmth[row, i])
-            correction = np.float32(1) / state.warmth[row, 0], np.float32(1) / state.warmth[row, 1]
+                state.bias[row, i] += blend[i] * (np.float32(1) - state.bias[row, i])
+            correction = np.float32(1) / state.bias[row, 0], np.float32(1) / state.bias[row, 1]
             for j in range(0, d, LANES):
                 at, moment, count = 2 * d * row + j, 4 * d * row + j, d - j
                 mean, variance = load_first(values, at, count, 0.0), load_first(values, at + d, count, ENTITY_PADDING)

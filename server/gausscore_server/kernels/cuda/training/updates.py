@@ -46,7 +46,7 @@ def _direction(at: tl.tensor, dimension: tl.tensor, mask: tl.tensor, gradient: t
     """Update the first moments at these addresses, and the second ones, which follow them."""
     first, second = tl.load(at, mask, 0.0), tl.load(at + dimension, mask, 0.0)
     first, second, direction = adam(gradient, first, second, *rule)
-    tl.debug_barrier()  # every thread has read what the rest overwrites, the row and its warmth included
+    tl.debug_barrier()  # every thread has read what the rest overwrites, the row and its bias included
     tl.store(at, first, mask)
     tl.store(at + dimension, second, mask)
     return direction
@@ -59,7 +59,7 @@ def step(
     height: tl.int32,
     dimension: tl.int32,
     moments: FloatPointer,
-    warmth: FloatPointer,
+    bias: FloatPointer,
     entities: tl.int32,
     diverged: WordPointer,
     sorted_rows: WordPointer,
@@ -90,7 +90,7 @@ def step(
 ) -> None:
     """Step each row once, and set `diverged` if a mean becomes too large or NaN. FORM is the similarity.
 
-    `moments` is (rows, 2, 2, d): both moments of the mean, and both of the log-variance. `warmth` is (rows, 2), and has
+    `moments` is (rows, 2, 2, d): both moments of the mean, and both of the log-variance. `bias` is (rows, 2), and has
     1 − βᵗ for each moment after the row's t steps. A blend is 1 − β.
     """
     place = (first + tl.program_id(0)) * QUERIES + tl.arange(0, QUERIES)[:, None, None]
@@ -101,9 +101,9 @@ def step(
         rate = tl.where(is_entity, entity_rate, relation_rate)
         shrink = tl.where(is_entity, entity_shrink, relation_shrink)
         variance_rate = tl.where(is_entity, entity_variance_rate, relation_variance_rate)
-        warm1, warm2 = tl.load(warmth + 2 * row, leads, 0.0), tl.load(warmth + 2 * row + 1, leads, 0.0)
-        warm1, warm2 = warm1 + blend1 * (1.0 - warm1), warm2 + blend2 * (1.0 - warm2)
-        rule = (blend1, blend2), (1.0 / warm1, 1.0 / warm2), epsilon
+        bias1, bias2 = tl.load(bias + 2 * row, leads, 0.0), tl.load(bias + 2 * row + 1, leads, 0.0)
+        bias1, bias2 = bias1 + blend1 * (1.0 - bias1), bias2 + blend2 * (1.0 - bias2)
+        rule = (blend1, blend2), (1.0 / bias1, 1.0 / bias2), epsilon
         order = sorted_rows, sorted_uses, total
         work = gradients, (dimension + QUAD - 1) // QUAD * QUAD, first_listed, weights, width, gathered, count
         start = 0
@@ -120,5 +120,5 @@ def step(
             variance *= tl.exp(tl.minimum(-variance_rate * direction, 40.0))
             tl.store(at + QUAD, tl.minimum(tl.maximum(variance, lowest), highest), learned)
             start += LANES
-        tl.store(warmth + 2 * row, warm1, leads)
-        tl.store(warmth + 2 * row + 1, warm2, leads)
+        tl.store(bias + 2 * row, bias1, leads)
+        tl.store(bias + 2 * row + 1, bias2, leads)
