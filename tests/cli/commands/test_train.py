@@ -1,6 +1,7 @@
 """`gausscore train`, to a file and to a server."""
 
 import json
+import os
 import signal
 import subprocess
 
@@ -41,7 +42,9 @@ def test_the_file_is_the_best_snapshot_and_unseen_test_triples_are_misses(files,
 
 def test_on_a_server_it_stops_early_and_publishes_the_model_under_its_name(files, server, client):
     options = "--valid", files["valid"], "--test", files["test"], "--learning-rate", 0, "--epochs", 500, "--patience", 2
+    before = {each.name for each in client.models()}
     outcome = gausscore("train", files["train"], "kin", "--server", server.target, *options)
+    assert {each.name for each in client.models()} - before == {"kin"}
     assert "Trained for 4 epochs" in outcome.out and "stopped early" in outcome.out
     assert "Counted as misses: 2 test triples" in outcome.out and "epoch 2/500: loss" in outcome.err
     assert client.model("kin").info().version in outcome.out
@@ -79,6 +82,16 @@ def test_an_interrupted_run_saves_its_best_model_and_spares_an_earlier_one(files
     assert result["stopped"] == "interrupted" and result["best_epoch"]
     for name, version in (("cut", earlier["version"]), ("cut.interrupted", result["version"])):
         client.delete_model(name, version)
+
+
+def test_sigterm_before_training_leaves_no_file_behind(tmp_path):
+    os.mkfifo(pipe := tmp_path / "triples")
+    command = [*COMMAND, "train", pipe, tmp_path / "kin.safetensors", "--device", "cpu"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        with pipe.open("w"):  # this waits until the command reads
+            process.terminate()
+        assert process.communicate()[1].endswith("error: interrupted\n")
+    assert (process.returncode, list(tmp_path.iterdir())) == (1, [pipe])
 
 
 def test_a_failure_names_its_cause_and_writes_nothing(files, write, tmp_path, server):

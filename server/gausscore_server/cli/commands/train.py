@@ -1,5 +1,6 @@
 """`gausscore train`: from files of triples to a labelled model."""
 
+import contextlib
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -8,13 +9,13 @@ from typing import Annotated, Any, Literal
 import typer
 
 from gausscore import Trainer
-from gausscore.errors import Cancelled, InvalidArgument, quote
+from gausscore.errors import Cancelled, Error, InvalidArgument, quote
 from gausscore_server.cli.connection import Device, Remote
 from gausscore_server.cli.destination import Overwrite, check_paths
 from gausscore_server.cli.options import panel
 from gausscore_server.cli.output import AsJson, note, progress
 from gausscore_server.cli.reading import FileOptions
-from gausscore_server.cli.training.interrupts import Interrupted, stop_requests
+from gausscore_server.cli.training.interrupts import Interrupted, sigterm_as_interrupt, stop_requests
 from gausscore_server.cli.training.loop import Run
 from gausscore_server.cli.training.splits import read_splits
 from gausscore_server.cli.training.summary import Summary
@@ -88,7 +89,7 @@ def train(
     target = (
         ServerTarget(model, remote, overwrite) if remote.server else FileTarget(Path(model), inputs, overwrite, device)
     )
-    with target.connect() as client:
+    with sigterm_as_interrupt(), target.connect() as client:
         splits = read_splits(triples, valid, test, files)
         if not valid:
             note("without --valid, all planned epochs run, and the last one is kept")
@@ -102,6 +103,8 @@ def train(
                     summary.test = splits.test.rank(summary.snapshot, splits.valid, advance)
         finally:  # the model is saved, whatever becomes of its test
             summary.print_json() if as_json else summary.print_text()
+        with contextlib.suppress(Error):  # its lease would run out, but a server would list it until then
+            client.delete_model(summary.snapshot.name)
     if summary.run.stopped == "interrupted":
         raise Cancelled(f"interrupted; the best model so far is {summary.place}")
 

@@ -12,6 +12,16 @@ class Interrupted(Exception):
 
 
 @contextlib.contextmanager
+def sigterm_as_interrupt() -> Iterator[None]:
+    """Make SIGTERM raise KeyboardInterrupt, so that the command removes its temporary files before it exits."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+@contextlib.contextmanager
 def stop_requests() -> Iterator[Callable[..., None]]:
     """Gives a function that raises Interrupted once a signal has come. A second signal raises KeyboardInterrupt.
 
