@@ -1,9 +1,18 @@
-"""What the calls on a trainer return."""
+"""What the calls on a trainer return, and the similarities that it takes."""
 
 from dataclasses import dataclass
 from typing import Literal
 
+from gausscore.errors import InvalidArgument
 from gausscore.metrics import Metrics
+
+SIMILARITIES = ("kl", "expected_likelihood")
+"""Those that a trainer takes."""
+
+
+def check_similarity(name: object) -> None:
+    if name not in SIMILARITIES:
+        raise InvalidArgument(f"similarity is {name!r:.80}; training takes {' or '.join(SIMILARITIES)}", "similarity")
 
 
 @dataclass(frozen=True)

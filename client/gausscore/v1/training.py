@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from gausscore.errors import InvalidArgument
+from gausscore.training import check_similarity
 from gausscore.v1 import scoring_pb2, tensor_service_pb2
 from gausscore.v1.messages import enum_code, enum_name
 from gausscore.v1.training_service_pb2 import TrainerSettings
@@ -18,6 +19,8 @@ def write_settings(settings: Mapping[str, Any]) -> TrainerSettings:
     for name, field in TrainerSettings.DESCRIPTOR.fields_by_name.items():
         if (value := settings.get(name)) is None:
             continue
+        if name == "similarity":
+            check_similarity(value)
         if name in _ENUMS:
             setattr(message, name, enum_code(_ENUMS[name], value, name))
         elif name == "negatives" and isinstance(value, str) and value == "all":

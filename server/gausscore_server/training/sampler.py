@@ -69,23 +69,24 @@ def _check_own(count: int, field: str) -> None:
 
 
 class Sampler:
-    def __init__(self, triples: Ids, size: GraphSize, settings: TrainingSettings) -> None:
+    def __init__(self, triples: Ids, size: GraphSize, settings: TrainingSettings, present: Ids | None = None) -> None:
+        """Negatives are drawn from the `present` entities, which by default are all."""
         from gausscore_server.kernels.cpu.training import graphs  # it compiles or loads kernels
 
         self._triples, self._size, self._settings, self._shuffled = triples, size, settings, graphs.shuffled
         self._negatives = _sampled(size, settings)
-        self._everyone = np.arange(size.entities if self._negatives is None else 0, dtype=np.int32)[None]
-        self._keys = (-1, np.empty(0, np.uint64))
+        self._present = np.arange(size.entities, dtype=np.int32) if present is None else present
+        self._round_keys = (-1, np.empty(0, np.uint64))
 
     def triples(self, epoch: int, places: slice) -> Steps[Ids]:
         """The triples at these places of an epoch's order."""
-        if self._keys[0] != epoch:
+        if self._round_keys[0] != epoch:
             random = generator(self._settings.seed, ORDER, epoch)
-            self._keys = epoch, random.integers(2**64, size=_FEISTEL_ROUNDS, dtype=np.uint64)
+            self._round_keys = epoch, random.integers(2**64, size=_FEISTEL_ROUNDS, dtype=np.uint64)
         chosen = np.empty((places.stop - places.start, 3), np.int32)
         for rows in parts(len(chosen), _SLICE_TRIPLES):
             yield from pause(rows)
-            self._shuffled(self._triples, self._keys[1], places.start + rows.start, chosen[rows])
+            self._shuffled(self._triples, self._round_keys[1], places.start + rows.start, chosen[rows])
         return chosen
 
     def draw(self, triples: Ids, step: int) -> Steps[Batch]:
@@ -95,7 +96,7 @@ class Sampler:
         """
         if self._negatives is None:
             batch = yield from self._queries(triples, (_TAIL, _HEAD), 0)
-            return batch._replace(shared=self._everyone, sharing=len(batch.anchors))
+            return batch._replace(shared=self._present[None], sharing=len(batch.anchors))
         is_shared = self._settings.shared_negatives
         batch = yield from self._queries(triples, (_TAIL, _HEAD), 1 if is_shared else 1 + self._negatives)
         batch.listed[:, 1], drawn = batch.anchors, batch.listed[:, 2:]
@@ -105,7 +106,8 @@ class Sampler:
         random = generator(self._settings.seed, NEGATIVES, step)
         for rows in parts(len(drawn), _SLICE_IDS // self._negatives):
             yield from pause(rows)
-            drawn[rows] = random.integers(self._size.entities, size=drawn[rows].shape, dtype=np.int32)
+            places = random.integers(len(self._present), size=drawn[rows].shape, dtype=np.int32)
+            drawn[rows] = places if len(self._present) == self._size.entities else self._present[places]
         return batch
 
     def given(self, triples: Array, tails: Array | None, heads: Array | None, step: int) -> Steps[Batch]:
@@ -144,7 +146,7 @@ class Sampler:
             refuse(ids[rows], bad, field, f"the trainer has {entities} entities", rows.start)
 
     def _queries(self, triples: Ids, sides: tuple[int, ...], own: int) -> Steps[Batch]:
-        """The queries that ask for these columns in turn, with room for `own` negatives each, but with none yet."""
+        """The queries that ask for these columns in turn, with space for `own` negatives each, but with none yet."""
         shape, inverse = (len(sides), len(triples)), self._settings.scoring.inverse_relations
         anchors, relations, signs = np.empty(shape, np.int32), np.empty(shape, np.int32), np.empty(shape, np.float32)
         listed = np.empty((*shape, 1 + own), np.int32)
@@ -155,7 +157,7 @@ class Sampler:
                 anchors[place, rows], listed[place, rows, 0] = triples[rows, _TAIL - side], triples[rows, side]
                 relations[place, rows] = 2 * relation + (side == _HEAD) if inverse else relation
                 signs[place, rows] = 1 if side == _HEAD and not inverse else -1
-        nobody = np.empty((len(sides), 0), np.int32)
+        no_ids = np.empty((len(sides), 0), np.int32)
         return Batch(
-            anchors.ravel(), relations.ravel(), signs.ravel(), listed.reshape(-1, 1 + own), nobody, len(triples)
+            anchors.ravel(), relations.ravel(), signs.ravel(), listed.reshape(-1, 1 + own), no_ids, len(triples)
         )

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from gausscore.errors import InvalidArgument
+from gausscore.training import check_similarity
 from gausscore_server.models import model
 
-SIMILARITIES = ("kl", "expected_likelihood")
 LOSSES = ("infonce", "bpr")
 MAX_ROWS = 2**31 - 1
 MAX_DIMENSION = 4096
@@ -43,8 +43,9 @@ class TrainingSettings:
     seed: int
 
     def __post_init__(self) -> None:
-        _check_choice("similarity", self.scoring.similarity, SIMILARITIES)
-        _check_choice("loss", self.loss, LOSSES)
+        check_similarity(self.scoring.similarity)
+        if self.loss not in LOSSES:
+            raise InvalidArgument(f"loss is {self.loss[:80]!r}; training takes {' or '.join(LOSSES)}", "loss")
         _check_range("dimension", self.dimension, 1, MAX_DIMENSION)
         _check_range("batch", self.batch, 1, MAX_BATCH)
         if self.negatives != "all":
@@ -66,7 +67,7 @@ class TrainingSettings:
         chosen = {name: value for name, value in chosen.items() if value is not None}
         if start is None:
             similarity = chosen.pop("similarity", "kl")
-            _check_choice("similarity", similarity, SIMILARITIES)
+            check_similarity(similarity)
             scoring = model.Settings(similarity, inverse_relations=chosen.pop("inverse_relations", True))
         else:
             scoring = start.catalogue.settings
@@ -113,11 +114,6 @@ def _inherit(start: model.Model, chosen: dict[str, Any]) -> None:
 def _check_size(size: GraphSize) -> None:
     if (rows := size.entities + 2 * size.relations) > MAX_ROWS:
         raise InvalidArgument(f"the ids in triples need {rows:,} rows; the limit is {MAX_ROWS:,}", "triples")
-
-
-def _check_choice(name: str, value: str, choices: tuple[str, ...]) -> None:
-    if value not in choices:
-        raise InvalidArgument(f"{name} is {value[:80]!r}; training takes {' or '.join(choices)}", name)
 
 
 def _check_range(name: str, value: Any, lowest: float, highest: float, otherwise: str = "") -> None:

@@ -3,11 +3,14 @@
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from gausscore.errors import FailedPrecondition
 from gausscore.metrics import Metrics
 from gausscore_server.kernels.interface import Backend
 from gausscore_server.kernels.scan import FULL_PACE, Pace
 from gausscore_server.kernels.trainable import HITS, Batch, Ids, Parameters, Totals, batch_bytes, parameter_bytes
+from gausscore_server.models import id_sets
 from gausscore_server.models.model import Model
 from gausscore_server.ops.gaussians import Array, Gaussians
 from gausscore_server.ops.steps import Steps
@@ -71,7 +74,9 @@ class Trainer:
         self.steps = self.epochs = 0
         self.place = 0
         """How many triples the current epoch has got through."""
-        self._parameters, self._sampler = parameters, Sampler(triples, size, settings)
+        removed = start.catalogue.entities.removed if start else None
+        present = id_sets.to_ids(removed.flip(0, size.entities)).astype(np.int32) if removed else None
+        self._parameters, self._sampler = parameters, Sampler(triples, size, settings, present)
         self._variances = optimiser.variance_range(start)
         self._objective = optimiser.objective(settings, self._variances)
         self._seen, self._rate = 0, settings.learning_rate
@@ -107,7 +112,7 @@ class Trainer:
         yield from self.settle()
         count, first, epoch, sums = self.size.triples, self.place, self.epochs, Totals(*[0.0] * len(Totals._fields))
         steps = -(-count // self.settings.batch)
-        most = -(-count // steps)  # steps of nearly one size, so that no small last one gets a full step's say
+        most = -(-count // steps)  # equal steps, as a small last one would move the rows as far as a full one
         while self.epochs == epoch:
             places = slice(self.place, min(self.place + most, count))
             triples = yield from self._sampler.triples(epoch, places)
@@ -154,6 +159,8 @@ class Trainer:
 
     def _diverge(self, sign: str) -> None:
         advice = f"start again with a learning_rate below {self.settings.learning_rate:g}"
+        if self.settings.weight_decay > 1:  # a step may then shrink a mean past zero
+            advice += f", or a weight_decay below {self.settings.weight_decay:g}"
         self._failure = f"training diverged at step {self.steps}: {sign}; {advice}"
 
     def _report(self, totals: Totals, queries: int) -> Progress:

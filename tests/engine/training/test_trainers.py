@@ -120,6 +120,29 @@ def test_training_goes_on_from_a_model_with_new_rows_for_new_labels(client):
         client.trainer([[0, 0, 60]], start=start)
 
 
+@pytest.mark.parametrize("negatives", [7, "all"])
+def test_removed_entities_are_never_negatives_and_stay_removed(client, negatives):
+    kept = trained(client, named(ring()))
+    start = client.model(kept.name)
+    start.update(remove=[f"é{i}" for i in range(1, 60)])
+    with client.trainer([["é0", "r0", "Ω"]], start=start, negatives=negatives, batch=1) as trainer:
+        # Only two entities are left, so each of the two queries has one possible negative: its own entity.
+        before = trainer.snapshot()
+        tail = before.score("é0", "r0", "é0")
+        (head,) = before.top_k(tails=["Ω"], relations=["r0"], k=1, candidates=["Ω"]).scores[0]
+        seen = trainer.epoch().metrics.mean_negative_score
+        assert min(tail, head) - 1e-3 <= seen <= max(tail, head) + 1e-3
+        model = trainer.publish("fewer", trainer.snapshot())
+        assert sorted(model.top_k(heads=["Ω"], relations=["r1"], k=99).labels[0]) == ["é0", "Ω"]
+        for arguments in ({"batch": [[0, 0, 5]]}, {"batch": [[0, 0, 60]], "head_negatives": [5]}):
+            with pytest.raises(InvalidArgument, match="is 5, which was removed"):
+                trainer.step(**arguments)
+    client.delete_model("fewer")
+    for triple in (["é0", "r0", "é5"], [0, 0, 5]):
+        with pytest.raises(InvalidArgument, match=r"triples\[0, 2\] is '?é?5'?, which was removed"):
+            client.trainer([triple], start=start)
+
+
 def test_snapshots_stay_only_while_a_handle_refers_to_them(client):
     gc.collect()
     with client.trainer(ring(), dimension=4) as trainer:
@@ -183,13 +206,14 @@ def test_trainers_need_the_admin_role_are_limited_and_end_with_their_leases(stri
     [
         ([], {}, InvalidArgument, "triples is empty"),
         ([0, 0, 1], {}, InvalidArgument, r"triples has shape \(3,\)"),
-        ([[0, 0, -1]], {}, InvalidArgument, r"triples\[0, 2\] is -1"),
+        ([[0, 0, -1]], {}, InvalidArgument, r"triples\[0, 2\] is -1; ids number a table's rows, from 0"),
         ([[0, 0, 2**40]], {}, InvalidArgument, r"triples\[0, 2\] is 1099511627776; ids number"),
         ([[0, 0, 2 * 10**9]], {}, gausscore.ResourceExhausted, "a trainer of 2,000,000,001 entities"),
         ([["a", "r", "bb"]], {"entity_labels": ["a", "b"]}, InvalidArgument, r"triples\[0, 2\] is 'bb'"),
         (ring(), {"dimension": 0}, InvalidArgument, "dimension is 0"),
         (ring(), {"negatives": "most"}, InvalidArgument, "negatives is 'most'; it must be a whole number, or"),
         (ring(), {"similarity": "wasserstein"}, InvalidArgument, "training takes kl or"),
+        (ring(), {"similarity": "KL"}, InvalidArgument, "training takes kl or expected_likelihood$"),
         (ring(), {"start": "name"}, InvalidArgument, "start must be a handle"),
     ],
 )

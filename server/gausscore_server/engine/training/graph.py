@@ -42,12 +42,15 @@ class Graph:
         return sum(each.labels.nbytes for each in (self.entities, self.relations) if each.labels)
 
     def batch_ids(self, keys: Array) -> Array:
-        """A step's triples as (n, 3) ids. The trainer checks their range."""
+        """A step's triples as (n, 3) ids, none of them removed. The trainer checks their range."""
         _check_shape(keys, "batch")
-        return keys if keys.dtype.kind in "iu" else resolve_triples(keys, self.entities, self.relations, "batch")[0]
+        return keys if self._are_ready(keys) else resolve_triples(keys, self.entities, self.relations, "batch")[0]
 
     def negative_ids(self, keys: Array, field: str) -> Array:
-        return keys if keys.dtype.kind in "iu" else self.entities.resolve(keys, field)
+        return keys if self._are_ready(keys) else self.entities.resolve(keys, field)
+
+    def _are_ready(self, keys: Array) -> bool:
+        return keys.dtype.kind in "iu" and not self.entities.removed
 
 
 def reading_bytes(keys: Array, start: Model | None) -> int:
@@ -63,12 +66,6 @@ def reading_bytes(keys: Array, start: Model | None) -> int:
 def read_graph(keys: Array, labels: tuple[Labels | None, Labels | None], start: Model | None) -> Steps[Graph]:
     """A table has the rows that its `labels` name. Otherwise it has those of `start`, and more for new keys."""
     _check_shape(keys, "triples")
-    if start and start.catalogue.entities.removed:
-        raise InvalidArgument(
-            "start has removed entities, which training would bring back;"
-            " upload a model of the remaining rows, and start from that",
-            "start",
-        )
     if start and any(labels):
         field = "entity_labels" if labels[0] else "relation_labels"
         raise InvalidArgument(
@@ -86,6 +83,9 @@ def read_graph(keys: Array, labels: tuple[Labels | None, Labels | None], start: 
     elif keys.dtype.kind in "iu":
         for i, columns in enumerate(_COLUMNS):
             tables[i] = yield from _count(keys, columns, tables[i])
+        for rows in parts(len(keys) if tables[0].removed else 0, _BLOCK_TRIPLES):
+            yield
+            resolve_triples(keys[rows], tables[0], tables[1], "triples", first_row=rows.start)  # it refuses removed ids
     else:
         raise InvalidArgument(f"triples holds {keys.dtype}; it must hold integer ids, or labels", "triples")
     (entities, relations), tags = tables, start.catalogue.tags if start else NO_TAGS
@@ -100,12 +100,16 @@ def _check_shape(keys: Array, field: str) -> None:
 
 def _count(ids: Array, columns: slice, table: Vocabulary) -> Steps[Vocabulary]:
     """The table with a row for each id up to the highest in these columns."""
-    count = table.count
+    count, lowest = table.count, 0
     for rows in parts(len(ids), 16 * _BLOCK_TRIPLES):
         yield
         count = max(count, int(ids[rows, columns].max()) + 1)
-    if count > MAX_ROWS:
-        refuse(ids, ids >= MAX_ROWS, "triples", f"ids number a table's rows, and must be below {MAX_ROWS:,}")
+        lowest = min(lowest, int(ids[rows, columns].min()))
+    if lowest < 0 or count > MAX_ROWS:
+        rule = (
+            f"ids number a table's rows, from 0 to {MAX_ROWS - 1:,}; to use other numbers as labels, pass them as text"
+        )
+        refuse(ids, (ids < 0) | (ids >= MAX_ROWS), "triples", rule)
     if table.labels and count > table.count:
         unlabelled = np.zeros(ids.shape, bool)
         unlabelled[:, columns] = ids[:, columns] >= table.count
@@ -122,10 +126,11 @@ def _number(texts: Texts, columns: slice, table: Vocabulary, grows: bool, ids: A
     for rows in parts(len(texts), _BLOCK_TRIPLES):
         yield
         block = texts[rows, columns]
-        found = table.find(cast(Array, block), "triples") if table.count else np.full(block.shape, -1)
+        found = table.find_with_removed(cast(Array, block), "triples") if table.count else np.full(block.shape, -1)
         is_new = found < 0
-        if not grows and is_new.any():
-            row, column = map(int, np.argwhere(is_new)[0])
+        is_refused = table.lacks(found) & ~is_new if grows else is_new
+        if is_refused.any():
+            row, column = map(int, np.argwhere(is_refused)[0])
             raise table.unknown(block[row, column], "triples", (rows.start + row, range(3)[columns][column]))
         spans = block.spans[is_new].view(np.int64).reshape(-1, 2)
         places = np.empty(len(spans), np.int64)

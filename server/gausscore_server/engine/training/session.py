@@ -3,9 +3,10 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import NamedTuple, TypeVar
 
+import numpy as np
 from prometheus_client import Counter
 
 from gausscore.errors import Cancelled, quote
@@ -67,6 +68,19 @@ class Session:
             with self._budget.claims() as claim:
                 return await ticket.offload_steps(self._watched(self._copy(claim)))
 
+    async def share(self, ticket: Ticket, earlier: Model) -> tuple[dict[str, Table], Known]:
+        """The same for an earlier snapshot. Its tables are copied only if the store must overwrite removed rows."""
+        if not earlier.catalogue.entities.removed:
+            return earlier.tables, earlier.catalogue.known
+
+        def read(name: str, rows: range) -> Iterable[Array]:
+            return earlier.tables[name].gather(np.arange(rows.start, rows.stop))
+
+        counts = {name: table.shape[0] for name, table in earlier.tables.items()}
+        with self._budget.claims() as claim:
+            tables = await ticket.offload_steps(self._new_tables(claim, counts, earlier.dimension, read))
+        return tables, earlier.catalogue.known
+
     @contextlib.asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:
         async with self._lock:
@@ -114,12 +128,17 @@ class Session:
                 self._known = yield from self._known.adding(self.graph.triples)
             self._is_indexed = True
         counts = {"entities": size.entities, "relations": size.relations * settings.scoring.rows_per_relation}
-        claim.take_tables(8 * sum(counts.values()) * settings.dimension)
-        tables = {name: self._budget.backend.allocate(count, settings.dimension) for name, count in counts.items()}
+        return (yield from self._new_tables(claim, counts, settings.dimension, self.trainer.read)), self._known
+
+    def _new_tables(
+        self, claim: Claim, counts: dict[str, int], dimension: int, read: Callable[[str, range], Iterable[Array]]
+    ) -> Steps[dict[str, Table]]:
+        claim.take_tables(8 * sum(counts.values()) * dimension)
+        tables = {name: self._budget.backend.allocate(count, dimension) for name, count in counts.items()}
         for name, table in tables.items():
-            for block in parts(counts[name], _COPIED_AT_ONCE // settings.dimension):
+            for block in parts(counts[name], _COPIED_AT_ONCE // dimension):
                 yield
                 rows = range(block.start, block.stop)
-                for part, values in enumerate(self.trainer.read(name, rows)):
+                for part, values in enumerate(read(name, rows)):
                     table.write(part, rows, values)
-        return tables, self._known
+        return tables

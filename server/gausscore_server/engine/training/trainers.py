@@ -72,12 +72,12 @@ class Trainers:
         """Serve a copy of a trainer's tables, or the tables of an `earlier` snapshot."""
         check_name(name)
         source = earlier.catalogue if earlier else session.graph
-        if source.entities.removed:
-            raise FailedPrecondition("entities were removed from that snapshot; take a new one")
-        tables, known = (earlier.tables, earlier.catalogue.known) if earlier else await session.copy(ticket)
+        tables, known = await (session.share(ticket, earlier) if earlier else session.copy(ticket))
         scoring = earlier.catalogue.settings if earlier else session.trainer.settings.scoring
         labels = source.entities.labels, source.relations.labels
-        return await self._store.put_tables(name, scoring, tables, labels, known, temporary, replaces, source.tags)
+        return await self._store.put_tables(
+            name, scoring, tables, labels, known, temporary, replaces, source.tags, source.entities.removed
+        )
 
     def discard(self, names: list[str]) -> None:
         """Remove those of these models that are temporary."""
