@@ -15,6 +15,7 @@ SUITES = [
     "live",
     "journal",
     "training",
+    "trainer",
     "files",
     "predict",
     "uncertainty",
