@@ -108,6 +108,8 @@ def finish(form: int, total: Lanes, product: Lanes, exponent: Lanes) -> Lanes:
         total = total - logarithm(product, exponent)
     elif form == FRACTION:
         total = divide(total, product) + logarithm(product, exponent)
+    else:
+        assert form == DISTANCE, "unknown form"
     return total
 
 
@@ -142,6 +144,7 @@ def derivatives(kind: int, x: Lanes, query: Lanes, item: Lanes) -> Any:
         by_query = precision - by_x * by_x
         by_item = by_query
     else:  # x² + (√query − √item)²
+        assert kind == WASSERSTEIN, "unknown similarity"
         ratio = sqrt(item) / sqrt(query)
         by_x = x
         by_query = 1.0 - ratio

@@ -13,7 +13,7 @@ from gausscore_server.kernels.interface import Floats
 from gausscore_server.kernels.jit import inline, kernel, reads, writes
 
 FLOOR = 1e-18  # more than underflow can take from a norm or a sum of squares
-ROW_TERMS = 5  # the float32 numbers that a row has beside its codes
+ROW_EXTRAS = 5  # the float32 numbers that a row has beside its codes
 LARGEST_CODE = 127
 _LARGEST_WEIGHT = 16000  # a weight splits into two halves of 7 bits, for hardware that multiplies bytes alone
 _EPSILON = 2.0**-24
@@ -21,7 +21,7 @@ _TINY = 2.0**-118  # more than underflow takes from a float32, even one that is 
 
 
 def interval(fma: Any, dot: Any, row: Any, middle: Any, margin: Any) -> Any:
-    """Bounds on a score, from its integer product in float32, a row's terms and a probe's; for Numba and Triton.
+    """Bounds on a score, from its integer product in float32, a row's extras and a probe's; for Numba and Triton.
 
     A bound may be NaN, so only a comparison that comes out true settles anything.
     """
@@ -119,12 +119,12 @@ def fill_probes(
     usual: Floats,
     balance: Floats,
     weights: Any,
-    terms: Floats,
+    extras: Floats,
 ) -> None:
     """From `Expanded` queries and a codebook, to `Probes`."""
     rounding = (384 + dimension / 32) * _EPSILON  # of all float32 arithmetic, relative to the terms' magnitudes
     slack = 1.001 + 8 * dimension * _EPSILON  # for the rounding of the margin itself
-    usual_size = 1e-36  # squared; times a row's misses, a bound on what they have added to its own terms
+    usual_size = 1e-36  # squared; times a row's misses, a bound on what they have added to its own extras
     for i in range(len(usual)):
         usual_size += (np.float64(usual[i]) / balance[i]) ** 2
     for q, row in enumerate(factors):
@@ -141,5 +141,5 @@ def fill_probes(
         margin = (missed + rounding * size, unusual, rounding, abs(log), fraction)
         for i in range(5):
             alone = np.float64(offset[q]) if i == 0 else 0.0
-            terms[q, i] = middle[i] * factor + alone
-            terms[q, 5 + i] = margin[i] * (abs(factor) + _TINY) * slack + rounding * abs(alone) + _TINY
+            extras[q, i] = middle[i] * factor + alone
+            extras[q, 5 + i] = margin[i] * (abs(factor) + _TINY) * slack + rounding * abs(alone) + _TINY

@@ -30,7 +30,8 @@ def refusal(*arguments):
     command = [*COMMAND, "serve", "--port", "0", "--metrics-port", "0", "--device", "cpu", *map(str, arguments)]
     ended = subprocess.run(command, capture_output=True, text=True)
     assert ended.returncode > 0
-    (line,) = ended.stderr.splitlines()
+    # A slow machine may first log that it is still starting.
+    (line,) = (line for line in ended.stderr.splitlines() if '"level": "info"' not in line)
     return line
 
 

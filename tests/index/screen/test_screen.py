@@ -120,10 +120,10 @@ class Case:
     def intervals(self, sample):
         """Each pair's bounds, from a codebook that has seen only the first `sample` rows."""
         codebook = Codebook.fit(self.typical, *(part[:sample] for part in self.rows))
-        (row_codes, row_terms), probes = codebook.encode(*self.rows), codebook.probe(self.queries)
+        (row_codes, row_extras), probes = codebook.encode(*self.rows), codebook.probe(self.queries)
         dots = (probes.weights.astype(np.int32) @ row_codes.T.astype(np.int32)).astype(np.float32)
         with np.errstate(all="ignore"):
-            return interval(fma, dots, row_terms, *probes.terms.T.reshape(2, 5, -1, 1))
+            return interval(fma, dots, row_extras, *probes.extras.T.reshape(2, 5, -1, 1))
 
     def screened(self, backend, excluded=None):
         """A scan of the asked queries through a screen."""
@@ -352,4 +352,4 @@ def test_a_screen_takes_less_than_two_thirds_of_its_tables_memory(device, kind, 
     features = Codebook.fit(case.typical, *case.rows).length
     count = 1 << 19 if backend.name != "cpu" else 8192  # an interpreter's tile of spare rows is large
     table = allocate_codes(backend.allocate(count, dimension), features)
-    assert table.codes.nbytes + table.terms.nbytes < 2 / 3 * count * dimension * 8
+    assert table.codes.nbytes + table.extras.nbytes < 2 / 3 * count * dimension * 8

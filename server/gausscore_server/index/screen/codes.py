@@ -21,14 +21,14 @@ class Probes(NamedTuple):
     """Q queries, prepared for a table of codes."""
 
     weights: NDArray[np.int16]  # (Q, features)
-    terms: Floats  # (Q, 10): the `middle` and then the `margin` that `interval` takes
+    extras: Floats  # (Q, 10): the `middle` and then the `margin` that `interval` takes
 
 
 @dataclass(frozen=True)
 class Codebook:
     """Feature i of a row is `centre[i] + step[i] · (code[i] + miss[i])`, with no code past the first `length`.
 
-    What the misses add to a `usual` query's sum joins the row's own terms. What they add beyond that is
+    What the misses add to a `usual` query's sum joins the row's own extras. What they add beyond that is
     bounded by Cauchy-Schwarz, which `balance` keeps tight by giving both sides the same profile.
     """
 
@@ -57,7 +57,7 @@ class Codebook:
 
     @np.errstate(all="ignore")
     def encode(self, mean: Floats, variance: Floats) -> tuple[NDArray[np.int8], Floats]:
-        """Rows' codes, (n, length), and their terms, (ROW_TERMS, n)."""
+        """Rows' codes, (n, length), and their extras, (ROW_EXTRAS, n)."""
         rows = self.expansion.rows(mean, variance)
         misses = rows.factors
         misses -= self.centre
@@ -66,8 +66,8 @@ class Codebook:
         misses[:, : self.length] -= codes
         own = rows.own + np.einsum("ij,j->i", misses, self.usual)
         misses *= self.balance
-        terms = np.stack([own, rows.log_remainder, rows.fraction_remainder, rows.size, norm(misses)])
-        return codes.astype(np.int8), terms
+        extras = np.stack([own, rows.log_remainder, rows.fraction_remainder, rows.size, norm(misses)])
+        return codes.astype(np.int8), extras
 
     def probe(self, queries: Queries) -> Probes:
         count, dimension = queries.mean.shape

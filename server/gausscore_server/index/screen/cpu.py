@@ -13,7 +13,7 @@ from gausscore_server.kernels.cpu.reductions import SCORES, Reduction
 from gausscore_server.kernels.cpu.vector import LANES
 from gausscore_server.kernels.interface import Floats, Ints, Rows
 from gausscore_server.kernels.masks import Mask
-from gausscore_server.kernels.screen import ROW_TERMS
+from gausscore_server.kernels.screen import ROW_EXTRAS
 
 # In bytes of codes times queries: the least work that is worth another thread, and what a thread claims at a time.
 _THREAD_BYTES, _RUN_BYTES = 8_000_000, 2_000_000
@@ -28,14 +28,14 @@ class CpuCodeTable:
     def __init__(self, table: CpuTable, features: int) -> None:
         tiles = -(-table.shape[0] // LANES)
         self.codes = np.zeros((tiles, -(-features // 2), LINE_CODES), np.int8)
-        self.terms = np.zeros((tiles, ROW_TERMS, LANES), np.float32)
+        self.extras = np.zeros((tiles, ROW_EXTRAS, LANES), np.float32)
 
-    def write(self, first: int, codes: NDArray[np.int8], terms: Floats) -> None:
+    def write(self, first: int, codes: NDArray[np.int8], extras: Floats) -> None:
         tiles = -(-len(codes) // LANES)
         at, pairs = slice(first // LANES, first // LANES + tiles), self.codes.shape[1]
         paired = _padded(codes, tiles * LANES, 2 * pairs).view(np.int16)
         self.codes[at].view(np.int16)[...] = paired.reshape(tiles, LANES, pairs).swapaxes(1, 2)
-        self.terms[at] = _padded(terms, len(terms), tiles * LANES).reshape(len(terms), tiles, LANES).swapaxes(0, 1)
+        self.extras[at] = _padded(extras, len(extras), tiles * LANES).reshape(len(extras), tiles, LANES).swapaxes(0, 1)
 
     def open(self, direct: CpuScan, probes: Probes) -> "CpuScreenScan":
         return CpuScreenScan(self, direct, probes)
@@ -45,7 +45,7 @@ class CpuScreenScan(CpuScan):
     def __init__(self, table: CpuCodeTable, direct: CpuScan, probes: Probes) -> None:
         super().__init__(direct.table, direct.queries, direct.pace, direct.excluded)
         weights = _padded(probes.weights, len(probes.weights), 2 * table.codes.shape[1]).view(np.int32)
-        self._operands = (direct.queries, weights, probes.terms, *direct.table.parts, table.codes, table.terms)
+        self._operands = (direct.queries, weights, probes.extras, *direct.table.parts, table.codes, table.extras)
         self._tile_bytes = table.codes.strides[0] * (len(weights) + 3)
 
     def _walk(self, rows: Rows, allowed: Mask | None, reduction: Reduction, start: Ints) -> Ints:

@@ -14,7 +14,7 @@ from gausscore_server.kernels.cuda.backend import CudaScan, CudaTable
 from gausscore_server.kernels.cuda.device import upload
 from gausscore_server.kernels.cuda.launches import Allowed, Batch
 from gausscore_server.kernels.interface import Floats, Ints, Rows
-from gausscore_server.kernels.screen import ROW_TERMS
+from gausscore_server.kernels.screen import ROW_EXTRAS
 
 # A query is scanned directly if it leaves more than _FEW rows plus one in _SHARE in doubt, since a scattered pair
 # is bound by memory and costs about as much as a dozen pairs of a scan.
@@ -38,14 +38,14 @@ class CudaCodeTable:
         count = table.shape[0] + self.device.fit(screen.MANY, 1, table.shape[0] + _WORD).rows  # the last tile overruns
         with self.device.loading():
             self.codes = table.cells.new_zeros((count, features + -features % _ALIGNMENT), dtype=torch.int8)
-            self.terms = table.cells.new_zeros((count, ROW_TERMS))
+            self.extras = table.cells.new_zeros((count, ROW_EXTRAS))
 
-    def write(self, first: int, codes: NDArray[np.int8], terms: Floats) -> None:
+    def write(self, first: int, codes: NDArray[np.int8], extras: Floats) -> None:
         rows = slice(first, first + len(codes))
         with self.device.loading():
-            sent_codes, sent_terms = upload(self.device, codes, terms.T)
+            sent_codes, sent_extras = upload(self.device, codes, extras.T)
             self.codes[rows, : codes.shape[1]] = sent_codes.view(codes.shape)
-            self.terms[rows] = sent_terms.view(-1, ROW_TERMS)
+            self.extras[rows] = sent_extras.view(-1, ROW_EXTRAS)
 
     def open(self, direct: CudaScan, probes: Probes) -> CudaScan:
         scan = CudaScan(direct.table, direct.queries, direct.pace, direct.excluded)
@@ -60,10 +60,10 @@ class ScreenBatch(Batch):
     def __init__(self, table: CudaCodeTable, direct: Batch, probes: Probes, which: slice | Ints) -> None:
         super().__init__(table.device, table.cells, direct.queries, direct.excluded)
         halves, pitch = _halves(probes.weights[which]), table.codes.shape[1] // _ALIGNMENT
-        weights, terms = direct.send(halves, probes.terms[which])
+        weights, extras = direct.send(halves, probes.extras[which])
         self._direct, self.leading, self.excluded_ids = direct, direct.leading, direct.excluded_ids
         self.all_rows = direct.all_rows
-        self._coarse = (table.codes, table.terms, pitch, weights, terms, self._count, halves.shape[2] // _DEPTH)
+        self._coarse = (table.codes, table.extras, pitch, weights, extras, self._count, halves.shape[2] // _DEPTH)
 
     def counts(self, rows: Rows, thresholds: Floats, allowed: Allowed) -> Ints:
         if not isinstance(rows, range):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from gausscore_server.index.screen.codes import Codebook, Probes
 from gausscore_server.kernels.interface import DeviceTable, Floats, Queries
 from gausscore_server.kernels.scan import Scan
-from gausscore_server.kernels.screen import ROW_TERMS
+from gausscore_server.kernels.screen import ROW_EXTRAS
 from gausscore_server.ops.steps import Steps
 
 _TILE_ROWS = 32
@@ -27,7 +27,7 @@ class CodeTable(Protocol):
     gain: int
     """About how many times as fast as a direct scan it is."""
 
-    def write(self, first: int, codes: NDArray[np.int8], terms: Floats, /) -> None:
+    def write(self, first: int, codes: NDArray[np.int8], extras: Floats, /) -> None:
         """Set the rows from `first` on: a multiple of _TILE_ROWS of them, or all that remain."""
 
     def open(self, direct: Any, probes: Probes) -> Scan:
@@ -54,9 +54,9 @@ def build_screen(table: DeviceTable, typical: Queries) -> Steps[Screen]:
         mean, variance = table.gather(np.arange(first, min(first + run, count)))
         pieces = -(-mean.size // _ENCODED_AT_ONCE)
         encoded = map(codebook.encode, np.array_split(mean, pieces), np.array_split(variance, pieces))
-        codes, terms = zip(*encoded, strict=True)
-        target.write(first, np.vstack(codes), np.hstack(terms))
-    return Screen(codebook, target, count * (codebook.length + 4 * ROW_TERMS))
+        codes, extras = zip(*encoded, strict=True)
+        target.write(first, np.vstack(codes), np.hstack(extras))
+    return Screen(codebook, target, count * (codebook.length + 4 * ROW_EXTRAS))
 
 
 def allocate_codes(table: Any, features: int) -> CodeTable:

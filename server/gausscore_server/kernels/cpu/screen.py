@@ -20,13 +20,13 @@ from gausscore_server.kernels.cpu.vector import LANES, above, count_bits, fma, l
 from gausscore_server.kernels.interface import Floats, Ints, Queries
 from gausscore_server.kernels.jit import inline, kernel, reads, writes
 from gausscore_server.kernels.masks import Words, bits_within
-from gausscore_server.kernels.screen import ROW_TERMS, interval
+from gausscore_server.kernels.screen import ROW_EXTRAS, interval
 
 # The rows that a query may leave in doubt at first, and after a direct stretch. Each tile adds to this budget.
 _FIRST_BUDGET, _LATER_BUDGET = 40, 12
 _DIRECT_TILES = 32
 _WIDE = 16384  # codes of a tile that many queries read from the first-level cache, widened once
-_TERMS, _DOTS = ROW_TERMS * LANES, 4 * LANES
+_EXTRAS, _DOTS = ROW_EXTRAS * LANES, 4 * LANES
 _interval = inline(interval)
 
 STATES, LISTED = 5, 2 * LANES
@@ -34,14 +34,14 @@ STATES, LISTED = 5, 2 * LANES
 
 
 @inline
-def _settle(dot: Any, terms: Floats, at: int, probes: Floats, q: int, threshold: Any) -> tuple[int, int]:
+def _settle(dot: Any, extras: Floats, at: int, probes: Floats, q: int, threshold: Any) -> tuple[int, int]:
     """As bit masks: a tile's rows that are surely above a query's threshold, and those that are surely below."""
     row = (
-        load(terms, at),
-        load(terms, at + LANES),
-        load(terms, at + 2 * LANES),
-        load(terms, at + 3 * LANES),
-        load(terms, at + 4 * LANES),
+        load(extras, at),
+        load(extras, at + LANES),
+        load(extras, at + 2 * LANES),
+        load(extras, at + 3 * LANES),
+        load(extras, at + 4 * LANES),
     )
     t = probes[np.uint64(q)]
     lower, upper = _interval(fma, dot, row, (t[0], t[1], t[2], t[3], t[4]), (t[5], t[6], t[7], t[8], t[9]))
@@ -89,7 +89,7 @@ def screen(
     mean: Floats,
     variance: Floats,
     tiles: NDArray[np.int8],
-    terms: Floats,
+    extras: Floats,
     allowed: Words,
     first: int,
     stop: int,
@@ -128,8 +128,8 @@ def screen(
             blocked = screened_count - screened_count % BLOCK if screened_count >= 4 and length <= _WIDE else 0
             if blocked:
                 widen(tiles, tile * length, length, wide)
-            for at in range(0, _TERMS, 16):
-                prefetch(location(terms, (tile + 1) * _TERMS + at))
+            for at in range(0, _EXTRAS, 16):
+                prefetch(location(extras, (tile + 1) * _EXTRAS + at))
             for place in range(screened_count):
                 q = element(screened, place)
                 if place >= blocked:
@@ -139,10 +139,10 @@ def screen(
                         _multiply(wide, weights, screened[place:], dots)
                     dot = load(dots, place % BLOCK * LANES)
                 if reduction.kind == COUNTS:
-                    over, under = _settle(dot, terms, tile * _TERMS, probes, q, element(reduction.thresholds, q))
+                    over, under = _settle(dot, extras, tile * _EXTRAS, probes, q, element(reduction.thresholds, q))
                 else:
                     lowest = score_of(element(tally, q * tally.shape[1]))
-                    over, under = 0, _settle(dot, terms, tile * _TERMS, probes, q, lowest)[1]
+                    over, under = 0, _settle(dot, extras, tile * _EXTRAS, probes, q, lowest)[1]
                 doubtful = real & ~(over | under)
                 budget[np.uint64(q)] += per_tile - count_bits(doubtful)
                 if doubtful:

@@ -74,10 +74,10 @@ def _add_bits(totals: tl.tensor, words: tl.tensor) -> None:
 @Kernel
 def mark(
     row_codes: BytePointer,
-    row_terms: FloatPointer,
+    row_extras: FloatPointer,
     pitch: tl.int32,
     weights: BytePointer,
-    probe_terms: FloatPointer,
+    probe_extras: FloatPointer,
     width: tl.int32,
     steps: tl.int32,
     thresholds: FloatPointer,
@@ -96,8 +96,8 @@ def mark(
 ) -> None:
     """Tally the rows surely ABOVE a query's high threshold. Mark the rest as DOUBTFUL, unless surely below its low.
 
-    `row_codes` is (rows, pitch · ALIGNMENT) and `row_terms` (rows, 5); `weights` is (width, 2, steps · DEPTH),
-    `probe_terms` (width, 10) and `thresholds` (2, width); `marks` is (width, words). The mask is as in `scans`.
+    `row_codes` is (rows, pitch · ALIGNMENT) and `row_extras` (rows, 5); `weights` is (width, 2, steps · DEPTH),
+    `probe_extras` (width, 10) and `thresholds` (2, width); `marks` is (width, words). The mask is as in `scans`.
     """
     query_tiles = (width + QUERIES - 1) // QUERIES  # programs that run together share their rows
     tile = tl.program_id(0) // query_tiles
@@ -113,8 +113,8 @@ def mark(
         high = tl.dot(tl.load(weight + step * DEPTH), some, high, out_dtype=tl.int32)
         low = tl.dot(tl.load(weight + (steps + step) * DEPTH), some, low, out_dtype=tl.int32)
 
-    dot, probe = ((high << 7) + low).to(tl.float32), probe_terms + owners * 10
-    lower, upper = _interval(fma, dot, _five(row_terms + rows * 5), _five(probe), _five(probe + 5))
+    dot, probe = ((high << 7) + low).to(tl.float32), probe_extras + owners * 10
+    lower, upper = _interval(fma, dot, _five(row_extras + rows * 5), _five(probe), _five(probe + 5))
     above = _words(lower > _load(thresholds + width + owners), QUERIES, LANES)
     below = _words(upper < _load(thresholds + owners), QUERIES, LANES)
 

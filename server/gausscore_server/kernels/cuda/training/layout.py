@@ -37,7 +37,7 @@ def reciprocal(value: tl.tensor) -> tl.tensor:
 _bound = arithmetic.bind(
     inline,
     {name: getattr(tiles, name) for name in arithmetic.PRIMITIVES}
-    | {name: tl.constexpr(getattr(arithmetic, name)) for name in ("KL", "REVERSE_KL", "LIKELIHOOD")}
+    | {name: tl.constexpr(getattr(arithmetic, name)) for name in ("KL", "REVERSE_KL", "LIKELIHOOD", "WASSERSTEIN")}
     | {"reciprocal": reciprocal, "Lanes": tl.tensor, "Any": tl.tensor},
     [optimiser.adam],
 )
