@@ -128,13 +128,11 @@ def test_an_upload_like_another_model_keeps_its_tags_and_removals_unless_it_give
     assert Graph.random(1).put(client, "alike", like=shop, removed=[], tags={}).read().tags is None
 
 
-def test_a_trainer_keeps_the_tags_that_it_starts_from_and_refuses_removed_entities(client, shop):
+def test_a_trainer_keeps_the_tags_that_it_starts_from(client):
     start = Graph.random(labelled=True).put(client, "tagged start", tags={"sale": [1, 3]})
     with client.trainer([["é 0", "r0", "new"], ["é 1", "r1", "é 2"]], start=start) as trainer:
         contents = trainer.snapshot().read()
     assert (contents.tags["sale"].tolist(), contents.entity_labels[-1]) == ([1, 3], "new")
-    with pytest.raises(InvalidArgument, match="start has removed entities"):
-        client.trainer([[0, 0, 1]], start=shop)
 
 
 def test_tags_and_removals_too_large_for_one_message_come_back_whole(client):

@@ -124,7 +124,7 @@ def fill_probes(
     """From `Expanded` queries and a codebook, to `Probes`."""
     rounding = (384 + dimension / 32) * _EPSILON  # of all float32 arithmetic, relative to the terms' magnitudes
     slack = 1.001 + 8 * dimension * _EPSILON  # for the rounding of the margin itself
-    usual_size = 1e-36  # squared; times a row's misses, a bound on what they have added to its own extras
+    usual_size = 1e-36  # squared; times a row's misses, a bound on what they have added to its own terms
     for i in range(len(usual)):
         usual_size += (np.float64(usual[i]) / balance[i]) ** 2
     for q, row in enumerate(factors):
