@@ -68,7 +68,9 @@ def _write(report: Report, packer: Packer) -> pb.EvaluateResponse:
     )
     response = pb.EvaluateResponse(report=summary)
     message = response.report  # filled in place, as copying it whole would hold the GIL
-    message.by_relation.extend(map(_write_group, report.by_relation))
+    report.by_relation.reverse()
+    while report.by_relation:  # each is freed here, since freeing thousands at once would hold up the event loop
+        message.by_relation.append(_write_group(report.by_relation.pop()))
     message.by_relation_type.extend(map(_write_group, report.by_relation_type))
     packer.put(message.skipped, report.skipped)
     for side, counts in report.counts.items():
