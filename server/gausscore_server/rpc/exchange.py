@@ -26,13 +26,15 @@ _MESSAGE_COST = 16
 class Exchange:
     """What a handler works with: the engine, the call's ticket, its request's payload and its response's packer."""
 
-    __slots__ = ("_message_size", "buffer", "engine", "packer", "size", "ticket", "wire")
+    __slots__ = ("_message_size", "buffer", "engine", "packer", "parts", "size", "ticket", "wire")
 
     def __init__(self, engine: Engine, ticket: Ticket, wire: Wire, size: int, streams: bool) -> None:
         self.engine, self.ticket, self.wire = engine, ticket, wire
         self.size = self._message_size = size
         self.buffer: Buffer = None
         self.packer = Packer(CHUNK_BYTES if streams else np.inf)
+        self.parts: list[bytes] = []
+        """Serialised parts of a streamed response. Protobuf merges messages that are joined end to end."""
         ticket.reserve_request(size)
 
     def model(self, reference: ModelRef) -> Model:
@@ -72,7 +74,7 @@ class Exchange:
         """Send a response and its payload. One that is made `in_blocks` takes work, which a worker thread does."""
         if self.packer.size:
             response.payload.size = self.packer.size
-        await self.wire.write(response.SerializeToString())
+        await self.wire.write(b"".join([response.SerializeToString(), *self.parts]))
         chunks, size = self.packer.chunks(), 2 * CHUNK_BYTES * in_blocks
         while self.packer.size and (chunk := await self.ticket.offload(lambda: next(chunks, None), size)):
             await self.wire.write(chunk)

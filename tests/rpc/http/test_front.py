@@ -80,7 +80,9 @@ def test_the_other_methods_that_only_read_are_there_too(web):
     ask = {"scores": [[3, 2, 1], [1, 2, 3]], "labels": [[True, False, False]] * 2, "ks": 2, "ties": "optimistic"}
     metrics = send(web, "/v1/metrics", ask)[1]["metrics"]
     assert (metrics["mean_rank"], metrics["hits"], metrics["totals"]["rows"]) == (2, {"2": 0.5}, 2)
-    report = send(web, "/v1/evaluate", {"model": "kg", "triples": GRAPH.triples(5).tolist()})[1]["report"]
+    ask = {"model": "kg", "triples": GRAPH.triples(5).tolist(), "by_relation": True}
+    report = send(web, "/v1/evaluate", ask)[1]["report"]
+    assert [group["name"] for group in report["by_relation"]] == [f"r{r}" for r in np.unique(GRAPH.triples(5)[:, 1])]
     assert report["metrics"]["both"]["mrr"] == web.model.evaluate(GRAPH.triples(5)).both.mrr
     [model] = send(web, "/v1/list_models")[1]["models"]
     assert (model["name"], model["entities"], model["settings"]["similarity"]) == ("kg", 40, "kl")

@@ -14,7 +14,7 @@ from gausscore_server.models.known import INDEXING_BYTES
 from gausscore_server.ops.ranks import RankCounts, RowValues
 from gausscore_server.ops.steps import Steps
 
-_MOST_GROUP_METRICS = 400_000  # the report's groups travel in one message, which is serialised in one step
+_MOST_GROUP_METRICS = 400_000  # the report's groups travel in one message
 _METRIC_BYTES = 400  # one metric of one group, for all sides, as Python objects and in the message
 
 

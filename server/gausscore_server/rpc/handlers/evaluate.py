@@ -2,7 +2,7 @@
 
 from gausscore.v1 import evaluation_pb2 as pb
 from gausscore.v1 import scoring_pb2
-from gausscore.v1.codec import Buffer, Packer
+from gausscore.v1.codec import Buffer
 from gausscore.v1.messages import enum_name, write_metrics
 from gausscore_server.engine.queries.bootstrap import Bootstrap
 from gausscore_server.engine.queries.evaluation import Progress, evaluate
@@ -27,7 +27,7 @@ async def run_evaluation(exchange: Exchange, request: pb.EvaluateRequest) -> pb.
 
     report = await with_progress(exchange, evaluate(exchange.ticket, evaluation, progress), describe_progress)
     size = 64 * evaluation.queries + _GROUP_BYTES * len(report.by_relation)
-    return await exchange.offload(lambda: _write(report, exchange.packer), size)
+    return await exchange.offload(lambda: _write(report, exchange), size)
 
 
 def _read(model: Model, request: pb.EvaluateRequest, buffer: Buffer) -> Evaluation:
@@ -59,7 +59,7 @@ def _read(model: Model, request: pb.EvaluateRequest, buffer: Buffer) -> Evaluati
     )
 
 
-def _write(report: Report, packer: Packer) -> pb.EvaluateResponse:
+def _write(report: Report, exchange: Exchange) -> pb.EvaluateResponse:
     summary = pb.Report(
         version=report.version,
         metrics={side: write_metrics(metrics) for side, metrics in report.metrics.items()},
@@ -67,10 +67,12 @@ def _write(report: Report, packer: Packer) -> pb.EvaluateResponse:
         skipped_known=report.skipped_known,
     )
     response = pb.EvaluateResponse(report=summary)
-    message = response.report  # filled in place, as copying it whole would hold the GIL
+    message, packer = response.report, exchange.packer
     report.by_relation.reverse()
-    while report.by_relation:  # each is freed here, since freeing thousands at once would hold up the event loop
-        message.by_relation.append(_write_group(report.by_relation.pop()))
+    while report.by_relation:  # serialising or freeing thousands of groups at once would hold up every other call
+        part = pb.EvaluateResponse()
+        part.report.by_relation.append(_write_group(report.by_relation.pop()))
+        exchange.parts.append(part.SerializeToString())
     message.by_relation_type.extend(map(_write_group, report.by_relation_type))
     packer.put(message.skipped, report.skipped)
     for side, counts in report.counts.items():

@@ -157,8 +157,9 @@ async def _answer(exchange: Exchange, method: Method, body: bytearray) -> bytes:
     request = await ticket.offload(lambda: read_request(method, body), 8 * len(body))
     exchange.size, exchange.packer = len(body), Packer(MOST_BYTES)
     response = await HANDLERS[method.name](exchange, request)
-    if exchange.packer.size:
+    if exchange.packer.size or sum(map(len, exchange.parts)) > MOST_BYTES:
         raise InvalidArgument(f"the result {_TOO_LARGE}")
+    response.MergeFromString(b"".join(exchange.parts))
     size = response.ByteSize()
     ticket.reserve_working(_JSON_GROWTH * size)
     return await ticket.offload(lambda: write_json(response), 8 * size)
