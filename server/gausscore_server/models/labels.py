@@ -76,13 +76,13 @@ class Labels:
 
     @staticmethod
     def of(texts: Iterable[str], field: str) -> "Labels":
-        # Both grow in place: the allocator would keep the memory of many small pieces long after they were joined.
-        data, offsets, rest = bytearray(), bytearray(8), iter(texts)
+        # Many small pieces would leave the allocator holding their memory long after they were joined.
+        data, offsets, count, rest = np.empty(0, np.uint8), np.zeros(1, np.int64), 0, iter(texts)
         while some := list(itertools.islice(rest, _AT_ONCE)):
-            more = Texts.of(some)
-            offsets += (len(data) + more.spans["stop"]).data
-            data += more.data.data
-        return Labels.of_bytes(np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64), field)
+            more, end = Texts.of(some), int(offsets[count])
+            data, offsets = _appended(data, end, more.data), _appended(offsets, count + 1, end + more.spans["stop"])
+            count += len(some)
+        return Labels.of_bytes(data[: offsets[count]], offsets[: count + 1], field)
 
     def __len__(self) -> int:
         return self.base.size + self.added.size
@@ -186,6 +186,15 @@ class Labels:
         likeness = {label: _likeness(text, label[:_LONGEST_COMPARED]) for label in self.texts(shortlist)}
         alike = [label for label in likeness if likeness[label] >= _LEAST_LIKENESS]
         return sorted(alike, key=lambda label: -likeness[label])[:3]
+
+
+def _appended(array: Array, used: int, more: Array) -> Array:
+    """An array with more values after its first `used`. A bytearray would hold the GIL while it moves to grow."""
+    if used + len(more) > len(array):
+        old, array = array, np.empty(2 * used + len(more), array.dtype)
+        array[:used] = old[:used]
+    array[used : used + len(more)] = more
+    return array
 
 
 def _joined(hashes: Iterable[xxhash.xxh3_128]) -> str:
