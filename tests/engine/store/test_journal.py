@@ -244,10 +244,19 @@ def test_a_rollback_that_was_killed_happened_whole_or_not_at_all(folder, version
         client.model("m").update(entities=([0], row(9)))
 
 
-@pytest.mark.parametrize("restore", ["cp -a backup/. models", "tar -C backup -c . | tar -C models -x"])
+# A file system may give a restored file the inode that it had before. The last of these makes sure that it does.
+RESTORES = [
+    "cp -a backup/. models",
+    "tar -C backup -c . | tar -C models -x",
+    "cp -a backup/. models; for f in $(cd backup; find . -name '*tensors'); do rm models/$f; ln same models/$f; done",
+]
+
+
+@pytest.mark.parametrize("restore", RESTORES, ids=["cp", "tar", "the same inode"])
 @pytest.mark.parametrize("since", ["update", "fold", "upload"])
 def test_a_backup_that_is_restored_over_the_folder_has_its_updates(folder, versions, monkeypatch, restore, since):
     subprocess.run(["cp", "-a", "models", "backup"], cwd=folder.parent, check=True)
+    (folder.parent / "same").hardlink_to(folder / "m.safetensors")
     if since == "fold":
         monkeypatch.undo()
     with embedded(folder, device="cpu") as client:

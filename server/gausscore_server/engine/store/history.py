@@ -148,7 +148,9 @@ class History:
         for each in journals:
             link = status_of(self.link(each.base.identity))
             if link and os.path.samestat(link, status) and each.base.version == version:
-                return [] if each is journals[0] or each.base.identity == identity_of(status) else [each]
+                # A restored file may get its old inode again, so only the stamp tells it from one that was moved back.
+                was_moved_back = each.base.identity == identity_of(status) and each.base.stamp == self.stamp()
+                return [] if each is journals[0] or was_moved_back else [each]
         return []
 
 
