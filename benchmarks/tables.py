@@ -26,6 +26,55 @@ def random_model(entities, dimension, relations=16):
     return random_gaussians(entities, dimension), random_gaussians(relations, dimension, seed=1)
 
 
+def towers(count, seed, dimension=64, topics=2000, looseness=0.6):
+    """Made-up clustered Gaussians, as one tower of a retrieval model would give them.
+
+    Each is a point near one of `topics` centres, of which a few are popular, passed through a small random network.
+    The centres and the network are the same for every seed, so one seed gives items and another their queries.
+    """
+    latent, hidden, block = 16, 128, 8192
+    model, random = np.random.default_rng(0), np.random.default_rng([1, seed])
+    centres = model.standard_normal((topics, latent), np.float32)
+    encoder, to_mean, to_spread = (
+        model.standard_normal((inputs, outputs), np.float32) / inputs**0.5
+        for inputs, outputs in ((latent, hidden), (hidden, dimension), (hidden, dimension))
+    )
+    popularity = np.cumsum(np.arange(1, topics + 1) ** -0.7)
+    mean, variance = np.empty((2, count, dimension), np.float32)
+    for first in range(0, count, block):
+        rows, size = slice(first, first + block), min(block, count - first)
+        noise = random.standard_normal((size, latent + dimension + 1), np.float32)
+        topic = popularity.searchsorted(random.random(size) * popularity[-1])
+        features = np.tanh((centres[topic] + looseness * noise[:, :latent]) @ encoder)
+        mean[rows] = features @ to_mean + 0.1 * noise[:, latent:-1]
+        variance[rows] = np.exp(features @ to_spread / 2 + 0.3 * noise[:, -1:] - 1)
+    return Gaussian(mean, variance)
+
+
+def item_vectors(similarity, items):
+    """(n, 2d + 1) vectors, whose inner products with a query's `query_vectors` are in the order of its pair scores."""
+    mean, variance = items.mean, items.variance
+    if similarity == "kl":
+        features, own = [mean / variance, 1 / variance], mean * mean / variance + np.log(variance)
+    elif similarity == "reverse_kl":
+        features, own = [mean, mean * mean + variance], -np.log(variance)
+    else:
+        assert similarity == "wasserstein", "the expected likelihood is no matrix product"
+        features, own = [mean, np.sqrt(variance)], mean * mean + variance
+    return np.hstack([*features, own.sum(1, keepdims=True)])
+
+
+def query_vectors(similarity, queries):
+    """The other side of `item_vectors`."""
+    mean, variance = queries.mean, queries.variance
+    weights = {
+        "kl": [2 * mean, -(mean * mean + variance)],
+        "reverse_kl": [2 * mean / variance, -1 / variance],
+        "wasserstein": [2 * mean, 2 * np.sqrt(variance)],
+    }
+    return np.hstack([*weights[similarity], np.full((len(mean), 1), -1, np.float32)])
+
+
 class Scan:
     """Tail queries against all entities: the first `count` of `triples`, or random ones."""
 
