@@ -15,7 +15,7 @@ from gausscore.gaussian import Gaussian
 from gausscore.results import LabelIds, ScoreLists, Scores, TopK
 from gausscore.v1 import query_service_pb2 as pb
 from gausscore.v1.codec import Array, Buffer, Packer
-from gausscore.v1.messages import whole_number
+from gausscore.v1.messages import checked_recall, whole_number
 from gausscore.v1.methods import METHODS
 from gausscore.v1.model_service_pb2 import ModelRef
 
@@ -112,6 +112,7 @@ class ModelQueries:
         where: Any = None,
         where_not: Any = None,
         skip_unknown: bool = False,
+        recall: float | None = None,
         timeout: float | None = None,
     ) -> Call[TopK]:
         """Each query's k best answers, the lower id first among equals.
@@ -122,6 +123,9 @@ class ModelQueries:
         An answer has all the tags in `where`, in which an inner list stands for any of its tags, and none of those
         in `where_not`. With `skip_unknown`, unknown and removed keys are ignored in the lists, and a query that has
         one gets no answers.
+
+        With `recall`, such as 0.99, the server may read only part of a large table. The scores are still exact, and
+        on average the lists hold at least that share of the true answers.
         """
         k, packer = whole_number(k, "k"), Packer()
         request = pb.TopKRequest(
@@ -131,6 +135,8 @@ class ModelQueries:
             omit_labels=not labels,
             skip_unknown=bool(skip_unknown),
         )
+        if recall is not None:
+            request.recall = checked_recall(recall)
         put_filter(request, where, where_not)
         shapes = put_queries(packer, request.queries, heads=heads, relations=relations, tails=tails, items=items)
         count = broadcast_size(shapes)
@@ -152,6 +158,7 @@ class ModelQueries:
         where: Any = None,
         where_not: Any = None,
         skip_unknown: bool = False,
+        recall: float | None = None,
         timeout: float | None = None,
     ) -> Call[TopK]:
         """For each of (n, 3) triples, the k best-scoring wrong heads or tails.
@@ -179,7 +186,8 @@ class ModelQueries:
         queries = {"heads" if side == "tail" else "tails": anchors, "relations": relations}
         options = {"where": where, "where_not": where_not, "skip_unknown": skip_unknown, "labels": keys.dtype == object}
         describe: Callable[..., Call[TopK]] = inspect.unwrap(ModelQueries.top_k)  # the call as it is before it is sent
-        call = describe(self, **queries, **options, k=k, candidates=candidates, exclude=exclude, timeout=timeout)
+        options |= {"k": k, "candidates": candidates, "exclude": exclude, "recall": recall, "timeout": timeout}
+        call = describe(self, **queries, **options)
         call.read = lambda response, buffer: _pick(read_top_k(response, buffer), firsts)
         return call
 

@@ -1,6 +1,7 @@
 """Conversions that the client and the server share: of enums, counts, metrics and failures."""
 
 import dataclasses
+import numbers
 import operator
 from functools import cache
 from typing import Any, TypeVar
@@ -52,6 +53,12 @@ def whole_number(value: Any, field: str) -> int:
     if value is True or not 1 <= number < 2**63:
         raise errors.InvalidArgument(f"{field} is {value!r}; it must be a whole number, 1 or more", field)
     return number
+
+
+def checked_recall(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 < float(value) <= 1:
+        raise errors.InvalidArgument(f"recall is {value!r}; it must be above 0 and at most 1, such as 0.99", "recall")
+    return float(value)
 
 
 def write_metrics(metrics: Metrics) -> scoring_pb2.RankMetrics:

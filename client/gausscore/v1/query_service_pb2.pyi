@@ -248,6 +248,7 @@ class TopKRequest(google.protobuf.message.Message):
     WHERE_FIELD_NUMBER: builtins.int
     WHERE_NOT_FIELD_NUMBER: builtins.int
     SKIP_UNKNOWN_FIELD_NUMBER: builtins.int
+    RECALL_FIELD_NUMBER: builtins.int
     k: builtins.int
     """How many answers a query, at most; 1 or more."""
     include_known: builtins.bool
@@ -256,6 +257,10 @@ class TopKRequest(google.protobuf.message.Message):
     """Send no labels."""
     skip_unknown: builtins.bool
     """Ignore unknown and removed keys in `candidates` and `exclude`, and give a query that has one no answers."""
+    recall: builtins.float
+    """If set, the search may read only part of a large table, and finds at least this share of the true answers on
+    average. It is above 0 and at most 1. The scores are exact either way.
+    """
     @property
     def model(self) -> gausscore.v1.model_service_pb2.ModelRef:
         """The model."""
@@ -293,9 +298,11 @@ class TopKRequest(google.protobuf.message.Message):
         where: collections.abc.Iterable[global___AnyTag] | None = ...,
         where_not: collections.abc.Iterable[builtins.str] | None = ...,
         skip_unknown: builtins.bool = ...,
+        recall: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["candidates", b"candidates", "exclude", b"exclude", "model", b"model", "queries", b"queries"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["candidates", b"candidates", "exclude", b"exclude", "include_known", b"include_known", "k", b"k", "model", b"model", "omit_labels", b"omit_labels", "queries", b"queries", "skip_unknown", b"skip_unknown", "where", b"where", "where_not", b"where_not"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_recall", b"_recall", "candidates", b"candidates", "exclude", b"exclude", "model", b"model", "queries", b"queries", "recall", b"recall"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_recall", b"_recall", "candidates", b"candidates", "exclude", b"exclude", "include_known", b"include_known", "k", b"k", "model", b"model", "omit_labels", b"omit_labels", "queries", b"queries", "recall", b"recall", "skip_unknown", b"skip_unknown", "where", b"where", "where_not", b"where_not"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_recall", b"_recall"]) -> typing.Literal["recall"] | None: ...
 
 global___TopKRequest = TopKRequest
 

@@ -33,6 +33,8 @@ class Search:
     exclude_known: bool
     allowed: Mask | None = None
     """If there is a filter, the rows that pass it."""
+    recall: float = 1.0
+    """The share of the true answers that the caller asks for."""
 
     def narrowed(self) -> "Search":
         """The same search, with its shared candidates sorted and distinct, and a long shared `exclude` taken out."""

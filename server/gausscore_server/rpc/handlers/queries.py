@@ -7,7 +7,7 @@ import numpy as np
 from gausscore.errors import InvalidArgument
 from gausscore.v1 import query_service_pb2 as pb
 from gausscore.v1.codec import Array, Buffer, unpack
-from gausscore.v1.messages import whole_number
+from gausscore.v1.messages import checked_recall, whole_number
 from gausscore_server.engine.queries import scoring
 from gausscore_server.engine.queries.search import Search
 from gausscore_server.engine.queries.skipping import top_k_of_known
@@ -68,7 +68,8 @@ async def find_top_k(exchange: Exchange, request: pb.TopKRequest) -> pb.TopKResp
             read_lists(batch, getattr(request, name), buffer, name, check_ids) if request.HasField(name) else None
             for name in ("candidates", "exclude")
         )
-        return Search(batch, whole_number(request.k, "k"), candidates, exclude, not request.include_known)
+        recall = checked_recall(request.recall) if request.HasField("recall") else 1.0
+        return Search(batch, whole_number(request.k, "k"), candidates, exclude, not request.include_known, None, recall)
 
     search = await exchange.decode(request, read)
     if request.where or request.where_not:
