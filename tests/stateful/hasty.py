@@ -2,8 +2,8 @@
 
 if __name__ == "__main__":
     from gausscore.__main__ import main
-    from gausscore_server.engine.store import journal_folding, upkeep
+    from gausscore_server.engine.store.persistence import journal_folding, polling
 
-    upkeep._POLL_SECONDS = 0.02
+    polling._POLL_SECONDS = 0.02
     journal_folding._LARGE_BYTES = 3 * journal_folding._RECORD_BYTES
     main()

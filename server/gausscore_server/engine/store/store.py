@@ -17,16 +17,16 @@ from pyroaring import FrozenBitMap
 
 from gausscore.errors import FailedPrecondition, ResourceExhausted, quote
 from gausscore_server.engine.scheduling.workers import Lane, Workers
-from gausscore_server.engine.store import appending, replaying
 from gausscore_server.engine.store.budget import MemoryBudget
+from gausscore_server.engine.store.disk.folder import Folder
 from gausscore_server.engine.store.drafts import Draft
-from gausscore_server.engine.store.folder import Folder
-from gausscore_server.engine.store.following import Follower
-from gausscore_server.engine.store.journal_folding import JournalFolding
-from gausscore_server.engine.store.publishing import Publisher, to_the_end
+from gausscore_server.engine.store.journal import append, replay
+from gausscore_server.engine.store.journal.replay import Stored
+from gausscore_server.engine.store.persistence.follower import Follower
+from gausscore_server.engine.store.persistence.journal_folding import JournalFolding
+from gausscore_server.engine.store.persistence.polling import Polling
+from gausscore_server.engine.store.persistence.publisher import Publisher, to_the_end
 from gausscore_server.engine.store.registry import Registry, Resident, check_name, is_valid_name
-from gausscore_server.engine.store.replaying import Stored
-from gausscore_server.engine.store.upkeep import Upkeep
 from gausscore_server.engine.telemetry import Telemetry
 from gausscore_server.kernels.interface import Table
 from gausscore_server.models.building import Builder, Column
@@ -51,7 +51,7 @@ class Store:
         if folder:
             self._files = Publisher(Follower(folder, registry, budget, workers, telemetry, self._check_place))
             self._folding = JournalFolding(self._files, self._lock, telemetry)
-            self._upkeep = Upkeep(self._files, self._folding, self._lock)
+            self._upkeep = Polling(self._files, self._folding, self._lock)
 
     @property
     def stored(self) -> dict[str, Stored]:
@@ -73,7 +73,7 @@ class Store:
         """Serve a file from anywhere, with its updates. Later changes are made in memory alone."""
         async with self._lock(name):
             self._check_place(name)
-            model = await self._workers.run_steps(replaying.load_whole(path, self._budget), Lane.STORE)
+            model = await self._workers.run_steps(replay.load_whole(path, self._budget), Lane.STORE)
             if self._files:
                 self._files.follower.stored.pop(name, None)
             self._registry.install(name, model, "memory")
@@ -138,7 +138,7 @@ class Store:
                     self._folding.note_update(name)
                 return self._registry.get(name)
             old = self._registry.get(name, version)
-            model = await self._workers.run_steps(appending.updated(old.model, update, self._budget), Lane.STORE)
+            model = await self._workers.run_steps(append.updated(old.model, update, self._budget), Lane.STORE)
             return self._registry.install(name, model, old.storage, is_update=True)
 
     async def delete(self, name: str, version: str) -> None:

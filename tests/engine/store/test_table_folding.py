@@ -9,7 +9,7 @@ import pytest
 
 from gausscore_server.engine.limits import Limits
 from gausscore_server.engine.scheduling.workers import Workers
-from gausscore_server.engine.store import folding
+from gausscore_server.engine.store import table_folding
 from gausscore_server.engine.store.budget import MemoryBudget
 from gausscore_server.engine.store.registry import Registry, Resident
 from gausscore_server.index.changed.folding import needs_folding
@@ -23,12 +23,12 @@ def test_a_served_table_is_folded_once_there_is_memory(refusals, monkeypatch, ca
     version, free = Version.first(backend, 500).changed(written=30, removed=4), iter([0] * refusals)
     registry.residents["shop"] = Resident("shop", SimpleNamespace(tables={"entities": version.table}), "memory")
     monkeypatch.setattr(backend, "memory", lambda: (0, next(free, 1 << 30)))
-    monkeypatch.setattr(folding, "_POLL_SECONDS", 0.001)
-    monkeypatch.setattr(folding, "_RETRY_SECONDS", 0.001)
+    monkeypatch.setattr(table_folding, "_POLL_SECONDS", 0.001)
+    monkeypatch.setattr(table_folding, "_RETRY_SECONDS", 0.001)
 
     async def until_folded():
         budget = MemoryBudget(backend, Limits())
-        task = asyncio.create_task(folding.BackgroundFolding(registry, budget, workers, asyncio.Lock()).run())
+        task = asyncio.create_task(table_folding.TableFolding(registry, budget, workers, asyncio.Lock()).run())
         while needs_folding(version.table):
             await asyncio.wait([task], timeout=0.001)
             assert not task.done()

@@ -7,15 +7,15 @@ from collections.abc import Awaitable, Callable
 
 from gausscore.errors import Error
 from gausscore_server.engine.scheduling.workers import Lane
-from gausscore_server.engine.store.journal_folding import JournalFolding
-from gausscore_server.engine.store.publishing import Publisher
+from gausscore_server.engine.store.persistence.journal_folding import JournalFolding
+from gausscore_server.engine.store.persistence.publisher import Publisher
 
 log = logging.getLogger(__name__)
 _POLL_SECONDS = 0.25
 _LOCK_SECONDS = 1.0
 
 
-class Upkeep:
+class Polling:
     """Each kind of work has a task of its own, so that one model's load or fold never delays another's updates."""
 
     def __init__(self, files: Publisher, folding: JournalFolding, lock: Callable[[str], asyncio.Lock]) -> None:

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from gausscore.errors import InvalidArgument
-from gausscore_server.engine.store.folder import Signature
-from gausscore_server.engine.store.journal import DamagedJournal, Journal
+from gausscore_server.engine.store.disk.folder import Signature
+from gausscore_server.engine.store.disk.swap import identity_of, status_of
+from gausscore_server.engine.store.journal.records import DamagedJournal, Journal
 from gausscore_server.engine.store.registry import Kept
-from gausscore_server.engine.store.swapping import identity_of, status_of
 from gausscore_server.models.file import SUFFIX
 from gausscore_server.models.tensor_file import read_header
 

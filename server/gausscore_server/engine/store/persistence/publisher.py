@@ -12,16 +12,16 @@ from typing import Any, BinaryIO, TypeVar
 
 from gausscore.errors import Error, FailedPrecondition, quote
 from gausscore_server.engine.scheduling.workers import Lane, until_done
-from gausscore_server.engine.store import appending, replaying
-from gausscore_server.engine.store.appending import WRITE
-from gausscore_server.engine.store.folder import Signature
-from gausscore_server.engine.store.following import Follower
-from gausscore_server.engine.store.history import View
-from gausscore_server.engine.store.journal import Journal
-from gausscore_server.engine.store.keeping import Keeper
-from gausscore_server.engine.store.locking import FileLock
-from gausscore_server.engine.store.replaying import Stored
-from gausscore_server.engine.store.swapping import identity_of
+from gausscore_server.engine.store.disk.folder import Signature
+from gausscore_server.engine.store.disk.lock import FileLock
+from gausscore_server.engine.store.disk.swap import identity_of
+from gausscore_server.engine.store.journal import append, replay
+from gausscore_server.engine.store.journal.append import WRITE
+from gausscore_server.engine.store.journal.history import View
+from gausscore_server.engine.store.journal.history_writer import HistoryWriter
+from gausscore_server.engine.store.journal.records import Journal
+from gausscore_server.engine.store.journal.replay import Stored
+from gausscore_server.engine.store.persistence.follower import Follower
 from gausscore_server.models.file import ModelWriter, disk_errors
 from gausscore_server.models.model import Model
 from gausscore_server.models.rewriting import rewrite_file, rewriting_bytes
@@ -83,7 +83,7 @@ class Publisher:
         """Apply an update to the model's newest version, which another process may just have written."""
         follower, registry, stored = self.follower, self.follower.registry, self.follower.stored.get(name)
         if stored and name not in registry.problems and version in ("", stored.model.version):
-            steps = appending.appended_at_once(self.folder, name, stored, update, follower.budget)
+            steps = append.appended_at_once(self.folder, name, stored, update, follower.budget)
             if stored := await self._workers.run_steps(steps, Lane.STORE):
                 follower.serve(name, follower.handled[name], stored)
                 return
@@ -93,7 +93,7 @@ class Publisher:
             registry.check_file(name)
             assert journal is not None
             stored = await self._workers.run_steps(
-                appending.appended(follower.stored[name], journal, update, follower.budget), Lane.STORE
+                append.appended(follower.stored[name], journal, update, follower.budget), Lane.STORE
             )
             follower.serve(name, follower.handled[name], stored)
 
@@ -144,7 +144,7 @@ class Publisher:
             raise FailedPrecondition(
                 f"no earlier version of {quote(name)} is kept; there was none, or it passed {limit}"
             )
-        steps = replaying.load_displaced(keeper, kept[0], self.follower.budget)
+        steps = replay.load_displaced(keeper, kept[0], self.follower.budget)
         return kept[0], await self._workers.run_steps(steps, Lane.STORE)
 
     async def restore(self, name: str, journal: Journal, stored: Stored) -> bool:
@@ -212,7 +212,7 @@ class Publisher:
         keeper = self._keeper(name)
         run = await self._run(lambda: keeper.run_without_file(view, before.identity))
         if run:
-            last = await self._workers.run_steps(replaying.replay(before, run, self.follower.budget), Lane.STORE)
+            last = await self._workers.run_steps(replay.replay(before, run, self.follower.budget), Lane.STORE)
             if last and not last.damage:
                 async with self.writing(name) as writer:
                     await self.write(writer, last.model, None)
@@ -230,8 +230,8 @@ class Publisher:
             view = keeper.settle()
         return status if view.current and view.current[0].base.identity == identity_of(status) else None
 
-    def _keeper(self, name: str) -> Keeper:
-        return Keeper(self.folder.file(name))
+    def _keeper(self, name: str) -> HistoryWriter:
+        return HistoryWriter(self.folder.file(name))
 
     async def _run(self, work: Callable[[], T]) -> T:
         return await self._workers.run(work, Lane.STORE)

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from gausscore.errors import Error, InvalidArgument
 from gausscore_server.engine.scheduling.workers import Lane, Workers
-from gausscore_server.engine.store import replaying
 from gausscore_server.engine.store.budget import MemoryBudget
-from gausscore_server.engine.store.folder import Folder, Signature
-from gausscore_server.engine.store.history import HISTORY, History, View
+from gausscore_server.engine.store.disk.folder import Folder, Signature
+from gausscore_server.engine.store.journal import replay
+from gausscore_server.engine.store.journal.history import HISTORY, History, View
+from gausscore_server.engine.store.journal.replay import Stored
 from gausscore_server.engine.store.registry import Kept, Registry
-from gausscore_server.engine.store.replaying import Stored
 from gausscore_server.engine.telemetry import Telemetry
 from gausscore_server.ops.steps import Steps
 
@@ -118,8 +118,8 @@ class Follower:
         history, signature, is_loading = History(self.folder.file(name)), self.handled.get(name), False
 
         def read_on(stored: Stored | None) -> Steps[tuple[Stored | None, View]]:
-            view = replaying.look(history)
-            return (yield from replaying.follow(stored, view, self.budget)) if stored else None, view
+            view = replay.look(history)
+            return (yield from replay.follow(stored, view, self.budget)) if stored else None, view
 
         try:
             stored, view = await self.workers.run_steps(read_on(self.stored.get(name)), Lane.STORE)
@@ -131,7 +131,7 @@ class Follower:
                     return view
                 is_loading = True
                 self._check_place(name)
-                stored, view = await self.workers.run_steps(replaying.load(history, self.budget), Lane.STORE)
+                stored, view = await self.workers.run_steps(replay.load(history, self.budget), Lane.STORE)
                 self._telemetry.loads.labels("ok").inc()
         except Exception as error:  # no one file may stop the server, or the loading of the others
             if is_loading:

@@ -15,9 +15,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from gausscore_server.engine.store.history import History, Run, View
-from gausscore_server.engine.store.journal import Base, Journal
-from gausscore_server.engine.store.swapping import identity_of
+from gausscore_server.engine.store.disk.swap import identity_of
+from gausscore_server.engine.store.journal.history import History, Run, View
+from gausscore_server.engine.store.journal.records import Base, Journal
 from gausscore_server.models.file import SUFFIX
 from gausscore_server.models.tensor_file import sync_folder
 
@@ -29,7 +29,7 @@ _INCOMING, _PARTIAL = "incoming", "journal.partial"
 _MOST_FOLDED = 3  # a replica that is further behind than this many folds loads the model again
 
 
-class Keeper(History):
+class HistoryWriter(History):
     def prepare(self, status: os.stat_result, version: str, source: Journal | None, start: int, run: int = 0) -> None:
         """Write the next journal, for the file with this status. It takes the records of `source` from `start` on."""
         self._make_folder()

@@ -3,14 +3,14 @@
 import contextlib
 from dataclasses import replace
 
-from gausscore_server.engine.store import replaying
 from gausscore_server.engine.store.budget import Claim, MemoryBudget
+from gausscore_server.engine.store.disk.folder import Folder
+from gausscore_server.engine.store.disk.lock import FileLock
 from gausscore_server.engine.store.drafts import changed_model, resolved_change
-from gausscore_server.engine.store.folder import Folder
-from gausscore_server.engine.store.history import History
-from gausscore_server.engine.store.journal import Journal
-from gausscore_server.engine.store.locking import FileLock
-from gausscore_server.engine.store.replaying import Stored
+from gausscore_server.engine.store.journal import replay
+from gausscore_server.engine.store.journal.history import History
+from gausscore_server.engine.store.journal.records import Journal
+from gausscore_server.engine.store.journal.replay import Stored
 from gausscore_server.models.change import Change
 from gausscore_server.models.file import disk_errors
 from gausscore_server.models.model import Model
@@ -66,7 +66,7 @@ def _journal_ending_at(history: History, stored: Stored) -> Journal | None:
         with contextlib.suppress(OSError):
             if fingerprint and history.fingerprint(journal) == fingerprint:
                 return journal
-    view = replaying.look(history)
+    view = replay.look(history)
     is_current = view.is_settled and view.current[0].base.identity == stored.identity
     return view.current[0] if is_current and view.current[0].ends_at(stored.offset, stored.model.version) else None
 

@@ -9,7 +9,7 @@ import pytest
 
 import gausscore
 from gausscore_server import embedded
-from gausscore_server.engine.store import journal_folding
+from gausscore_server.engine.store.persistence import journal_folding
 from tests import faults
 from tests.folders import file_version
 from tests.operating import call, contents, eventually, request_class, table, write_model

@@ -14,9 +14,9 @@ from pathlib import Path
 
 from gausscore.errors import Error, ResourceExhausted
 from gausscore_server.engine.scheduling.workers import Lane
-from gausscore_server.engine.store.keeping import FOLDED_SECONDS
-from gausscore_server.engine.store.publishing import Publisher, to_the_end
-from gausscore_server.engine.store.replaying import Stored
+from gausscore_server.engine.store.journal.history_writer import FOLDED_SECONDS
+from gausscore_server.engine.store.journal.replay import Stored
+from gausscore_server.engine.store.persistence.publisher import Publisher, to_the_end
 from gausscore_server.engine.telemetry import Telemetry
 from gausscore_server.models.file import ModelWriter, disk_errors
 from gausscore_server.ops.gaussians import Array

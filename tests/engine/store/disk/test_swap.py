@@ -7,7 +7,7 @@ import os
 
 import pytest
 
-from gausscore_server.engine.store import swapping
+from gausscore_server.engine.store.disk import swap
 
 
 class Killed(BaseException):
@@ -21,9 +21,9 @@ class Disturbances:
         self.calls, self.published = 0, []
         self._path, self._publish_at, self._kill_at = path, publish_at, kill_at
         if system != "exchange":
-            patch.setattr(swapping, "_renameat2", None)
+            patch.setattr(swap, "_renameat2", None)
         else:
-            patch.setattr(swapping, "_renameat2", self._disturbed(swapping._renameat2))
+            patch.setattr(swap, "_renameat2", self._disturbed(swap._renameat2))
         for name in ("rename", "link", "unlink"):
             patch.setattr(os, name, self._disturbed(getattr(os, name)))
 
@@ -44,7 +44,7 @@ class Disturbances:
 @pytest.mark.parametrize("system", ["exchange", "links"])
 @pytest.mark.parametrize("change", ["replace", "remove"])
 def test_the_newest_published_file_survives_any_interleaving_and_any_crash(tmp_path, system, change):
-    if system == "exchange" and not swapping._renameat2:
+    if system == "exchange" and not swap._renameat2:
         pytest.skip("this system cannot exchange files")
     path, ours = tmp_path / "m", tmp_path / "ours"
     schedules = [
@@ -56,16 +56,13 @@ def test_the_newest_published_file_survives_any_interleaving_and_any_crash(tmp_p
     for publish_at, kill_at in schedules:
         path.write_text("old")
         ours.write_text("ours")
-        expected, done = swapping.identity_of(path.stat()), None
+        expected, done = swap.identity_of(path.stat()), None
         with pytest.MonkeyPatch.context() as patch:
             others = Disturbances(patch, path, system, publish_at, kill_at)
             with contextlib.suppress(Killed):
-                if change == "replace":
-                    done = swapping.replace_if(path, expected, ours)
-                else:
-                    done = swapping.remove_if(path, expected)
+                done = swap.replace_if(path, expected, ours) if change == "replace" else swap.remove_if(path, expected)
         if done is None:
-            swapping.recover(path)
+            swap.recover(path)
         found, changed = path.read_text() if path.exists() else None, "ours" if change == "replace" else None
         if others.published:
             assert found == others.published[-1]
@@ -78,11 +75,11 @@ def test_a_file_system_without_exchange_or_hard_links_still_takes_changes(tmp_pa
     def refuse(*_, **__):
         raise OSError(errno.EPERM, "no hard links here")
 
-    monkeypatch.setattr(swapping, "_renameat2", None)
+    monkeypatch.setattr(swap, "_renameat2", None)
     monkeypatch.setattr(os, "link", refuse)
     (path := tmp_path / "m").write_text("old")
     (ours := tmp_path / "ours").write_text("ours")
-    assert swapping.replace_if(path, swapping.identity_of(path.stat()), ours)
+    assert swap.replace_if(path, swap.identity_of(path.stat()), ours)
     assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("m", "ours")]
 
 
@@ -93,8 +90,8 @@ def test_a_change_that_failed_is_not_finished_later(tmp_path, monkeypatch):
     (path := tmp_path / "m").write_text("old")
     (ours := tmp_path / "ours").write_text("ours")
     with monkeypatch.context() as patch:
-        patch.setattr(swapping, "_rename", fail)
+        patch.setattr(swap, "_rename", fail)
         with pytest.raises(OSError, match="Input/output"):
-            swapping.replace_if(path, swapping.identity_of(path.stat()), ours)
-    swapping.recover(path)
+            swap.replace_if(path, swap.identity_of(path.stat()), ours)
+    swap.recover(path)
     assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("m", "old")]

@@ -10,11 +10,13 @@ import pytest
 
 from gausscore import FailedPrecondition, Gaussian, InvalidArgument
 from gausscore_server import embedded
-from gausscore_server.engine.store import journal_folding, replaying, swapping
-from gausscore_server.engine.store.folder import Folder
-from gausscore_server.engine.store.history import History
-from gausscore_server.engine.store.journal import Base, DamagedJournal, Journal
-from gausscore_server.engine.store.keeping import Keeper
+from gausscore_server.engine.store.disk import swap
+from gausscore_server.engine.store.disk.folder import Folder
+from gausscore_server.engine.store.journal import replay
+from gausscore_server.engine.store.journal.history import History
+from gausscore_server.engine.store.journal.history_writer import HistoryWriter
+from gausscore_server.engine.store.journal.records import Base, DamagedJournal, Journal
+from gausscore_server.engine.store.persistence import journal_folding
 from gausscore_server.models.tensor_file import TensorWriter
 from tests.callers import eventually
 from tests.commands import gausscore
@@ -195,7 +197,7 @@ def test_updates_go_on_during_a_fold_and_a_replica_follows_without_loading(folde
         seal(*arguments)
 
     with embedded(folder, device="cpu") as replica, embedded(folder, device="cpu") as writer:
-        monkeypatch.setattr(replaying, "loaded_model", None)
+        monkeypatch.setattr(replay, "loaded_model", None)
         monkeypatch.setattr(TensorWriter, "seal", update_and_seal)
         monkeypatch.setattr(journal_folding, "_PAUSE_SECONDS", 0)
         writer.model("m").update(entities=([0], row(9)))
@@ -218,7 +220,7 @@ def test_a_reader_finds_the_old_version_or_the_new_between_any_two_steps(folder,
 
     with embedded(folder, device="cpu") as client:
         made = [Graph.random().put(client, "m").version]
-        for owner, name in [(os, each) for each in ("rename", "replace", "unlink", "link")] + [(swapping, "_rename")]:
+        for owner, name in [(os, each) for each in ("rename", "replace", "unlink", "link")] + [(swap, "_rename")]:
             monkeypatch.setattr(owner, name, looking(getattr(owner, name)))
         monkeypatch.setattr(journal_folding, "_PAUSE_SECONDS", 0)
         made.append(client.model("m").update(entities=([0], row(0))).version)
@@ -233,7 +235,7 @@ def test_a_reader_finds_the_old_version_or_the_new_between_any_two_steps(folder,
 def test_a_rollback_that_was_killed_happened_whole_or_not_at_all(folder, versions, is_published):
     with embedded(folder, device="cpu") as client:
         uploaded = Graph.random(1).put(client, "m").version
-    keeper = Keeper(folder / "m.safetensors")
+    keeper = HistoryWriter(folder / "m.safetensors")
     journal, _ = keeper.kept(view := keeper.look())
     with keeper.copy_of_file(journal) as file:
         keeper.prepare(file.stat(), journal.base.version, journal, 0)

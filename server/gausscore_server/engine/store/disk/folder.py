@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gausscore.errors import FailedPrecondition, quote
-from gausscore_server.engine.store import swapping
-from gausscore_server.engine.store.locking import LOCK_SUFFIX, FileLock
+from gausscore_server.engine.store.disk import swap
+from gausscore_server.engine.store.disk.lock import LOCK_SUFFIX, FileLock
 from gausscore_server.models.file import SUFFIX
 from gausscore_server.models.tensor_file import remove_abandoned, sync_folder
 
@@ -24,7 +24,7 @@ class Signature(NamedTuple):
 
     @staticmethod
     def of(status: os.stat_result) -> "Signature":
-        return Signature(swapping.identity_of(status), status.st_ctime_ns)
+        return Signature(swap.identity_of(status), status.st_ctime_ns)
 
 
 class Folder:
@@ -37,7 +37,7 @@ class Folder:
 
     def signature(self, name: str) -> Signature | None:
         """The signature of a model's file, or None if it has none."""
-        return Signature.of(status) if (status := swapping.status_of(self.file(name))) else None
+        return Signature.of(status) if (status := swap.status_of(self.file(name))) else None
 
     def is_writable(self) -> bool:
         return os.access(self.path, os.W_OK)
@@ -45,7 +45,7 @@ class Folder:
     def changes(self, handled: dict[str, Signature]) -> list[str]:
         """The models whose files differ from those `handled`, and have not changed since the previous poll."""
         entries = os.listdir(self.path)  # noqa: PTH208
-        interrupted = {file for entry in entries if (file := swapping.interrupted_file(entry))}
+        interrupted = {file for entry in entries if (file := swap.interrupted_file(entry))}
         unsettled = {file.removesuffix(SUFFIX) for file in interrupted if not self._try_to_recover(file)}
         names = {each.removesuffix(SUFFIX) for each in {*entries, *interrupted} if _is_model_file(each)}
         now = {name: self.signature(name) for name in names}
@@ -65,7 +65,7 @@ class Folder:
 
     def try_lock(self, name: str, lock: FileLock) -> bool:
         """Take a model's lock unless another process has it, and finish any change that was interrupted."""
-        if (is_held := lock.try_acquire()) and swapping.recover(self.file(name)):
+        if (is_held := lock.try_acquire()) and swap.recover(self.file(name)):
             sync_folder(self.path)
         return is_held
 
@@ -82,9 +82,7 @@ class Folder:
     def replace(self, name: str, source: Path, expected: Signature | None) -> bool:
         """Move a file to a model's name, unless the file there is not the `expected` one. None expects no file."""
         path = self.file(name)
-        is_moved = (
-            swapping.replace_if(path, expected.identity, source) if expected else swapping.create_if_free(path, source)
-        )
+        is_moved = swap.replace_if(path, expected.identity, source) if expected else swap.create_if_free(path, source)
         sync_folder(self.path)
         return is_moved
 
@@ -92,7 +90,7 @@ class Folder:
         """Remove a model's file. With `expected`, return False instead if another file has taken its name."""
         if expected is None:
             self.file(name).unlink(missing_ok=True)
-        is_removed = expected is None or swapping.remove_if(self.file(name), expected.identity)
+        is_removed = expected is None or swap.remove_if(self.file(name), expected.identity)
         sync_folder(self.path)
         return is_removed
 

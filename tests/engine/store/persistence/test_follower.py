@@ -18,7 +18,7 @@ def _versions(client):
 
 def test_a_file_refused_for_lack_of_memory_is_loaded_once_there_is_enough(tmp_path, monkeypatch):
     version, free = Graph.random(entities=5000).save(tmp_path / "waiting.safetensors"), 100_000
-    monkeypatch.setattr("gausscore_server.engine.store.following._FIRST_RETRY_SECONDS", 0)
+    monkeypatch.setattr("gausscore_server.engine.store.persistence.follower._FIRST_RETRY_SECONDS", 0)
     monkeypatch.setattr(CpuBackend, "memory", lambda _: (0, free))
     with embedded(tmp_path, device="cpu") as client:
         assert "cpu has 100,000 free" in client.models().problems["waiting"]

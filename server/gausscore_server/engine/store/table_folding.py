@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 _POLL_SECONDS, _RETRY_SECONDS = 0.25, 10.0
 
 
-class BackgroundFolding:
+class TableFolding:
     """Folds one table at a time, on a worker and within the memory budget. Updates and queries go on meanwhile.
 
     A fold changes no answer and no version, so it needs no model's lock. It takes turns with the building of

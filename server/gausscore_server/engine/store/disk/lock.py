@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import BinaryIO
 
-from gausscore_server.engine.store.swapping import status_of
+from gausscore_server.engine.store.disk.swap import status_of
 
 LOCK_SUFFIX = ".lock"
 

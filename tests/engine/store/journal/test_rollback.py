@@ -10,7 +10,7 @@ import pytest
 
 from gausscore import AsyncClient, FailedPrecondition, Gaussian, InvalidArgument, NotFound
 from gausscore_server import embedded
-from gausscore_server.engine.store import swapping
+from gausscore_server.engine.store.disk import swap
 from tests.callers import eventually
 from tests.commands import gausscore
 from tests.graphs import Graph
@@ -65,7 +65,7 @@ def test_replaces_must_be_a_version(client):
 
 @pytest.mark.parametrize("exists", [False, True])
 def test_a_conditional_upload_loses_to_a_file_that_comes_at_the_last_instant(tmp_path, monkeypatch, exists):
-    theirs, rename = Graph.random(1).save(other := tmp_path / ".theirs"), swapping._rename
+    theirs, rename = Graph.random(1).save(other := tmp_path / ".theirs"), swap._rename
 
     def overtaken(*arguments):
         if other.exists():
@@ -74,7 +74,7 @@ def test_a_conditional_upload_loses_to_a_file_that_comes_at_the_last_instant(tmp
 
     with embedded(tmp_path, device="cpu") as client:
         replaces = Graph.random(0).put(client, "m").version if exists else ""
-        monkeypatch.setattr(swapping, "_rename", overtaken)
+        monkeypatch.setattr(swap, "_rename", overtaken)
         with pytest.raises(FailedPrecondition, match=f"is at version {theirs}"):
             Graph.random(2).put(client, "m", replaces=replaces)
 

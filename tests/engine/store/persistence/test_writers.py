@@ -10,10 +10,11 @@ import pytest
 
 from gausscore import DeadlineExceeded, FailedPrecondition, Gaussian
 from gausscore_server import embedded
-from gausscore_server.engine.store import following, journal_folding, swapping
-from gausscore_server.engine.store.folder import Folder
-from gausscore_server.engine.store.journal import Journal
-from gausscore_server.engine.store.locking import FileLock
+from gausscore_server.engine.store.disk import swap
+from gausscore_server.engine.store.disk.folder import Folder
+from gausscore_server.engine.store.disk.lock import FileLock
+from gausscore_server.engine.store.journal.records import Journal
+from gausscore_server.engine.store.persistence import follower, journal_folding
 from gausscore_server.models import rewriting
 from tests.callers import eventually
 from tests.folders import file_version
@@ -61,7 +62,7 @@ def test_two_servers_that_update_one_model_keep_each_other_s_rows(strict, second
 
 
 @pytest.mark.parametrize(
-    ("owner", "step"), [(Journal, "append"), (rewriting, "blocks"), (swapping, "replace_if"), (swapping, "_rename")]
+    ("owner", "step"), [(Journal, "append"), (rewriting, "blocks"), (swap, "replace_if"), (swap, "_rename")]
 )
 def test_a_file_published_during_an_update_or_its_fold_wins(second, folder, monkeypatch, owner, step):
     model, path = Graph.random(0).put(second, name := f"raced-{step}"), folder / f"{name}.safetensors"
@@ -93,7 +94,7 @@ def test_deleting_an_old_version_leaves_a_newer_file(unwatched, folder, monkeypa
     Graph.random(1).save(theirs := folder / ".theirs")
     theirs.write_bytes(newer := theirs.read_bytes()[: -9 if when == "refused" else None])
     if when == "during":
-        _once_before(monkeypatch, swapping, "_hide", lambda: theirs.replace(path))
+        _once_before(monkeypatch, swap, "_hide", lambda: theirs.replace(path))
     else:
         theirs.replace(path)
     with pytest.raises(FailedPrecondition, match="not a whole" if when == "refused" else "is at version"):
@@ -117,17 +118,17 @@ def test_a_change_waits_for_another_writer_s_lock_and_queries_do_not(second, fol
 @pytest.mark.parametrize("step", ["_settle", "_restore"])
 def test_a_file_that_a_killed_writer_had_displaced_is_put_back_and_served(second, folder, monkeypatch, step):
     Graph.random(0).save(path := folder / f"{step}.safetensors")
-    expected, lock = swapping.identity_of(path.stat()), FileLock(path)
+    expected, lock = swap.identity_of(path.stat()), FileLock(path)
     version = Graph.random(1).save(theirs := folder / ".theirs")
     Graph.random(2).save(ours := folder / ".ours")
     eventually(lock.try_acquire)
     with monkeypatch.context() as patch:
         if step == "_restore":
-            patch.setattr(swapping, "_renameat2", None)
-        patch.setattr(swapping, step, lambda *_: sys.exit())
-        _once_before(patch, swapping, "_rename", lambda: theirs.replace(path))
+            patch.setattr(swap, "_renameat2", None)
+        patch.setattr(swap, step, lambda *_: sys.exit())
+        _once_before(patch, swap, "_rename", lambda: theirs.replace(path))
         with pytest.raises(SystemExit):
-            swapping.replace_if(path, expected, ours)
+            swap.replace_if(path, expected, ours)
     lock.release()
     eventually(lambda: version in [info.version for info in second.models() if info.name == step])
     eventually(lambda: not list(folder.glob(f".{step}*")))
@@ -142,7 +143,7 @@ def test_a_file_that_could_not_be_read_says_why_and_is_tried_again(second, folde
             raise OSError(code, "a passing fault")
         return real_open(path, *arguments, **options)
 
-    monkeypatch.setattr(following, "_FIRST_RETRY_SECONDS", 0)
+    monkeypatch.setattr(follower, "_FIRST_RETRY_SECONDS", 0)
     monkeypatch.setattr(Path, "open", flaky_open)
     version = Graph.random().save(folder / f"{name}.safetensors")
     assert "cannot read it: a passing fault" in eventually(lambda: second.models().problems.get(name))

@@ -7,8 +7,8 @@ from pathlib import Path
 from gausscore.errors import Error, FailedPrecondition
 from gausscore_server.engine.store.budget import MemoryBudget
 from gausscore_server.engine.store.drafts import changed_model, loaded_model
-from gausscore_server.engine.store.history import History, Run, View
-from gausscore_server.engine.store.journal import DamagedJournal, Journal
+from gausscore_server.engine.store.journal.history import History, Run, View
+from gausscore_server.engine.store.journal.records import DamagedJournal, Journal
 from gausscore_server.models.change import Change
 from gausscore_server.models.file import disk_errors
 from gausscore_server.models.model import Model

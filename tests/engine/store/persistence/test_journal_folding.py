@@ -8,10 +8,10 @@ import pytest
 
 from gausscore import DeadlineExceeded, FailedPrecondition, Gaussian
 from gausscore_server import embedded
-from gausscore_server.engine.store import journal_folding
-from gausscore_server.engine.store.folder import Folder
-from gausscore_server.engine.store.journal import Journal
-from gausscore_server.engine.store.journal_folding import JournalFolding
+from gausscore_server.engine.store.disk.folder import Folder
+from gausscore_server.engine.store.journal.records import Journal
+from gausscore_server.engine.store.persistence import journal_folding
+from gausscore_server.engine.store.persistence.journal_folding import JournalFolding
 from tests.callers import eventually
 from tests.folders import file_version
 from tests.graphs import Graph
