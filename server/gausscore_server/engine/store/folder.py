@@ -1,0 +1,3 @@
+"""Moved to disk/folder.py."""
+
+from gausscore_server.engine.store.disk.folder import Folder as Folder
