@@ -15,7 +15,7 @@ from typing import NoReturn
 from prometheus_client import CollectorRegistry
 
 from gausscore.errors import InvalidArgument
-from gausscore_server.engine.store.warming import check_kernels
+from gausscore_server.engine.kernel_check import check_kernels
 from gausscore_server.kernels.devices import has_gpu, open_backend
 from gausscore_server.kernels.interface import Backend
 from gausscore_server.process import gc_tuning
