@@ -12,6 +12,17 @@ from numba.extending import is_jitted
 import gausscore_server
 from gausscore_server.kernels import jit
 
+DOUBLING = """
+import numba
+from gausscore_server.kernels.jit import kernel
+
+@kernel(numba.int64)
+def double(x):
+    return 2 * x
+
+print(double(21))
+"""
+
 
 def test_whatever_a_kernel_inlines_from_another_file_is_part_of_its_cache_key():
     root, origins = Path(gausscore_server.__file__).parent, set()
@@ -26,19 +37,16 @@ def test_whatever_a_kernel_inlines_from_another_file_is_part_of_its_cache_key():
 
 
 def test_kernels_compile_where_no_cache_can_be_written(tmp_path):
-    (tmp_path / "doubling.py").write_text("""
-import numba
-from gausscore_server.kernels.jit import kernel
-
-@kernel(numba.int64)
-def double(x):
-    return 2 * x
-
-print(double(21))
-""")
+    (tmp_path / "doubling.py").write_text(DOUBLING)
     (blocked := tmp_path / "__pycache__").touch()  # a file in the folder's place stops root too
     environment = os.environ | dict.fromkeys(["NUMBA_CACHE_DIR", "HOME", "XDG_CACHE_HOME"], str(blocked))
     ended = subprocess.run([sys.executable, tmp_path / "doubling.py"], env=environment, capture_output=True, text=True)
     (line,) = ended.stderr.splitlines()
     assert ended.stdout == "42\n"
     assert "set NUMBA_CACHE_DIR" in line
+
+
+def test_a_cached_kernel_runs_without_the_compilers_set_up(tmp_path):
+    (tmp_path / "doubling.py").write_text(f"{DOUBLING}\nimport sys; print('scipy.linalg' in sys.modules)")
+    outputs = [subprocess.check_output([sys.executable, tmp_path / "doubling.py"], text=True) for _ in range(2)]
+    assert [each.split() for each in outputs] == [["42", "True"], ["42", "False"]]

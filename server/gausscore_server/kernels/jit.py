@@ -10,6 +10,8 @@ from typing import Any, TypeVar, cast
 
 import numba
 import xxhash
+from numba.core.caching import FunctionCache
+from numba.core.runtime import rtsys
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -34,21 +36,36 @@ def kernel(*arguments: Any) -> Callable[[Function], Function]:
 
     def compile_now(function: Function) -> Function:
         # Numba's cache notices a change only in the file of the cached function, not in what that inlines.
-        files = sorted(sources(Path(function.__code__.co_filename)))
-        function.__qualname__ += "_" + xxhash.xxh32_hexdigest(b"".join(path.read_bytes() for path in files))
+        function.__qualname__ += "_" + _digest(Path(function.__code__.co_filename))
         try:
-            return cast(Function, numba.njit([arguments], cache=True, **_OPTIONS)(function))
+            compiled = numba.njit(**_OPTIONS)(function)
+            compiled._cache = _QuickCache(function)
+            compiled.compile(arguments)
+            compiled.disable_compile()
         except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):  # no writable folder, a full disk, a bad file
             compiled = numba.njit([arguments], **_OPTIONS)(function)
             _warn_of_no_cache()
-            return cast(Function, compiled)
+        return cast(Function, compiled)
 
     return compile_now
+
+
+class _QuickCache(FunctionCache):  # type: ignore[misc]
+    """Loads a kernel without first setting up the compiler, which imports SciPy and takes a fifth of a second."""
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        rtsys.initialize(context)  # the one part of that set-up that compiled code may link to
+        return self._load_overload(signature, context)
 
 
 @cache
 def _warn_of_no_cache() -> None:
     log.warning("Numba's cache cannot be used, so every start compiles the kernels; set NUMBA_CACHE_DIR")
+
+
+@cache
+def _digest(path: Path) -> str:
+    return xxhash.xxh32_hexdigest(b"".join(file.read_bytes() for file in sorted(sources(path))))
 
 
 def sources(path: Path) -> set[Path]:

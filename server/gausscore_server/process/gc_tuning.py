@@ -9,7 +9,7 @@ _USUAL = gc.get_threshold()
 
 def relax() -> None:
     """Collect seldom, and skip the collection at exit. That saves a short command a third of its time."""
-    gc.set_threshold(200_000)
+    gc.set_threshold(1_000_000)  # more objects than the server's modules make
     # Triton's bindings print a long report of leaks if their objects are not collected at exit.
     atexit.register(lambda: gc.unfreeze() if "triton" in sys.modules else gc.freeze())
 
