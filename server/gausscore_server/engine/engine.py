@@ -8,17 +8,17 @@ from pathlib import Path
 
 from gausscore.errors import InvalidArgument
 from gausscore_server.engine.gauges import watch_device, watch_folder, watch_models, watch_queue
+from gausscore_server.engine.kernel_check import check_kernels
 from gausscore_server.engine.limits import Limits
 from gausscore_server.engine.queries.filters import FilterCache
 from gausscore_server.engine.scheduling.admission import Admission
 from gausscore_server.engine.scheduling.workers import Lane, Workers
 from gausscore_server.engine.store.budget import MemoryBudget
-from gausscore_server.engine.store.folder import Folder
-from gausscore_server.engine.store.folding import BackgroundFolding
+from gausscore_server.engine.store.disk.folder import Folder
 from gausscore_server.engine.store.registry import Registry
 from gausscore_server.engine.store.screens import ScreenBuilder
 from gausscore_server.engine.store.store import Store
-from gausscore_server.engine.store.warming import check_kernels
+from gausscore_server.engine.store.table_folding import TableFolding
 from gausscore_server.engine.telemetry import Telemetry
 from gausscore_server.engine.training.trainers import Trainers
 from gausscore_server.kernels.interface import Backend
@@ -38,7 +38,7 @@ class Engine:
         self.budget = MemoryBudget(backend, limits)
         self.store = Store(self.registry, self.budget, self.workers, Folder(folder) if folder else None, telemetry)
         screens = ScreenBuilder(self.registry, self.budget, self.workers)
-        self._folding = BackgroundFolding(self.registry, self.budget, self.workers, screens.turn)
+        self._folding = TableFolding(self.registry, self.budget, self.workers, screens.turn)
         self.admission = Admission(limits, backend, self.workers, screens)
         self.filters = FilterCache()
         self.trainers = Trainers(self.registry, self.store, self.budget, telemetry)
