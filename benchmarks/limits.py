@@ -7,6 +7,8 @@ it. Every request gets a new server, so that memory which an earlier one freed c
 # ruff: noqa: C408
 
 import contextlib
+import http.client
+import json
 import multiprocessing
 import sys
 import tempfile
@@ -23,9 +25,11 @@ from gausscore import Gaussian
 from gausscore.v1.methods import METHODS
 from gausscore_server.models.filters import MAX_FILTER_TAGS
 from gausscore_server.models.tags import MAX_TAGS
+from tests.operating import logged
 from tests.servers import Server
 
 QUEUE_BYTES = 1 << 30  # what the server takes by default in the 4 GiB pod of deploy/kubernetes
+SETTINGS = "--max-queue-bytes", QUEUE_BYTES, "--http-port", 0
 FACTOR, CONSTANT, DELAY = 1.5, 128e6, 0.05
 SECONDS = 8  # a request that would run longer is cut off, by which time its memory has peaked
 ROWS, HUB, RELATIONS = 1_000_000, 900_000, 30_000
@@ -92,6 +96,20 @@ def training(method, arguments, **settings):
         return getattr(trainer, method), arguments(n)
 
     return case
+
+
+def over_http(path, body):
+    """A case that posts `body(n)` as JSON. Its call takes the server's HTTP address."""
+
+    def post(address, data, timeout):
+        with contextlib.closing(http.client.HTTPConnection(address, timeout=10 * timeout)) as connection:
+            connection.request("POST", path, data, {"Content-Type": "application/json"})
+            response = connection.getresponse()
+            reply = response.read()
+        if response.status != 200:
+            raise gausscore.InvalidArgument(json.loads(reply)["message"])
+
+    return lambda client, n: (post, {"address": client.http_address, "data": json.dumps(body(n), separators=",:")})
 
 
 def tags(count, members):
@@ -237,6 +255,16 @@ CASES = [
         batch=triples(1000), tail_negatives=same(1, 1000, n, dtype=np.int32)))),
     ("SnapshotTrainer", "the first, which indexes the triples", 1, training("snapshot", lambda n: {})),
     ("DeleteTrainer", "a large trainer", 1, training("close", lambda n: {})),
+    ("Score", "over HTTP, the most numbers", 1_040_000, over_http("/v1/score", lambda n: dict(
+        model="tiny", queries=query(), answers=[[0]] * n))),
+    ("ScoreCandidates", "over HTTP, the most lists", 520_000, over_http("/v1/score_candidates", lambda n: dict(
+        model="tiny", queries=dict(heads=[0] * n, relations=0), candidates=[[]] * n))),
+    ("LookUp", "over HTTP, the most labels", 260_000, over_http("/v1/look_up", lambda n: dict(
+        model="large", labels=["é"] * n))),
+    ("TopK", "over HTTP, the most answers", 180_000, over_http("/v1/top_k", lambda n: dict(
+        model="large", queries=query(), k=n, include_known=True))),
+    ("Evaluate", "over HTTP, by relation", 10_000, over_http("/v1/evaluate", lambda n: dict(
+        model="large", triples=[[0, r, 0] for r in range(n)], candidates=dict(entities=[1, 2]), by_relation=True))),
 ]  # fmt: skip
 
 
@@ -271,7 +299,8 @@ def measure(folder, size, case):
     reserved = np.memmap(Path(folder, "reserved"), np.int64, "w+", shape=1)
     options = {"command": accounting.COMMAND, "env": {"RESERVED": reserved.filename}}
     while True:
-        with Server(folder, "--max-queue-bytes", QUEUE_BYTES, **options) as server, server.client() as client:
+        with Server(folder, *SETTINGS, **options) as server, server.client() as client:
+            client.http_address = logged(server, "listening for HTTP")[0]["http_address"]
             call, arguments = case(client, size)
             Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # the peak starts again from here
             idle, reserved[0] = peak(server.process.pid), 0

@@ -10,18 +10,26 @@ from urllib.parse import quote
 from gausscore.errors import Unavailable
 
 
-def free_address(host: str, port: int, setting: str) -> str:
-    """The target for a host and port, if they can be listened on. gRPC would fail too, but without saying why."""
-    target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+def listening_socket(host: str, port: int, setting: str) -> socket.socket:
+    """A socket that listens on a host and port. `setting` is the port's option, for an error."""
     try:
         # IPv4 first: of a name's addresses, such as localhost's, that is the one sure to exist.
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda each: each[0])
-        socket.create_server(address, family=family, dualstack_ipv6=family == socket.AF_INET6).close()
+        return socket.create_server(address, family=family, dualstack_ipv6=family == socket.AF_INET6)
     except (OSError, ValueError) as error:
         code = getattr(error, "errno", None) or 0  # a failed look-up of the host has a negative one
         reason = os.strerror(code) if code > 0 else getattr(error, "strerror", error)
-        raise Unavailable(f"cannot listen on {target} (--host, {setting}): {reason}") from None
-    return target
+        raise Unavailable(f"cannot listen on {tcp_target(host, port)} (--host, {setting}): {reason}") from None
+
+
+def free_address(host: str, port: int, setting: str) -> str:
+    """The target for a host and port, if they can be listened on. gRPC would fail too, but without saying why."""
+    listening_socket(host, port, setting).close()
+    return tcp_target(host, port)
+
+
+def tcp_target(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def private_socket() -> Path:

@@ -12,7 +12,8 @@ from gausscore.v1.model_service_pb2 import ModelRef
 from gausscore_server.engine.engine import Engine
 from gausscore_server.engine.scheduling.admission import INLINE_BYTES, Ticket
 from gausscore_server.models.model import Model
-from gausscore_server.rpc.footprint import check_ranges, decoded_bytes
+from gausscore_server.rpc.footprint import check_footprint
+from gausscore_server.rpc.pieces import listed_messages, serialise_in_pieces
 from gausscore_server.rpc.wire import Wire
 
 T = TypeVar("T")
@@ -21,21 +22,20 @@ Handler: TypeAlias = Callable[["Exchange", Any], Awaitable[Any]]
 
 # Reading a message field by field in Python is about this many times slower than copying its bytes.
 _MESSAGE_COST = 16
+_LISTED_BYTES = 1024  # serialising a message of a list takes as long as copying this many bytes
 
 
 class Exchange:
     """What a handler works with: the engine, the call's ticket, its request's payload and its response's packer."""
 
-    __slots__ = ("_message_size", "buffer", "engine", "packer", "parts", "size", "ticket", "wire")
+    __slots__ = ("_decoded_bytes", "_message_size", "buffer", "engine", "packer", "size", "ticket", "wire")
 
-    def __init__(self, engine: Engine, ticket: Ticket, wire: Wire, size: int, streams: bool) -> None:
-        self.engine, self.ticket, self.wire = engine, ticket, wire
+    def __init__(self, engine: Engine, ticket: Ticket, wire: Wire, size: int, capacity: float) -> None:
+        """The request's message has `size` bytes, which are reserved. The response's can hold `capacity` of tensors."""
+        self.engine, self.ticket, self.wire, self.packer = engine, ticket, wire, Packer(capacity)
         self.size = self._message_size = size
         self.buffer: Buffer = None
-        self.packer = Packer(CHUNK_BYTES if streams else np.inf)
-        self.parts: list[bytes] = []
-        """Serialised parts of a streamed response. Protobuf merges messages that are joined end to end."""
-        ticket.reserve_request(size)
+        self._decoded_bytes: int | None = None
 
     def model(self, reference: ModelRef) -> Model:
         return self.engine.registry.get(reference.name, reference.version).model
@@ -55,26 +55,34 @@ class Exchange:
             self.size, self.buffer = self.size + size, assembly.buffer
 
     async def check_payload(self, request: Any) -> None:
+        """Check where the tensors lie in a payload that has been received."""
         if self.buffer is not None:
-            await self.ticket.offload(lambda: check_ranges(request), _MESSAGE_COST * self._message_size)
+            self._decoded_bytes = await self._measure(request)
 
     async def decode(self, request: Any, work: Callable[[], T]) -> T:
         """Do the work that turns a request's tensors into ids and float32 Gaussians, with their memory reserved."""
         if self.size <= INLINE_BYTES:
             return work()
-        size = await self.ticket.offload(lambda: decoded_bytes(request), _MESSAGE_COST * self._message_size)
+        size = await self._measure(request) if self._decoded_bytes is None else self._decoded_bytes
         self.ticket.reserve_working(size)
         return await self.ticket.offload(work, self.size + size)
 
-    async def offload(self, work: Callable[[], T], size: int | None = None) -> T:
+    def _measure(self, request: Any) -> Awaitable[int]:
+        return self.ticket.offload(lambda: check_footprint(request), _MESSAGE_COST * self._message_size)
+
+    def offload(self, work: Callable[[], T], size: int | None = None) -> Awaitable[T]:
         """`Ticket.offload`, where the size is by default that of the request."""
-        return await self.ticket.offload(work, self.size if size is None else size)
+        return self.ticket.offload(work, self.size if size is None else size)
+
+    def serialise(self, response: Any) -> Awaitable[bytes]:
+        """The bytes of a response that may have long lists."""
+        return self.ticket.offload(lambda: serialise_in_pieces(response), _LISTED_BYTES * listed_messages(response))
 
     async def send(self, response: Any, in_blocks: bool = False) -> None:
         """Send a response and its payload. One that is made `in_blocks` takes work, which a worker thread does."""
         if self.packer.size:
             response.payload.size = self.packer.size
-        await self.wire.write(b"".join([response.SerializeToString(), *self.parts]))
+        await self.wire.write(await self.serialise(response))
         chunks, size = self.packer.chunks(), 2 * CHUNK_BYTES * in_blocks
         while self.packer.size and (chunk := await self.ticket.offload(lambda: next(chunks, None), size)):
             await self.wire.write(chunk)

@@ -23,7 +23,7 @@ _GROWTH = {
 }
 
 
-def tensors_of(message: Any) -> Iterator[pb.Tensor]:
+def _tensors_of(message: Any) -> Iterator[pb.Tensor]:
     """Every tensor within a message."""
     if isinstance(message, pb.Tensor):
         yield message
@@ -31,19 +31,22 @@ def tensors_of(message: Any) -> Iterator[pb.Tensor]:
     for field, value in message.ListFields():
         if field.message_type and not field.message_type.GetOptions().map_entry:
             for each in [value] if isinstance(value, Message) else value:
-                yield from tensors_of(each)
+                yield from _tensors_of(each)
 
 
-def check_ranges(request: Any) -> None:
-    """Refuse tensors that share bytes of the payload, as they could decode to far more than was sent."""
-    ranges = sorted((each.range.offset, each.range.length) for each in tensors_of(request) if each.range.length)
-    if any(start + length > following for (start, length), (following, _) in itertools.pairwise(ranges)):
+def check_footprint(request: Any) -> int:
+    """The memory of a request's keys as ids and of its Gaussians in float32, beyond the bytes that were sent.
+
+    Tensors that share bytes of the payload are refused, as they could decode to far more than was sent.
+    """
+    size, ranges = 0.0, []
+    for tensor in _tensors_of(request):
+        size += _decoded_bytes(tensor)
+        if length := tensor.range.length:
+            ranges.append((tensor.range.offset, length))
+    if any(start + length > following for (start, length), (following, _) in itertools.pairwise(sorted(ranges))):
         raise InvalidArgument("the payload ranges of two tensors overlap", "payload")
-
-
-def decoded_bytes(request: Any) -> int:
-    """The memory of a request's keys as ids and of its Gaussians in float32, beyond the bytes that were sent."""
-    return int(sum(map(_decoded_bytes, tensors_of(request))))
+    return int(size)
 
 
 def _decoded_bytes(tensor: pb.Tensor) -> float:

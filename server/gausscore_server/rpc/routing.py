@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import re
 import time
 import uuid
@@ -12,6 +13,7 @@ import grpc
 
 from gausscore.errors import Cancelled, DeadlineExceeded, Error, Internal, ResourceExhausted, Unavailable
 from gausscore.v1 import messages
+from gausscore.v1.codec import CHUNK_BYTES
 from gausscore.v1.methods import METHODS, Method
 from gausscore.v1.targets import SERVER_HEADER
 from gausscore_server.engine.engine import Engine
@@ -62,12 +64,14 @@ class Router:
         """A method's handler as gRPC takes it."""
         meters, streams_in, streams_out = self._meters(method.name), method.streams_in, method.streams_out
         gathers = streams_in and not method.reads_in_blocks and hasattr(method.request_class(), "payload")
+        capacity = CHUNK_BYTES if streams_out else math.inf
 
         async def answer(record: Record, data: Any, context: Any) -> bytes | None:
             engine, wire = self.open(method, context)
             record.ticket = engine.admission.admit(meters)
             data = await wire.read_request() if streams_in else data
-            exchange, request = Exchange(engine, record.ticket, wire, len(data), streams_out), wire.parse(data)
+            record.ticket.reserve_request(len(data))
+            exchange, request = Exchange(engine, record.ticket, wire, len(data), capacity), wire.parse(data)
             if gathers:
                 await exchange.receive(request)
                 await exchange.check_payload(request)

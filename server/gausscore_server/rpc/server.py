@@ -21,7 +21,7 @@ from gausscore_server.engine.telemetry import Telemetry
 from gausscore_server.kernels.devices import open_backend
 from gausscore_server.kernels.interface import Backend
 from gausscore_server.rpc.access import Access
-from gausscore_server.rpc.addresses import free_address, unix_target
+from gausscore_server.rpc.addresses import free_address, tcp_target, unix_target
 from gausscore_server.rpc.health import Health
 from gausscore_server.rpc.methods import HANDLERS
 from gausscore_server.rpc.routing import Router
@@ -143,4 +143,4 @@ def _add_services(server: Any, router: Router, telemetry: Telemetry) -> list[str
 def _bind(server: Any, host: str, port: int, setting: str, tls: TlsFiles | None) -> str:
     target = free_address(host, port, setting)
     port = server.add_secure_port(target, tls.credentials()) if tls else server.add_insecure_port(target)
-    return f"{target.rpartition(':')[0]}:{port}"
+    return tcp_target(host, port)

@@ -6,6 +6,7 @@ from typing import Any
 from gausscore.errors import Error, InvalidArgument, Unavailable
 from gausscore.v1 import messages
 from gausscore.v1 import query_service_pb2 as pb
+from gausscore.v1.codec import CHUNK_BYTES
 from gausscore.v1.methods import METHODS
 from gausscore_server.engine.engine import Engine
 from gausscore_server.engine.telemetry import MethodMeters
@@ -97,7 +98,8 @@ class _Session:
         name, wire, between_payloads = _CARRIED[field], self._wire, received is None
         with Record(self._meters[name], wire.context) as record:
             record.ticket = self._engine.admission.admit(self._meters[name])
-            exchange = Exchange(self._engine, record.ticket, wire, size, streams=True)
+            record.ticket.reserve_request(size)
+            exchange = Exchange(self._engine, record.ticket, wire, size, CHUNK_BYTES)
             if received:
                 await exchange.receive(request)
                 received.set_result(None)

@@ -39,7 +39,7 @@ def send(server, path, body=None, method=None, context=None, **headers):
 
 @pytest.fixture(scope="module")
 def web():
-    with Server("--http-port", 0) as server, server.client() as client:
+    with Server("--http-port", 0, "--max-request-bytes", 3_500_000) as server, server.client() as client:
         server.model = GRAPH.put(client, "kg")
         yield server
 
@@ -118,6 +118,12 @@ def test_a_failure_has_a_fitting_code_and_names_its_cause(web, path, body, code,
 def test_a_body_past_the_limit_is_refused_before_it_is_sent(web):
     status, failure, _ = send(web, "/v1/top_k", b"", Content_Length=str(5 << 20))
     assert (status, "4,194,304 bytes" in failure["message"]) == (400, True)
+
+
+def test_a_body_in_chunks_is_refused_once_their_total_is_past_the_servers_limit(web):
+    with contextlib.closing(http.client.HTTPConnection("localhost", port_of(web))) as connection:
+        connection.request("POST", "/v1/list_models", [b" " * 100_000] * 36, {"Content-Type": "application/json"})
+        assert "--max-request-bytes" in json.loads(connection.getresponse().read())["message"]
 
 
 JSON = st.recursive(

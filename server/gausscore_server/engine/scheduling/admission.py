@@ -55,23 +55,29 @@ class Ticket:
         self._admission.bytes -= self._bytes
         self._admission.long_jobs -= self._is_long
 
+    def check_request_size(self, size: int) -> None:
+        if size > self.limits.max_request_bytes:
+            raise self._too_large("request", size, "max_request_bytes")
+
     def check_request(self, size: int) -> None:
         """Refuse a request that is about to arrive, if it is too large or the queue is too full for it now."""
-        self._check_size(size, "request", "max_request_bytes")
+        self.check_request_size(size)
         self._check_free(size)
 
     def reserve_request(self, size: int) -> None:
-        self._check_size(size, "request", "max_request_bytes")
+        self.check_request_size(size)
         self.reserve_working(size)
 
     def reserve_result(self, size: int) -> None:
         """Reserve a result's bytes before it is allocated."""
-        self._check_size(size, "result", "max_result_bytes")
+        if size > self.limits.max_result_bytes:
+            raise self._too_large("result", size, "max_result_bytes")
         self.reserve_working(size)
 
     def reserve_working(self, size: int) -> None:
         """Reserve the bytes of the copies, indexes and other temporary arrays that the call is about to make."""
-        self._check_free(size)
+        if self._bytes + size > self._admission.small_call_bytes:
+            self._check_free(size)
         self._admission.bytes += size
         self._bytes += size
 
@@ -83,19 +89,15 @@ class Ticket:
             self._admission.long_jobs += 1
             self._is_long = True
 
-    def _check_size(self, size: int, what: str, limit: str) -> None:
-        if size > getattr(self.limits, limit):
-            raise InvalidArgument(
-                f"the {what} would take {size:,} bytes, over {self.limits.cite(limit)}; split the call"
-            )
-
     def _check_free(self, size: int) -> None:
         admission, own = self._admission, self._bytes + size
+        if own > self.limits.max_queue_bytes:
+            raise self._too_large("call", own, "max_queue_bytes")
         if admission.bytes + size > self.limits.max_queue_bytes and own > admission.small_call_bytes:
-            if own > self.limits.max_queue_bytes:
-                limit = self.limits.cite("max_queue_bytes")
-                raise InvalidArgument(f"the call would take {own:,} bytes, over {limit}; split the call")
             raise admission.full("queued bytes", "max_queue_bytes")
+
+    def _too_large(self, what: str, size: int, limit: str) -> InvalidArgument:
+        return InvalidArgument(f"the {what} would take {size:,} bytes, over {self.limits.cite(limit)}; split the call")
 
     @property
     def scheduler(self) -> Scheduler:

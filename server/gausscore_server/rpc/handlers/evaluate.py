@@ -69,10 +69,8 @@ def _write(report: Report, exchange: Exchange) -> pb.EvaluateResponse:
     response = pb.EvaluateResponse(report=summary)
     message, packer = response.report, exchange.packer
     report.by_relation.reverse()
-    while report.by_relation:  # serialising or freeing thousands of groups at once would hold up every other call
-        part = pb.EvaluateResponse()
-        part.report.by_relation.append(_write_group(report.by_relation.pop()))
-        exchange.parts.append(part.SerializeToString())
+    while report.by_relation:  # freeing thousands of groups at once would hold up every other call
+        message.by_relation.append(_write_group(report.by_relation.pop()))
     message.by_relation_type.extend(map(_write_group, report.by_relation_type))
     packer.put(message.skipped, report.skipped)
     for side, counts in report.counts.items():

@@ -22,7 +22,7 @@ from gausscore_server.models.updating import Update
 from gausscore_server.ops.gaussians import Array, spread_shape
 from gausscore_server.ops.steps import Steps
 from gausscore_server.rpc.exchange import Exchange, PayloadReader
-from gausscore_server.rpc.footprint import check_ranges
+from gausscore_server.rpc.footprint import check_footprint
 from gausscore_server.rpc.handlers.fields import read_gaussians, spread_name
 from gausscore_server.rpc.handlers.labels import read_keys, read_labels
 from gausscore_server.rpc.handlers.models import describe
@@ -120,7 +120,7 @@ def _plan_upload(
             field = part if isinstance(part, str) else part.field
             codec.check_range(tensor, request.payload.size, field)
             codec.check_length(tensor.range.length, *codec.layout(tensor, field), field)
-    check_ranges(request)
+    check_footprint(request)
     order = [part if isinstance(part, str) else part.table for part, _ in sorted(tensors.items(), key=_arrival)]
     if "removed" in order[order.index("entities") :]:
         raise InvalidArgument("in the payload, removed must come before the entities", "removed")

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import socket
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any
@@ -12,12 +11,12 @@ from aiohttp.log import server_logger
 
 from gausscore.errors import Error, InvalidArgument, NotFound, PermissionDenied, quote
 from gausscore.v1 import messages
-from gausscore.v1.codec import Packer
 from gausscore.v1.methods import METHODS, Method
 from gausscore.v1.targets import is_local, is_loopback
+from gausscore_server.engine.scheduling.admission import Ticket
 from gausscore_server.engine.telemetry import MethodMeters, Telemetry
 from gausscore_server.rpc.access import Access
-from gausscore_server.rpc.addresses import free_address
+from gausscore_server.rpc.addresses import listening_socket, tcp_target
 from gausscore_server.rpc.exchange import Exchange
 from gausscore_server.rpc.health import Health
 from gausscore_server.rpc.http.requests import read_request
@@ -29,8 +28,9 @@ from gausscore_server.rpc.wire import TimeLimit
 log = logging.getLogger(__name__)
 
 MOST_BYTES = 4 << 20
-"""The limit on a request's body and on a result's tensors. It is that of one gRPC message, as HTTP has no payloads."""
+"""The limit on a request's body and on a result's values. It is that of one gRPC message, as HTTP has no payloads."""
 _TOO_LARGE = f"is over the limit of {MOST_BYTES:,} bytes for HTTP; split the call, or use gRPC"
+_FRAME_BYTES = 1024  # a result's version and shapes do not count
 _JSON_GROWTH = 32  # the bytes of Python objects for each byte of JSON or of a tensor, and so the work to convert it
 _HEADERS = {"Content-Type": "application/json", "X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}
 _CODES = {
@@ -85,13 +85,9 @@ class HttpFront:
         server = web.Server(self._handle, handler_cancellation=True, access_log=None, keepalive_timeout=stall_seconds)
         runner = web.ServerRunner(server, shutdown_timeout=grace_seconds)
         await runner.setup()
-        address, tls = free_address(self._host, port, "--http-port"), self._access.tls_files()
-        # Without a family, a name such as localhost would get a different free port for IPv4 and for IPv6.
-        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
-        listener = socket.create_server((self._host, port), family=family, dualstack_ipv6=self._host == "::")
+        listener, tls = listening_socket(self._host, port, "--http-port"), self._access.tls_files()
         await web.SockSite(runner, listener, ssl_context=tls.context() if tls else None).start()
-        address = f"{address.rpartition(':')[0]}:{listener.getsockname()[1]}"
-        log.info("listening for HTTP", extra={"http_address": address})
+        log.info("listening for HTTP", extra={"http_address": tcp_target(self._host, listener.getsockname()[1])})
         return runner.cleanup
 
     async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -117,8 +113,8 @@ class HttpFront:
         with Record(meters, context) as record:
             engine, wire = self._router.open(method, context)
             record.ticket = engine.admission.admit(meters)
-            exchange = Exchange(engine, record.ticket, wire, 0, streams=False)
-            response.body = await _answer(exchange, method, await _read_body(exchange, request))
+            body = await _read_body(record.ticket, request)
+            response.body = await _answer(Exchange(engine, record.ticket, wire, len(body), MOST_BYTES), method, body)
             with TimeLimit(engine.limits.stall_seconds, "the caller took no response", "--stall-seconds"):
                 await response.prepare(request)
                 await response.write_eof()
@@ -131,19 +127,20 @@ class HttpFront:
         return _failure(record.error, headers={REQUEST_ID: record.request_id})
 
 
-async def _read_body(exchange: Exchange, request: web.BaseRequest) -> bytearray:
+async def _read_body(ticket: Ticket, request: web.BaseRequest) -> bytearray:
     too_large, body = f"the body {_TOO_LARGE}", bytearray()
     if (request.content_length or 0) > MOST_BYTES:
         raise InvalidArgument(too_large)
     if request.version == HttpVersion11 and request.headers.get("Expect", "").lower() == "100-continue":
         await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")  # or curl waits a second before a large body
         request.writer.output_size = 0
-    with TimeLimit(exchange.ticket.limits.stall_seconds, "the body did not come", "--stall-seconds"):
+    with TimeLimit(ticket.limits.stall_seconds, "the body did not come", "--stall-seconds"):
         try:
             async for chunk in request.content.iter_any():
                 if len(body) + len(chunk) > MOST_BYTES:
                     raise InvalidArgument(too_large)
-                exchange.ticket.reserve_request(len(chunk))
+                ticket.check_request_size(len(body) + len(chunk))
+                ticket.reserve_working(len(chunk))
                 body += chunk
         except web.RequestPayloadError:
             raise InvalidArgument("the body is not encoded as its headers say") from None
@@ -152,15 +149,12 @@ async def _read_body(exchange: Exchange, request: web.BaseRequest) -> bytearray:
 
 async def _answer(exchange: Exchange, method: Method, body: bytearray) -> bytes:
     ticket = exchange.ticket
-    ticket.check_request(len(body))
     ticket.reserve_working(_JSON_GROWTH * len(body))
     request = await ticket.offload(lambda: read_request(method, body), 8 * len(body))
-    exchange.size, exchange.packer = len(body), Packer(MOST_BYTES)
     response = await HANDLERS[method.name](exchange, request)
-    if exchange.packer.size or sum(map(len, exchange.parts)) > MOST_BYTES:
+    size = len(await exchange.serialise(response))
+    if exchange.packer.size or size > MOST_BYTES + _FRAME_BYTES:
         raise InvalidArgument(f"the result {_TOO_LARGE}")
-    response.MergeFromString(b"".join(exchange.parts))
-    size = response.ByteSize()
     ticket.reserve_working(_JSON_GROWTH * size)
     return await ticket.offload(lambda: write_json(response), 8 * size)
 
