@@ -16,7 +16,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from gausscore import Gaussian, v1
 from gausscore.v1.methods import Method
-from gausscore_server.cli.app import app
+from gausscore_server.cli.app import build
 from gausscore_server.models.file import save_model
 from gausscore_server.models.model import Settings
 
@@ -32,7 +32,7 @@ METHODS = {
 
 
 def serve_options():
-    return typer.main.get_command(app).commands["serve"].params
+    return typer.main.get_command(build(["serve"])).commands["serve"].params
 
 
 def table(count, dimension=4, seed=0):

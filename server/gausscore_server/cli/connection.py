@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 
-from gausscore import Client, Model, Tls
+from gausscore import Client, Gaussian, Model, ModelInfo, Tls
 from gausscore.errors import InvalidArgument
 from gausscore.v1.targets import is_local
 from gausscore_server.cli.options import panel
@@ -17,14 +18,11 @@ from gausscore_server.cli.output import progress
 
 DEFAULT_SERVER = "localhost:50051"
 _LONGEST_TOKEN_FILE = 1 << 20
-ModelArgument = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A model file or, with --server, the name of a model there.")
-]
+MODEL_HELP = "A model file or, with --server, the name of a model there."
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help=MODEL_HELP)]
 Device = Annotated[
     str, typer.Option(envvar="GAUSSCORE_DEVICE", help="Where to run a model without --server: auto, cpu or cuda[:N].")
 ]
-
-
 _option = panel("Server")
 
 
@@ -33,7 +31,8 @@ class Remote:
     """The options for connecting to a server. No option takes the token itself, because `ps` would show it."""
 
     server: Annotated[
-        str | None, _option(f"The server to call; for `models`, {DEFAULT_SERVER} by default.", metavar="HOST:PORT")
+        str | None,
+        _option(f"The server to call; for `models` and `rollback`, {DEFAULT_SERVER} by default.", metavar="HOST:PORT"),
     ] = None
     token_file: Annotated[Path | None, _option("A file with the token; else GAUSSCORE_TOKEN is used.")] = None
     tls: Annotated[bool, _option("Use TLS; any TLS file implies it.", "--tls")] = False
@@ -100,3 +99,11 @@ def model_address(model: str, remote: Remote, device: str) -> Iterator[tuple[dic
 def open_model(model: str, remote: Remote, device: str) -> Iterator[Model]:
     with model_address(model, remote, device) as (arguments, name), Client(**arguments) as client:
         yield client.model(name)
+
+
+def any_query(info: ModelInfo, of_relations: bool = False) -> dict[str, Any]:
+    """Arguments of `top_k` whose answers are all the entities that are not removed, or all the relations."""
+    anything = Gaussian(np.zeros((1, info.dimension)), np.ones((1, info.dimension)))
+    if not info.relations:
+        return {"items": anything}
+    return {"heads": anything, "tails": anything} if of_relations else {"heads": anything, "relations": [0]}

@@ -99,6 +99,11 @@ class Output:
 class ModelOutput(Output):
     """The output of `import` and `train`, which replaces an earlier model file unasked, and says so."""
 
+    def _publish(self, temporary: Path) -> None:
+        super()._publish(temporary)
+        if self.path.suffix != ".safetensors":
+            note("`gausscore serve` only loads files whose names end in .safetensors")
+
     def _replace_unasked(self) -> str | None:
         version = _model_version(self.path)
         if version is None:

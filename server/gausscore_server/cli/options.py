@@ -10,9 +10,18 @@ from typing import Annotated, Any
 import typer
 
 from gausscore.errors import InvalidArgument
+from gausscore.v1.messages import checked_recall
 
 SkipUnknown = Annotated[
     bool, typer.Option("--skip-unknown", help="Skip and count the rows that have a label which the model lacks.")
+]
+Recall = Annotated[
+    float | None,
+    typer.Option(
+        metavar="SHARE",
+        callback=lambda share: None if share is None else checked_recall(share),
+        help="Let a server read part of a large table, to find this share of the best answers, such as 0.99.",
+    ),
 ]
 
 

@@ -11,7 +11,6 @@ from gausscore.errors import InvalidArgument, quote
 from gausscore.gaussian import Gaussian
 from gausscore_server.formats.strided import LazyTensor
 from gausscore_server.formats.tensor_files import FileError, FileTensor, read_tensors
-from gausscore_server.models.building import Column
 from gausscore_server.models.tensor_file import Sliceable
 from gausscore_server.ops.gaussians import Array, to_variance
 
@@ -35,8 +34,7 @@ class Tables:
             if part in ("mean", "variance"):
                 tensors[role] = tensor
             else:
-                column = Column(_TABLES[noun], part, tensor.dtype, tensor.shape)
-                tensors[f"{noun}_variance"] = _variances(tensor, column)
+                tensors[f"{noun}_variance"] = _variances(tensor, _TABLES[noun], part)
         return tensors
 
     @contextlib.contextmanager
@@ -62,8 +60,11 @@ class Tables:
         return InvalidArgument(f"{tensor.path}, tensor {quote(tensor.name)}: {error}{advice}")
 
 
-def _variances(spread: FileTensor, column: Column) -> LazyTensor:
+def _variances(spread: FileTensor, table: str, name: str) -> LazyTensor:
     """Log-variances or standard deviations, converted as they are read."""
+    from gausscore_server.models.building import Column  # importing it loads kernels
+
+    column = Column(table, name, spread.dtype, spread.shape)
 
     def read(rows: slice) -> Array:
         return to_variance(spread[rows], column.name, column.stored_dtype, column.field, rows.start or 0)

@@ -66,6 +66,7 @@ def test_bench_counts_the_calls_that_the_server_saw(line, server, options, pairs
 
 def test_bench_refuses_two_paces_and_an_absent_model(line):
     assert "give one of them" in gausscore("bench", *line, "--callers", 2, "--rate", 5).error
+    assert "give one of them" in gausscore("bench", *line, "--candidates", 2, "--recall", 0.9).error
     assert "absent" in gausscore("bench", "absent", *line[1:]).error
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from gausscore import Gaussian
+from gausscore import AsyncModel, Gaussian, Model
 from tests.commands import gausscore
 
 
@@ -156,3 +156,22 @@ def test_a_failure_after_some_answers_names_its_line_and_leaves_no_output(client
     assert [path.name for path in tmp_path.iterdir()] == ["queries.txt"]
     assert gausscore(*command, "--skip-unknown", "--json").json["unanswered"] == 1
     assert pd.read_csv(tmp_path / "out.csv")["id"].tolist() == [2] * 30
+
+
+@pytest.mark.parametrize("command", ["predict --head a --relation next", "bench --seconds 0.05 --warmup 0"])
+def test_recall_goes_with_every_query(line, monkeypatch, command):
+    asked = set()
+    for model in (Model, AsyncModel):
+
+        def top_k(self, *, send=model.top_k, **arguments):
+            asked.add(arguments["recall"])
+            return send(self, **arguments)
+
+        monkeypatch.setattr(model, "top_k", top_k)
+    name, *options = command.split()
+    for option, expected in (([], None), (["--recall", 0.9], 0.9)):
+        asked.clear()
+        assert gausscore(name, *line, *options, *option).status == 0
+        assert asked == {expected}
+    for wrong in (0, 99, "nan"):
+        assert "above 0 and at most 1" in gausscore(name, *line, *options, "--recall", wrong).error

@@ -9,12 +9,14 @@ from typing import Annotated, Any
 
 import numpy as np
 import typer
+import uvloop
 from numpy.typing import NDArray
 
-from gausscore import AsyncClient, AsyncModel, Gaussian, ModelInfo
+from gausscore import AsyncClient, AsyncModel, ModelInfo
 from gausscore.errors import Error, InvalidArgument
-from gausscore_server.cli.connection import Device, ModelArgument, Remote, model_address
+from gausscore_server.cli.connection import Device, ModelArgument, Remote, any_query, model_address
 from gausscore_server.cli.load import MAX_IN_FLIGHT, PERCENTILES, Caller, Load, closed_loop, fixed_rate
+from gausscore_server.cli.options import Recall
 from gausscore_server.cli.output import AsJson, counted, note, print_json, print_table, progress, say
 from gausscore_server.process import gc_tuning
 
@@ -37,6 +39,7 @@ class Workload:
     warmup: Annotated[float, typer.Option(min=0, max=3600, help="Seconds of the same load before that.")] = 1
     stream: Annotated[bool, typer.Option("--stream", help="Send the calls on one stream, not as unary ones.")] = False
     k: Annotated[int, typer.Option("-k", min=1, help="The answers to each top-k call.")] = 10
+    recall: Recall = None
     candidates: Annotated[
         int, typer.Option(min=0, max=1 << 20, help="Score this many candidates a call, in place of top-k.")
     ] = 0
@@ -45,6 +48,7 @@ class Workload:
 
     def describe(self) -> str:
         work = f"Scoring {counted(self.candidates, 'candidate')}" if self.candidates else f"Top {self.k}"
+        work += f" with recall {self.recall:g}" if self.recall else ""
         pace = f"{self.rate:g} calls/s" if self.rate else counted(self.callers or 1, "caller")
         return f"{work}, {'one stream' if self.stream else 'unary calls'}, {pace}, {self.seconds:g} s"
 
@@ -53,10 +57,10 @@ def bench(
     model: ModelArgument, *, workload: Workload, as_json: AsJson = False, device: Device = "auto", remote: Remote
 ) -> None:
     """Put load on a model with random queries, and report calls/s and latency percentiles."""
-    import uvloop
-
     if workload.rate and workload.callers:
         raise InvalidArgument("--callers and --rate are two ways to pace the calls; give one of them")
+    if workload.recall and workload.candidates:
+        raise InvalidArgument("--recall is for top-k calls, and --candidates replaces those; give one of them")
     if np.isnan([workload.rate or 0, workload.seconds, workload.warmup, workload.timeout]).any():
         raise InvalidArgument("--rate, --seconds, --warmup and --timeout must be numbers, not nan")
     with model_address(model, remote, device) as (arguments, name), progress(workload.describe()):
@@ -113,9 +117,7 @@ async def _entity_ids(model: AsyncModel, info: ModelInfo) -> Sequence[int]:
     """The entities to draw from. If some are removed, these are the answers to one query, which are all present."""
     if not info.removed:
         return range(info.entities)
-    anything = Gaussian(np.zeros((1, info.dimension)), np.ones((1, info.dimension)))
-    query: dict[str, Any] = {"heads": anything, "relations": [0]} if info.relations else {"items": anything}
-    return list((await model.top_k(**query, k=_PRESENT_ENTITIES, labels=False)).ids[0])
+    return list((await model.top_k(**any_query(info), k=_PRESENT_ENTITIES, labels=False)).ids[0])
 
 
 def _random_calls(model: AsyncModel, info: ModelInfo, entities: Sequence[int], workload: Workload) -> Caller:
@@ -128,9 +130,10 @@ def _random_calls(model: AsyncModel, info: ModelInfo, entities: Sequence[int], w
     given = {"heads": entities, "relations": range(info.relations)} if info.relations else {"items": entities}
     columns = {name: draw(ids, _DISTINCT_QUERIES)[:, None] for name, ids in given.items()}
     pool = draw(entities, _DISTINCT_QUERIES + workload.candidates)
+    search = {"k": workload.k, "recall": workload.recall}
     queries: list[dict[str, Any]] = [
         {name: column[i] for name, column in columns.items()}
-        | ({"candidates": pool[i : i + workload.candidates]} if workload.candidates else {"k": workload.k})
+        | ({"candidates": pool[i : i + workload.candidates]} if workload.candidates else search)
         for i in range(_DISTINCT_QUERIES)
     ]
     send = model.score_candidates if workload.candidates else model.top_k

@@ -12,6 +12,7 @@ from gausscore_server.cli.destination import Output, Overwrite, check_paths, sav
 from gausscore_server.cli.options import SkipUnknown
 from gausscore_server.cli.output import AsJson, counted, note, print_table, progress, say
 from gausscore_server.cli.reading import FileOptions, model_lookup, reading
+from gausscore_server.formats.tabular.triples import read_triples
 
 
 def classify(
@@ -34,7 +35,6 @@ def classify(
     inputs = [model_file(model, remote), *paths.values(), remote.token_file]
     check_paths(inputs)
     destination = Output(output, inputs, overwrite) if output else None
-    from gausscore_server.formats.tabular.triples import read_triples
 
     with open_model(model, remote, device) as handle:
         info, sets = handle.info(), {}

@@ -10,17 +10,17 @@ import typer
 import gausscore
 from gausscore import Comparison, Metrics
 from gausscore.errors import InvalidArgument, quote
-from gausscore_server.cli.commands.evaluate import Side, Ties, parse_ks
-from gausscore_server.cli.connection import Device, Remote, model_file, open_model
+from gausscore_server.cli.connection import MODEL_HELP, Device, Remote, model_file, open_model
 from gausscore_server.cli.destination import check_paths
-from gausscore_server.cli.item_evaluation import ItemOptions, ItemReport, evaluate_items
+from gausscore_server.cli.evaluation.items import ItemOptions, ItemReport, ItemTest
+from gausscore_server.cli.evaluation.options import UNFILTERED, Confidence, Known, Ks, Raw, Side, Test, Ties, parse_ks
+from gausscore_server.cli.evaluation.pairing import NamedModel, Overlap, shared_lookup
 from gausscore_server.cli.options import SkipUnknown, panel
 from gausscore_server.cli.output import AsJson, counted, note, print_json, print_table, progress, say
-from gausscore_server.cli.pairing import NamedModel, Overlap, shared_lookup
 from gausscore_server.cli.reading import FileOptions, reading
+from gausscore_server.formats.tabular.triples import read_triples
 
 _TITLES = {"mrr": "MRR", "map": "MAP", "ndcg": "nDCG", "mean_rank": "Mean rank"}
-_MODEL_HELP = "A model file or, with --server, the name of a model there."
 _option = panel("For tables of items")
 
 
@@ -42,18 +42,16 @@ class PairedItemOptions:
 
 
 def compare(
-    model_a: Annotated[str, typer.Argument(metavar="MODEL_A", help=_MODEL_HELP)],
+    model_a: Annotated[str, typer.Argument(metavar="MODEL_A", help=MODEL_HELP)],
     model_b: Annotated[str, typer.Argument(metavar="MODEL_B", help="The model to compare it with.")],
     *,
-    test: Annotated[Path, typer.Option(help="The triples to rank, or each query's relevant items.")],
-    known: Annotated[
-        list[Path] | None, typer.Option(help="True triples, or seen items, to filter by; repeatable.")
-    ] = None,
-    raw: Annotated[bool, typer.Option("--raw", help="Keep other true answers among the candidates.")] = False,
-    side: Annotated[Side, typer.Option(metavar="SIDE", help="Both ends, head, tail or relation.")] = "both",
-    ties: Annotated[Ties, typer.Option(metavar="POLICY", help="As for `evaluate`.")] = "realistic",
-    ks: Annotated[str, typer.Option(metavar="K,K,…", help="The cut-offs of the metrics at k.")] = "1,3,10",
-    confidence: Annotated[float, typer.Option(help="The intervals' coverage.")] = 0.95,
+    test: Test,
+    known: Known = None,
+    raw: Raw = False,
+    side: Side = "both",
+    ties: Ties = "realistic",
+    ks: Ks = "1,3,10",
+    confidence: Confidence = 0.95,
     skip_unknown: SkipUnknown = False,
     shared: Annotated[
         bool, typer.Option("--shared", help="Rank among the entities that both models have; implies --skip-unknown.")
@@ -107,8 +105,7 @@ class _Run:
     skip_unknown: bool
     options: dict[str, Any]
 
-    def triples(self, a: NamedModel, b: NamedModel, overlap: Overlap, side: Side) -> tuple[list[Any], dict[str, int]]:
-        from gausscore_server.formats.tabular.triples import read_triples
+    def triples(self, a: NamedModel, b: NamedModel, overlap: Overlap, side: str) -> tuple[list[Any], dict[str, int]]:
 
         with reading(self.files, shared_lookup(a, b)) as reader, progress("Reading triples"):
             test, *known = (read_triples(reader, path, self.skip_unknown) for path in (self.test, *self.known))
@@ -125,7 +122,7 @@ class _Run:
         if not self.raw and np.any(reports[0].both.candidates != reports[1].both.candidates):
             note("the models know different triples; pass all that either knows as --known, so that both filter alike")
         elif not (self.raw or known or a.info.known_triples):
-            note("only the test triples filter these ranks; pass the training and validation triples as --known")
+            note(UNFILTERED)
         return reports, {"test": len(test.skipped), "known": sum(len(keys.skipped) for keys in known)}
 
     def items(
@@ -133,9 +130,9 @@ class _Run:
     ) -> tuple[list[Any], dict[str, int]]:
         if self.files.ids:
             _require_same_ids(overlap)
-        how = {**self.options, "raw": self.raw, "skip_unknown": self.skip_unknown, "per_row": True}
+        test_set = ItemTest(self.test, self.known, self.files, self.raw, self.skip_unknown)
         ours, theirs = (
-            evaluate_items(each.model, each.info, self.test, self.known, options, self.files, **how)
+            test_set.evaluate(each.model, each.info, options, per_row=True, **self.options)
             for each, options in zip((a, b), own, strict=True)
         )
         skipped = {"queries": ours.metrics.skipped_rows, "relevant": ours.metrics.skipped_positives}

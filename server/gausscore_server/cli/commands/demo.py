@@ -6,14 +6,15 @@ from tempfile import TemporaryDirectory
 from typing import Annotated
 
 import typer
+import uvloop
 
 from gausscore import Client, Model
 from gausscore_server.cli import atlas
 from gausscore_server.cli.commands.bench import LOAD_COLUMNS, Workload, load_row, measure
 from gausscore_server.cli.connection import Device, private_server
 from gausscore_server.cli.destination import Overwrite, RepeatableOutput
+from gausscore_server.cli.evaluation.report import print_report
 from gausscore_server.cli.output import print_table, progress, say
-from gausscore_server.cli.report import print_report
 
 _NAME = "atlas"
 _LOADS = {"1 caller": (1, False), "32 callers": (32, False), "32 callers, one stream": (32, True)}
@@ -74,8 +75,6 @@ def _show_answers(model: Model, facts: list[atlas.Fact]) -> None:
 
 
 def _show_latencies(target: str) -> None:
-    import uvloop
-
     rows = []
     for title, (callers, stream) in _LOADS.items():
         workload = Workload(callers=callers, stream=stream, seconds=0.5, warmup=0.1)

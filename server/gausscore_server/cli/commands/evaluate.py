@@ -2,45 +2,37 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
-from gausscore.errors import InvalidArgument, quote
-from gausscore_server.cli.candidate_files import CandidateFiles
+from gausscore.errors import InvalidArgument
 from gausscore_server.cli.connection import Device, ModelArgument, Remote, model_file, open_model
 from gausscore_server.cli.destination import Output, Overwrite, check_paths, save_and_print
-from gausscore_server.cli.item_evaluation import ItemOptions, evaluate_items
+from gausscore_server.cli.evaluation.candidates import CandidateFiles
+from gausscore_server.cli.evaluation.items import ItemOptions, ItemTest
+from gausscore_server.cli.evaluation.options import UNFILTERED, Confidence, Known, Ks, Raw, Side, Test, Ties, parse_ks
+from gausscore_server.cli.evaluation.report import print_report
 from gausscore_server.cli.options import SkipUnknown
 from gausscore_server.cli.output import AsJson, note, progress
 from gausscore_server.cli.reading import FileOptions, check_labels_kept, model_lookup, reading
-from gausscore_server.cli.report import print_report
-
-Side = Literal["both", "head", "tail", "relation"]
-Ties = Literal["realistic", "optimistic", "pessimistic", "expected"]
+from gausscore_server.formats.tabular.triples import read_triples
 
 
 def evaluate(
     model: ModelArgument,
     *,
-    test: Annotated[Path, typer.Option(help="The triples to rank; for a table of items, rows of query and item.")],
-    known: Annotated[
-        list[Path] | None,
-        typer.Option(help="More true triples to filter by, or seen items; repeatable."),
-    ] = None,
-    raw: Annotated[bool, typer.Option("--raw", help="Keep other true answers among the candidates.")] = False,
-    side: Annotated[
-        Side, typer.Option(metavar="SIDE", help="What to rank: both ends, head, tail or relation.")
-    ] = "both",
-    ties: Annotated[
-        Ties, typer.Option(metavar="POLICY", help="Among equal scores: realistic, optimistic, pessimistic or expected.")
-    ] = "realistic",
-    ks: Annotated[str, typer.Option(metavar="K,K,…", help="The cut-offs of the metrics at k.")] = "1,3,10",
+    test: Test,
+    known: Known = None,
+    raw: Raw = False,
+    side: Side = "both",
+    ties: Ties = "realistic",
+    ks: Ks = "1,3,10",
     by_relation: Annotated[
         bool, typer.Option("--by-relation", help="Add metrics for each relation and each relation type.")
     ] = False,
     bootstrap: Annotated[int, typer.Option(min=0, help="Add confidence intervals from this many resamples.")] = 0,
-    confidence: Annotated[float, typer.Option(help="The intervals' coverage.")] = 0.95,
+    confidence: Confidence = 0.95,
     seed: Annotated[int, typer.Option(min=0, max=2**32 - 1, help="The seed of the resampling.")] = 0,
     skip_unknown: SkipUnknown = False,
     ranks: Annotated[Path | None, typer.Option(help="Save each triple's or query's ranks in this CSV file.")] = None,
@@ -57,7 +49,6 @@ def evaluate(
     inputs = [model_file(model, remote), test, *known, *candidates.paths(), *items.paths(), remote.token_file]
     check_paths(inputs)
     output = Output(ranks, inputs, overwrite) if ranks else None
-    from gausscore_server.formats.tabular.triples import read_triples
 
     with open_model(model, remote, device) as handle:
         info = handle.info()
@@ -65,8 +56,8 @@ def evaluate(
             if side != "both" or by_relation or bootstrap or any(candidates.paths()):
                 problem = "takes no --side, --by-relation, --bootstrap, candidates or negatives"
                 raise InvalidArgument(f"{model} is a table of items, which {problem}")
-            how = {"raw": raw, "skip_unknown": skip_unknown, "ks": cutoffs, "ties": ties, "per_row": bool(output)}
-            found = evaluate_items(handle, info, test, known, items, files, **how)
+            test_set = ItemTest(test, known, files, raw, skip_unknown)
+            found = test_set.evaluate(handle, info, items, ks=cutoffs, ties=ties, per_row=bool(output))
             return save_and_print(output, found.save_ranks, as_json and found.as_dict(), found.show)
         if items != ItemOptions():
             raise InvalidArgument(f"{model} has relations; --queries and --where are for a table of items")
@@ -104,12 +95,5 @@ def evaluate(
         report, triples=triples.as_written(), skipped=triples.skipped, skipped_known=skipped_known
     )
     if not (raw or filters or info.known_triples or candidates.head_negatives or candidates.tail_negatives):
-        note("only the test triples filter these ranks; pass the training and validation triples as --known")
+        note(UNFILTERED)
     save_and_print(output, report.save_ranks, as_json and report.as_dict(), lambda: print_report(report, confidence))
-
-
-def parse_ks(text: str) -> list[int]:
-    parts = text.replace(",", " ").split()
-    if not parts or not all(part.isdecimal() and len(part) < 19 and int(part) for part in parts):
-        raise InvalidArgument(f"--ks is {quote(text)}; it must be whole numbers from 1 up, as in 1,3,10")
-    return list(map(int, parts))

@@ -7,12 +7,13 @@ import typer
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from gausscore.errors import Unavailable
+from gausscore_server.cli.connection import DEFAULT_SERVER
 
 
 def health(
     server: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="A server's --health-port or, without TLS, its --port.")
-    ] = "localhost:50051",
+    ] = DEFAULT_SERVER,
     liveness: Annotated[bool, typer.Option("--liveness", help="Ask whether it is alive, ready or not.")] = False,
 ) -> None:
     """Exit 0 if a server is ready for calls."""

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from gausscore.errors import InvalidArgument
+from gausscore_server.cli.describing import Out, announce
 from gausscore_server.cli.destination import ModelOutput, Overwrite
-from gausscore_server.cli.imported import Out, announce
 from gausscore_server.cli.output import AsJson, note, progress
 
 _MODEL, _TRAINING = "trained_model.pkl", "training_triples"

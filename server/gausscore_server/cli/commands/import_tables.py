@@ -9,8 +9,8 @@ import typer
 from numpy.typing import NDArray
 
 from gausscore.errors import InvalidArgument
+from gausscore_server.cli.describing import announce
 from gausscore_server.cli.destination import ModelOutput, Overwrite
-from gausscore_server.cli.imported import announce
 from gausscore_server.cli.options import SkipUnknown, panel
 from gausscore_server.cli.output import AsJson, note, progress
 from gausscore_server.cli.reading import FileOptions, reading

@@ -3,9 +3,11 @@
 from dataclasses import asdict
 from datetime import datetime
 
+from rich.filesize import decimal
+
 from gausscore import Client, KeptVersion, ModelInfo
 from gausscore_server.cli.connection import Remote
-from gausscore_server.cli.imported import describe_scoring
+from gausscore_server.cli.describing import describe_scoring
 from gausscore_server.cli.output import AsJson, print_json, print_table, say
 
 _COLUMNS = ["Name", "Version", "Scoring", ">Entities", ">Relations", ">Dim", ">Known", ">Size", "Device", "Storage"]
@@ -33,15 +35,11 @@ def models(*, as_json: AsJson = False, remote: Remote) -> None:
 
 
 def _row(info: ModelInfo) -> list[str]:
-    from rich.filesize import decimal
-
     scoring = describe_scoring(info.similarity, info.exact, info.scale, info.inverse_relations)
     counts = (f"{count:,}" for count in (info.entities, info.relations, info.dimension, info.known_triples))
     return [info.name, info.version, scoring, *counts, decimal(info.bytes), info.device, info.storage]
 
 
 def _kept_row(name: str, kept: KeptVersion) -> list[str]:
-    from rich.filesize import decimal
-
     since = datetime.fromtimestamp(kept.since).astimezone()
     return [name, kept.version, decimal(kept.bytes), f"{since:%Y-%m-%d %H:%M:%S %Z}"]

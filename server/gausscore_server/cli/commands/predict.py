@@ -13,7 +13,7 @@ from gausscore import Model, ModelInfo, TopK
 from gausscore.errors import InvalidArgument, quote
 from gausscore_server.cli.connection import Device, ModelArgument, Remote, model_file, open_model
 from gausscore_server.cli.destination import Output, Overwrite, check_paths
-from gausscore_server.cli.options import SkipUnknown, tag_groups
+from gausscore_server.cli.options import Recall, SkipUnknown, tag_groups
 from gausscore_server.cli.output import AsJson, counted, note, print_json, print_table, progress, say
 from gausscore_server.cli.reading import FileOptions, check_labels_kept, model_lookup, reading
 from gausscore_server.models.unknown import unknown_label
@@ -48,6 +48,7 @@ def predict(
     keep_known: Annotated[
         bool, typer.Option("--keep-known", help="Include the model's known answers, or the item itself.")
     ] = False,
+    recall: Recall = None,
     queries: Annotated[Path | None, typer.Option(help="Answer each row of this file, into --output.")] = None,
     output: Annotated[Path | None, typer.Option(help="A .csv or .parquet file for the answers to --queries.")] = None,
     overwrite: Overwrite = False,
@@ -68,9 +69,8 @@ def predict(
     check_paths(inputs)
     destination = Output(output, inputs, overwrite) if output else None
     with open_model(model, remote, device) as handle:
-        search = _Search(
-            handle, handle.info(), files, k, candidates, keep_known, tag_groups(where), tag_groups(where_not)
-        )
+        options = {"where": tag_groups(where), "where_not": tag_groups(where_not), "recall": recall}
+        search = _Search(handle, handle.info(), files, k, candidates, keep_known, options)
         if queries and destination:
             counts = search.save(queries, destination, skip_unknown)
             if as_json:
@@ -99,8 +99,8 @@ class _Search:
     k: int
     candidates: Path | None
     keep_known: bool
-    where: list[list[str]]
-    where_not: list[list[str]]
+    options: dict[str, Any]
+    """Further arguments of `top_k`."""
     versions: set[str] = field(default_factory=set)
 
     def answer(self, asked: str, batches: Iterable[dict[str, Any]], skip_unknown: bool = False) -> Iterator[TopK]:
@@ -119,9 +119,8 @@ class _Search:
                 candidates=among,
                 exclude=np.array(queries["item"], object)[:, None] if asked == "item" and not self.keep_known else None,
                 exclude_known=not self.keep_known,
-                where=self.where,
-                where_not=self.where_not,
                 skip_unknown=skip_unknown,
+                **self.options,
             )
             self.versions.add(best.version)
             yield best
@@ -134,8 +133,8 @@ class _Search:
 
     def save(self, path: Path, output: Output, skip_unknown: bool) -> dict[str, int]:
         """Write the answers to a file of queries. Returns how many were asked, skipped and left without an answer."""
-        from gausscore_server.cli.answer_files import answer_writer
-        from gausscore_server.cli.query_spool import QuerySpool
+        from gausscore_server.cli.prediction.answer_files import answer_writer
+        from gausscore_server.cli.prediction.query_spool import QuerySpool
         from gausscore_server.formats.tabular.queries import read_queries
 
         done = unanswered = 0

@@ -12,6 +12,7 @@ from gausscore import Metrics, Model
 from gausscore.errors import InvalidArgument
 from gausscore_server.cli.output import progress
 from gausscore_server.cli.reading import FileOptions, reading
+from gausscore_server.formats.tabular.graph import read_graph
 
 Triples = NDArray[np.integer[Any]]
 KS = (1, 3, 10)
@@ -74,7 +75,6 @@ class Splits:
 
 
 def read_splits(train: Path, valid: Path | None, test: Path | None, options: FileOptions) -> Splits:
-    from gausscore_server.formats.tabular.graph import read_graph
 
     paths = [path for path in (train, valid, test) if path]
     with reading(options) as reader, progress("Reading triples"):

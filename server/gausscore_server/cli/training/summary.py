@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass
 
 from gausscore import Model, ModelInfo
+from gausscore_server.cli.describing import describe_contents
 from gausscore_server.cli.output import counted, print_json, print_table, say
 from gausscore_server.cli.training.loop import Run
 from gausscore_server.cli.training.splits import KS, Result
@@ -54,7 +55,6 @@ class Summary:
         ending = {"early": ", and stopped early", "interrupted": ", and was interrupted"}.get(self.run.stopped, "")
         kept = f"; kept epoch {best.epoch}" if best else ""
         say(f"Trained for {counted(len(self.run.history), 'epoch')} in {self.seconds:.1f} s{ending}{kept}")
-        graph = counted(model.entities, "entity", "entities"), counted(model.relations, "relation")
-        contents = ", ".join([*graph, counted(model.known_triples, "known triple")])
+        contents = describe_contents(model.entities, model.relations, model.known_triples)
         verb = "Wrote" if self.kind == "path" else "Published"
         say(f"{verb} {self.place}: {contents}; {model.similarity}, d = {model.dimension}; version {model.version}")

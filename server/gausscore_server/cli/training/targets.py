@@ -38,8 +38,6 @@ class FileTarget:
         with output.writing() as hidden:
             trainer.publish("model", snapshot)
             (self._folder / "model.safetensors").rename(hidden)
-        if path.suffix != ".safetensors":
-            note("`gausscore serve` only loads files whose names end in .safetensors")
         return str(output.path)
 
 

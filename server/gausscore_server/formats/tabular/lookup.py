@@ -36,11 +36,11 @@ class Lookup:
     @staticmethod
     def of(counts: tuple[int, int], labels: Sequence[list[str] | None]) -> "Lookup":
         """For a model whose labels, of its entities and of its relations, are in this process."""
-        from gausscore_server.models.labels import Labels  # importing these compiles or loads kernels
-        from gausscore_server.models.vocabulary import Vocabulary
-
         if not labels[ENTITY]:
             return Lookup(counts)
+        from gausscore_server.models.labels import Labels  # importing these loads kernels
+        from gausscore_server.models.vocabulary import Vocabulary
+
         entities, relations = tables = [
             Vocabulary(noun, count, None if texts is None else Labels.of(texts, noun))
             for noun, count, texts in zip(NOUNS, counts, labels, strict=True)

@@ -2,13 +2,12 @@
 
 from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from gausscore.errors import InvalidArgument
 from gausscore_server.cli.options import panel
-
-if TYPE_CHECKING:
-    from gausscore_server.formats.tabular.reader import Keys, Reader
+from gausscore_server.formats.tabular.lists import read_candidates, read_negatives, read_relation_candidates
+from gausscore_server.formats.tabular.reader import Keys, Reader
 
 _ARGUMENTS = {"both": "candidates", "head": "head_candidates", "tail": "tail_candidates"}
 
@@ -29,9 +28,8 @@ class CandidateFiles:
     def paths(self) -> tuple[Path | None, ...]:
         return astuple(self)
 
-    def read(self, reader: "Reader", test: "Keys", of_relations: bool) -> dict[str, Any]:
+    def read(self, reader: Reader, test: Keys, of_relations: bool) -> dict[str, Any]:
         """The arguments for `Model.evaluate`. Candidates are entities, unless the ranks are `of_relations`."""
-        from gausscore_server.formats.tabular.lists import read_candidates, read_negatives, read_relation_candidates
 
         if of_relations:
             if any(self.paths()[1:]):

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,11 +13,11 @@ from gausscore.results import write_csv
 from gausscore_server.cli.options import panel, tag_groups
 from gausscore_server.cli.output import counted, note, print_table, progress, say
 from gausscore_server.cli.reading import FileOptions, check_labels_kept, model_lookup, reading
-
-if TYPE_CHECKING:  # PyArrow is slow to import
-    from gausscore_server.formats.tabular.lookup import Lookup
-    from gausscore_server.formats.tabular.pairs import Pairs
-    from gausscore_server.formats.tabular.reader import Reader
+from gausscore_server.formats.tables import read_gaussians
+from gausscore_server.formats.tabular.label_maps import read_labels
+from gausscore_server.formats.tabular.lookup import Lookup
+from gausscore_server.formats.tabular.pairs import Pairs, read_pairs
+from gausscore_server.formats.tabular.reader import Reader
 
 _option = panel("For a table of items")
 Ids = NDArray[np.int64]
@@ -69,7 +69,7 @@ class ItemReport:
         print_table([">k", ">Recall", ">Precision", ">nDCG", ">MRR", ">Hits"], rows)
         say()
         say(f"MAP {found.map:.4f}, MRR {found.mrr:.4f}, mean rank of the best relevant item {found.mean_rank:,.1f}")
-        ranked = f"{found.rows:,} {'query' if found.rows == 1 else 'queries'}"
+        ranked = counted(found.rows, "query", "queries")
         say(f"{ranked}, {counted(found.positives, 'relevant item')}, {found.ties} ranks, model version {found.version}")
         if found.skipped_rows:
             say(f"Queries skipped for having no relevant item among their candidates: {found.skipped_rows:,}")
@@ -77,52 +77,55 @@ class ItemReport:
             say(f"Relevant items skipped for being unknown or no candidates: {found.skipped_positives:,}")
 
 
-def evaluate_items(
-    model: Model, info: ModelInfo, test: Path, known: list[Path], options: ItemOptions, files: FileOptions, **how: Any
-) -> ItemReport:
-    """`how` has `raw`, `skip_unknown`, and further options of `Model.evaluate_items`."""
-    from gausscore_server.formats.tabular.pairs import read_pairs
+@dataclass(frozen=True)
+class ItemTest:
+    """The files of relevant and of seen items, and how to read them."""
 
-    lookup, raw, skip_unknown = model_lookup(model, info), how.pop("raw"), how.pop("skip_unknown")
-    with reading(files, lookup) as reader, progress("Reading interactions"):
-        gaussians, of_queries, names = _read_queries(reader, options)
-        pairs = read_pairs(reader, test, of_queries, skip_unknown, is_graded=True)
-        seen = [] if raw else [read_pairs(reader, path, of_queries, skip_unknown, is_graded=False) for path in known]
-    asked = np.arange(len(names))
-    if gaussians is None:
-        asked, firsts = np.unique(pairs.queries, return_index=True)
-        asked, names = asked[asked >= 0], pairs.cells.take(firsts[asked >= 0]).column(0).to_pylist()
-    rows = _rows_of_each(asked, pairs.queries, pairs.items)
-    excluded = [(each.queries, each.items) for each in seen] + [(asked, asked)] * (gaussians is None and not raw)
-    if excluded:
-        owners, items = map(np.concatenate, zip(*excluded, strict=True))
-        how["exclude"] = [items[own] for own in _rows_of_each(asked, owners, items)]
-    if not any(map(len, rows)):
-        raise InvalidArgument(f"{test} has no rows to evaluate: all {len(pairs.cells):,} have an unknown label")
-    if pairs.grades is not None:
-        how["grades"] = [pairs.grades[own] for own in rows]
-    how |= {"where": tag_groups(options.where), "where_not": tag_groups(options.where_not)}
-    try:
-        with progress("Ranking") as advance:
-            relevant = [pairs.items[own] for own in rows]
-            found = model.evaluate_items(gaussians or asked, relevant, on_progress=advance, **how)
-    except InvalidArgument as error:
-        if error.field == "relevant" and error.index:
-            query, place, *_ = *error.index, 0
-            raise pairs.cells.error(rows[query][place], str(error)) from None
-        raise
-    check_labels_kept(lookup, info, {found.version or ""})
-    if not (raw or known):
-        note("no query's seen items were left out; pass the training interactions as --known")
-    return ItemReport(_with_unknown(found, pairs), names)
+    test: Path
+    known: list[Path]
+    files: FileOptions
+    raw: bool
+    skip_unknown: bool
+
+    def evaluate(self, model: Model, info: ModelInfo, options: ItemOptions, **arguments: Any) -> ItemReport:
+        """`arguments` are further ones of `Model.evaluate_items`."""
+        lookup, known = model_lookup(model, info), [] if self.raw else self.known
+        with reading(self.files, lookup) as reader, progress("Reading interactions"):
+            gaussians, of_queries, names = _read_queries(reader, options)
+            pairs = read_pairs(reader, self.test, of_queries, self.skip_unknown, is_graded=True)
+            seen = [read_pairs(reader, path, of_queries, self.skip_unknown, is_graded=False) for path in known]
+        asked, excluded = np.arange(len(names)), [(each.queries, each.items) for each in seen]
+        if gaussians is None:  # the queries are items, and each is left out of its own answers
+            asked, firsts = np.unique(pairs.queries, return_index=True)
+            asked, names = asked[asked >= 0], pairs.cells.take(firsts[asked >= 0]).column(0).to_pylist()
+            excluded += [] if self.raw else [(asked, asked)]
+        rows = _rows_of_each(asked, pairs.queries, pairs.items)
+        if not any(map(len, rows)):
+            problem = f"has no rows to evaluate: all {len(pairs.cells):,} have an unknown label"
+            raise InvalidArgument(f"{self.test} {problem}")
+        if excluded:
+            owners, items = map(np.concatenate, zip(*excluded, strict=True))
+            arguments["exclude"] = [items[own] for own in _rows_of_each(asked, owners, items)]
+        if pairs.grades is not None:
+            arguments["grades"] = [pairs.grades[own] for own in rows]
+        arguments |= {"where": tag_groups(options.where), "where_not": tag_groups(options.where_not)}
+        try:
+            with progress("Ranking") as advance:
+                relevant = [pairs.items[own] for own in rows]
+                found = model.evaluate_items(gaussians or asked, relevant, on_progress=advance, **arguments)
+        except InvalidArgument as error:
+            if error.field == "relevant" and error.index:
+                query, place, *_ = *error.index, 0
+                raise pairs.cells.error(rows[query][place], str(error)) from None
+            raise
+        check_labels_kept(lookup, info, {found.version or ""})
+        if not (self.raw or known):
+            note("no query's seen items were left out; pass the training interactions as --known")
+        return ItemReport(_with_unknown(found, pairs), names)
 
 
-def _read_queries(reader: "Reader", options: ItemOptions) -> tuple[Gaussian | None, "Lookup | None", list[str]]:
+def _read_queries(reader: Reader, options: ItemOptions) -> tuple[Gaussian | None, Lookup | None, list[str]]:
     """The Gaussians of --queries, how a file's keys are found among them, and their names."""
-    from gausscore_server.formats.tables import read_gaussians
-    from gausscore_server.formats.tabular.label_maps import read_labels
-    from gausscore_server.formats.tabular.lookup import Lookup
-    from gausscore_server.formats.tabular.reader import Reader
 
     if not options.queries:
         if options.query_labels:
@@ -143,7 +146,7 @@ def _rows_of_each(asked: Ids, queries: Ids, items: Ids) -> list[Ids]:
     return [order[start:stop] for start, stop in zip(starts, stops, strict=True)]
 
 
-def _with_unknown(found: Metrics, pairs: "Pairs") -> Metrics:
+def _with_unknown(found: Metrics, pairs: Pairs) -> Metrics:
     """Add the queries and the relevant items that were skipped for an unknown label, and so never sent."""
     is_unknown = (pairs.queries < 0) | (pairs.items < 0)
     positives = np.count_nonzero(is_unknown if pairs.grades is None else is_unknown & (pairs.grades > 0))

@@ -1,16 +1,15 @@
 """Two models that are to be compared: whether they rank the same things, and how a file's keys are found in both."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from gausscore import Gaussian, Model, ModelInfo
+from gausscore import Model, ModelInfo
 from gausscore.errors import InvalidArgument, quote
+from gausscore_server.cli.connection import any_query
 from gausscore_server.cli.reading import model_lookup
-
-if TYPE_CHECKING:  # PyArrow is slow to import
-    from gausscore_server.formats.tabular.lookup import Lookup
+from gausscore_server.formats.tabular.lookup import Lookup
 
 Key = int | str
 
@@ -28,12 +27,8 @@ class NamedModel:
 
         They are all the answers to any one query, which costs far less than reading the model.
         """
-        info, anything = self.info, Gaussian(np.zeros((1, self.info.dimension)), np.ones((1, self.info.dimension)))
-        if not info.relations:
-            query: dict[str, Any] = {"items": anything}
-        else:
-            query = {"heads": anything, "tails": anything} if of_relations else {"heads": anything, "relations": [0]}
-        found = self.model.top_k(**query, k=info.relations if of_relations else info.entities, exclude_known=False)
+        count = self.info.relations if of_relations else self.info.entities
+        found = self.model.top_k(**any_query(self.info, of_relations), k=count, exclude_known=False)
         ids = found.ids[0].tolist()
         return dict(zip(found.labels[0].tolist() if found.labels else ids, ids, strict=True))
 
@@ -68,7 +63,7 @@ class Overlap:
         )
 
 
-def shared_lookup(a: NamedModel, b: NamedModel) -> "Lookup":
+def shared_lookup(a: NamedModel, b: NamedModel) -> Lookup:
     """Look-ups in the first model that find only the labels that the second has too."""
     ours, theirs = (model_lookup(each.model, each.info) for each in (a, b))
     if not ((first := ours.search) and (second := theirs.search)):

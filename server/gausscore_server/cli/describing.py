@@ -1,4 +1,4 @@
-"""The summary that an import prints about the model file that it wrote."""
+"""Describing a model in a line, as the commands that write or list models do."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gausscore_server.cli.output import counted, note, print_json, say
+from gausscore_server.cli.output import counted, print_json, say
 
 if TYPE_CHECKING:
     from gausscore_server.models.model import Catalogue
@@ -20,16 +20,20 @@ def describe_scoring(similarity: str, exact: bool, scale: float, inverse_relatio
     return ", ".join([similarity, *(name for name, applies in unusual.items() if applies)])
 
 
+def describe_contents(entities: int, relations: int, known: int) -> str:
+    if not relations:
+        return counted(entities, "item")
+    counts = counted(entities, "entity", "entities"), counted(relations, "relation"), counted(known, "known triple")
+    return ", ".join(counts)
+
+
 def announce(out: Path, catalogue: "Catalogue", as_json: bool, **more: int) -> None:
     entities, relations, known = catalogue.entities.count, catalogue.relations.count, len(catalogue.known)
     settings = asdict(catalogue.settings)
-    if out.suffix != ".safetensors":
-        note("`gausscore serve` only loads files whose names end in .safetensors")
     if as_json:
         sizes = {"entities": entities, "relations": relations, "known_triples": known, "tags": len(catalogue.tags)}
         print_json({"path": str(out), "version": catalogue.version, **settings, **sizes, **more})
         return
-    graph = [counted(entities, "entity", "entities"), counted(relations, "relation"), counted(known, "known triple")]
-    contents = ", ".join(graph) if relations else counted(entities, "item")
+    contents = describe_contents(entities, relations, known)
     contents += f", {counted(len(catalogue.tags), 'tag')}" if catalogue.tags else ""
     say(f"Wrote {out}: {contents}; {describe_scoring(**settings)}; version {catalogue.version}")
