@@ -14,7 +14,7 @@ from gausscore_server.kernels.arithmetic import DISTANCE, FRACTION, SPAN, WEIGHT
 from gausscore_server.kernels.cpu.lanes import select
 from gausscore_server.kernels.cpu.memory import claim, element, location, stack
 from gausscore_server.kernels.cpu.scans import IDS, MATRIX
-from gausscore_server.kernels.cpu.tiles import STAGED, STARTS, _stage_rows, careful_step, finish
+from gausscore_server.kernels.cpu.tiles import STAGED, STARTS, careful_step, finish, stage_rows
 from gausscore_server.kernels.cpu.vector import (
     HAS_AVX512,
     LANES,
@@ -89,7 +89,7 @@ def _expand_rows(form: int, centre: Floats, table: Any, starts: Ints, features: 
     rows, d, zero = (stack(np.float32, STAGED), stack(np.float32, STAGED)), len(centre), floats(0)
     own, squares, product, exponent = zero, zero, floats(1), ints(0)
     for first in range(0, d, SPAN):
-        _stage_rows(form, table, starts, first, min(SPAN, d - first), rows)
+        stage_rows(form, table, starts, first, min(SPAN, d - first), rows)
         for j in range(first, min(first + SPAN, d)):
             mu, b = load(rows[0], (j - first) * LANES) - centre[j], load(rows[1], (j - first) * LANES)
             if form == DISTANCE:  # staging has taken the square root of b

@@ -16,6 +16,7 @@ from gausscore_server.kernels.jit import inline, writes
 
 _F = np.float32
 _SPAN = 512
+_LEAST_FLOAT32, _LEAST_FLOAT64 = 2.0**-126, 2.0**-1022  # the least normal numbers
 _ROUNDER = _F(1.5 * 2**23)  # adding it rounds to an integer, which the sum's low bits then hold
 _EXP_SERIES = tuple(_F(1 / math.factorial(n)) for n in range(7, -1, -1))
 _ARTANH_SERIES = tuple(_F(2 / n) for n in range(13, 0, -2))
@@ -90,8 +91,9 @@ def _infonce(scores: Array, positive: int, temperature: float, scale: float, gra
     rest = _sum(gradient)
     gradient[positive] = -rest
     weight = real(scale / ((own + rest) * temperature))
+    least = real(_LEAST_FLOAT32 if isinstance(weight, np.float32) else _LEAST_FLOAT64)
     for j in range(len(scores)):  # subnormal numbers would make later products many times slower on some CPUs
-        gradient[j] = gradient[j] * weight if abs(gradient[j] * weight) >= np.finfo(real).tiny else real(0)
+        gradient[j] = gradient[j] * weight if abs(gradient[j] * weight) >= least else real(0)
     gap = (np.float64(best) - np.float64(scores[positive])) / temperature
     return float(gap + math.log(own + rest)) if gap else math.log1p(rest)
 

@@ -4,6 +4,7 @@ Tables stay row by row, as callers send them, so a run of rows and scattered can
 work. A span of a tile is transposed into the first-level cache once, and every query passes over it there.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from gausscore_server.kernels import arithmetic
 from gausscore_server.kernels.arithmetic import DISTANCE, FRACTION, SPAN, WEIGHTED, Lanes
 from gausscore_server.kernels.cpu import vector
 from gausscore_server.kernels.cpu.memory import COLUMNS, ROWS, element, location, prefetch, stack, transpose
-from gausscore_server.kernels.cpu.vector import LANES, floats, ints, load, store
+from gausscore_server.kernels.cpu.vector import HAS_AVX512, LANES, floats, ints, load, store
 from gausscore_server.kernels.interface import Floats, Ints, Queries
 from gausscore_server.kernels.jit import inline, subroutine
 
@@ -23,10 +24,12 @@ normalise, finish, score = _bound.normalise, _bound.finish, _bound.score
 STAGED = SPAN * LANES
 STARTS = 2 * LANES  # the rows of a tile, then those of the next
 LINE = 64  # bytes
+IN_PAIRS = HAS_AVX512
+"""Whether to take two sums at once. In wide registers, one sum has too few chains to keep the multipliers busy."""
 
 
 @subroutine
-def _stage(source: Floats, starts: Ints, first: int, width: int, staged: Floats, ahead: int) -> None:
+def stage(source: Floats, starts: Ints, first: int, width: int, staged: Floats, ahead: int) -> None:
     """Transpose `width` columns of the rows at `starts`, and prefetch half as many bytes from the address `ahead`."""
     for lane in range(0, LANES, ROWS):
         if width >= COLUMNS:
@@ -42,12 +45,6 @@ def _stage(source: Floats, starts: Ints, first: int, width: int, staged: Floats,
 
 
 @inline
-def _prefetch_two(address: int) -> None:
-    prefetch(address)
-    prefetch(address + LINE)
-
-
-@inline
 def fetch_row(table: Any, start: int, width: int) -> None:
     """Start reading `width` means and variances from a flat index."""
     for at in range(start, start + width + LINE // 4 - 1, LINE // 4):
@@ -56,7 +53,7 @@ def fetch_row(table: Any, start: int, width: int) -> None:
 
 
 @inline
-def _stage_rows(form: int, table: Any, starts: Ints, first: int, width: int, rows: Any) -> int:
+def stage_rows(form: int, table: Any, starts: Ints, first: int, width: int, rows: Any) -> int:
     """Stage a span of a tile, and prefetch the next tile meanwhile.
 
     If that is a run, its means are fetched evenly here, and its variances during the sum, from the address returned.
@@ -70,18 +67,61 @@ def _stage_rows(form: int, table: Any, starts: Ints, first: int, width: int, row
         if starts[STARTS - 1] != starts[LANES]:  # else no tile follows
             for i in range(LANES, STARTS):
                 fetch_row(table, starts[i] + first, width)
-    _stage(mean, starts, first, width, rows[0], means)
-    _stage(variance, starts, first, width, rows[1], means + 2 * LANES * width)
+    stage(mean, starts, first, width, rows[0], means)
+    stage(variance, starts, first, width, rows[1], means + 2 * LANES * width)
     if form == DISTANCE:
         for at in range(0, width * LANES, LANES):
             store(rows[1], at, spread(DISTANCE, load(rows[1], at)))
     return variances  # type: ignore[no-any-return]
 
 
+def summing(operands: Callable[[Any, int, int], Any]) -> Callable[..., tuple[Lanes, Lanes]]:
+    """A function that sums a span, where `operands(source, start, j)` gives x, a, b and w in dimension j.
+
+    It takes two starts and returns two sums. The compiler drops a sum that is not used. Unless `ahead` is 0, it also
+    prefetches two cache lines a dimension from that address.
+    """
+
+    @inline
+    def advance(form: int, state: Any, source: Any, start: int, j: int) -> Any:
+        x, a, b, w = operands(source, start, j)
+        total, product = step(form, state[0], state[1], x, a, b, w, floats(1))
+        return total, product, state[2]
+
+    @inline
+    def sum_as(form: Any, source: Any, starts: Any, width: int, group: int, ahead: int) -> tuple[Lanes, Lanes]:
+        one = other = floats(0), floats(1), ints(0)
+        first = 0
+        while group > 1 and first < width:
+            for j in range(first, min(first + group, width)):
+                if ahead:
+                    prefetch(ahead + j * 2 * LINE)
+                    prefetch(ahead + j * 2 * LINE + LINE)
+                one, other = advance(form, one, source, starts[0], j), advance(form, other, source, starts[1], j)
+            one, other, first = normalise(form, *one), normalise(form, *other), first + group
+        for j in range(first, width):
+            one = careful_step(form, *(one + operands(source, starts[0], j)))
+            other = careful_step(form, *(other + operands(source, starts[1], j)))
+        return finish(form, *one), finish(form, *other)
+
+    @inline
+    def sum_span(form: int, source: Any, starts: Any, width: int, group: int, ahead: int) -> tuple[Lanes, Lanes]:
+        # A constant form in each branch gives each its own loop.
+        if form == WEIGHTED:
+            return sum_as(np.int64(WEIGHTED), source, starts, width, group, ahead)
+        if form == FRACTION:
+            return sum_as(np.int64(FRACTION), source, starts, width, group, ahead)
+        if form == DISTANCE:
+            return sum_as(np.int64(DISTANCE), source, starts, width, group, ahead)
+        raise ValueError("unknown form")
+
+    return sum_span
+
+
 @inline
-def _operands(rows: Any, query: Any, start: int, j: int) -> Any:
-    """x, a, b and w in dimension j: of the query at flat index `start` or, at −1, of staged queries, one a lane."""
-    mean, a, w = query
+def _operands(source: Any, start: int, j: int) -> Any:
+    """Those of staged rows with the query at flat index `start` or, at −1, with staged queries, one a lane."""
+    rows, (mean, a, w) = source
     at = j * LANES
     if start < 0:
         return load(mean, at) - load(rows[0], at), load(a, at), load(rows[1], at), load(w, at)
@@ -89,52 +129,36 @@ def _operands(rows: Any, query: Any, start: int, j: int) -> Any:
     return x, floats(element(a, start + j)), load(rows[1], at), floats(element(w, start + j))
 
 
-@inline
-def _sum(form: Any, rows: Any, query: Any, start: int, width: int, group: int, ahead: int) -> Lanes:
-    total, product, exponent = floats(0), floats(1), ints(0)
-    if group == 1:
-        for j in range(width):
-            x, a, b, w = _operands(rows, query, start, j)
-            total, product, exponent = careful_step(form, total, product, exponent, x, a, b, w)
-    else:
-        first = 0
-        while first < width:
-            for j in range(first, min(first + group, width)):
-                _prefetch_two(ahead + j * 2 * LINE)
-                x, a, b, w = _operands(rows, query, start, j)
-                total, product = step(form, total, product, x, a, b, w, floats(1))
-            total, product, exponent = normalise(form, total, product, exponent)
-            first += group
-    return finish(form, total, product, exponent)
+_sum_span = summing(_operands)
 
 
 @inline
-def _span(form: int, rows: Any, query: Any, start: int, width: int, group: int, ahead: int) -> Lanes:
-    """The sum over one staged span. A constant form in each branch gives each its own loop."""
-    if form == WEIGHTED:
-        return _sum(np.int64(WEIGHTED), rows, query, start, width, group, ahead)
-    if form == FRACTION:
-        return _sum(np.int64(FRACTION), rows, query, start, width, group, ahead)
-    if form == DISTANCE:
-        return _sum(np.int64(DISTANCE), rows, query, start, width, group, ahead)
-    raise ValueError("unknown form")
+def _add_span(queries: Queries, q: int, total: Lanes, first: int, out: Floats, at: int) -> None:
+    """Add a query's sum over the span from dimension `first`. After the last span, turn the total into scores."""
+    total = load(out, at) + total if first else total
+    store(out, at, score(total, queries.factor, queries.offset[q]) if first + SPAN >= queries.mean.shape[1] else total)
 
 
 @subroutine
 def score_tile(queries: Queries, which: Ints, table: tuple[Floats, Floats], starts: Ints, out: Floats) -> None:
     """out[n·LANES + i] = the score of query `which[n]` with the row at flat index `starts[i]`."""
     rows = stack(np.float32, STAGED), stack(np.float32, STAGED)
-    operands, d = (queries.mean, queries.a, queries.w), table[0].shape[1]
+    source, d = (rows, (queries.mean, queries.a, queries.w)), table[0].shape[1]
     for first in range(0, d, SPAN):
-        width = min(SPAN, d - first)
-        ahead = _stage_rows(queries.form, table, starts, first, width, rows)
-        for n in range(len(which)):
-            q, at = max(0, which[n]), n * LANES  # the compiler drops the tests for a negative index
-            total = _span(queries.form, rows, operands, max(0, q * d + first), width, queries.group[q], ahead)
-            ahead = location(rows[0], 0)
-            if first:
-                total = load(out, at) + total
-            store(out, at, score(total, queries.factor, queries.offset[q]) if first + width == d else total)
+        width, n = min(SPAN, d - first), 0
+        ahead = stage_rows(queries.form, table, starts, first, width, rows)
+        while n < len(which):
+            # With `max`, the compiler drops the tests for a negative index.
+            q, following = max(0, which[n]), max(0, which[min(n + 1, len(which) - 1)])
+            both, group = (max(0, q * d + first), max(0, following * d + first)), queries.group[q]
+            if IN_PAIRS and n + 1 < len(which) and group == queries.group[following] > 1:
+                total, other = _sum_span(queries.form, source, both, width, group, ahead)
+                _add_span(queries, q, total, first, out, n * LANES)
+                q, total, n = following, other, n + 1
+            else:
+                total = _sum_span(queries.form, source, both, width, group, ahead)[0]
+            _add_span(queries, q, total, first, out, n * LANES)
+            n, ahead = n + 1, 0
 
 
 @subroutine
@@ -148,8 +172,8 @@ def score_lanes(queries: Queries, owners: Ints, table: tuple[Floats, Floats], st
     total = floats(0)
     for first in range(0, d, SPAN):
         width = min(SPAN, d - first)
-        ahead = _stage_rows(queries.form, table, starts, first, width, rows)
+        ahead = stage_rows(queries.form, table, starts, first, width, rows)
         for part, values in enumerate((queries.mean, queries.a, queries.w)):
-            _stage(values, query_starts, first, width, staged[part], location(rows[0], 0))
-        total = total + _span(queries.form, rows, staged, np.int64(-1), width, queries.group[owners[0]], ahead)  # type: ignore[arg-type]
+            stage(values, query_starts, first, width, staged[part], location(rows[0], 0))
+        total = total + _sum_span(queries.form, (rows, staged), (-1, -1), width, queries.group[owners[0]], ahead)[0]
     store(out, 0, score(total, queries.factor, load(out, 0)))
