@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from gausscore_server.kernels import keys, ranges
+from gausscore_server.kernels import keys
 from gausscore_server.kernels.arithmetic import DISTANCE, FRACTION, WEIGHTED
 from gausscore_server.kernels.interface import MEAN, VARIANCE, Lists, Queries
+from gausscore_server.kernels.preparation import group_size
 
 every_form = pytest.mark.parametrize("form", [WEIGHTED, FRACTION, DISTANCE], ids=["weighted", "fraction", "distance"])
 
@@ -30,13 +31,21 @@ class Case:
 
         self.mean, self.variance = random.standard_normal((rows, dimension), np.float32), spreads(rows)
         mean, a, w = random.standard_normal((queries, dimension), np.float32), spreads(queries), spreads(queries)
-        extent = ranges.empty_extent(dimension)
-        ranges.widen(extent[MEAN], self.mean)
-        ranges.widen(extent[VARIANCE], self.variance)
-        groups, bounds = ranges.choose_groups(form, mean, a, w, extent)
-        assert (bounds < ranges.LARGEST).all()
-        self.queries = Queries(form, -0.5, mean, a, w, random.standard_normal(queries, np.float32), groups)
+        self.queries = Queries(
+            form, -0.5, mean, a, w, random.standard_normal(queries, np.float32), np.ones(queries, int)
+        )
+        self.choose_groups()
         self.random = random
+
+    def choose_groups(self):
+        """The largest groups that `preparation` allows, from the range of each query's terms in float32."""
+        mean, a, w = (field[:, None] for field in self.queries[2:5])
+        sums, square = a + self.variance, (mean - self.mean) ** 2
+        with np.errstate(over="ignore"):
+            terms = ((square + w) / sums).max(1).sum(1)
+            self.queries.group[:] = group_size(
+                self.queries.form, terms, sums.min((1, 2), initial=1), sums.max((1, 2), initial=1)
+            )
 
     def table(self, backend):
         return backend.wrap(self.mean, self.variance)
@@ -209,8 +218,6 @@ def test_a_form_that_the_kernels_do_not_know_is_refused(backend):
     case = Case(DISTANCE, 2, 5, 3)
     with pytest.raises(Exception, match="unknown form" if backend.name == "cpu" else "unknown form|^\\(<"):
         case.table(backend).open(case.queries._replace(form=3)).score_all(range(5))
-    with pytest.raises(ValueError, match="unknown form"):
-        ranges.choose_groups(3, *case.queries[2:5], ranges.empty_extent(3))
 
 
 def test_empty_inputs_give_empty_results(backend):

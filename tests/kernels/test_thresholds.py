@@ -3,10 +3,8 @@
 import numpy as np
 import pytest
 
-from gausscore_server.kernels import ranges
 from gausscore_server.kernels.arithmetic import DISTANCE, FRACTION, WEIGHTED
 from gausscore_server.kernels.cpu import counting
-from gausscore_server.kernels.interface import MEAN, VARIANCE
 from tests.kernels.backends import opened
 from tests.kernels.test_tables import Case
 
@@ -30,10 +28,7 @@ def as_pairs(case):
     """The queries of a pair similarity that is a matrix product."""
     if case.queries.form != DISTANCE:
         case.queries.a[:] = 0
-    extent = ranges.empty_extent(case.mean.shape[1])
-    ranges.widen(extent[MEAN], case.mean)
-    ranges.widen(extent[VARIANCE], case.variance)
-    case.queries.group[:] = ranges.choose_groups(case.queries.form, *case.queries[2:5], extent)[0]
+    case.choose_groups()
     return case.table(opened("cpu")).open(case.queries)
 
 

@@ -7,7 +7,7 @@ Nothing writes to an argument: they are writable only because the compiled kerne
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
-from numba import boolean, int64
+from numba import boolean, float32, float64, int64, types
 from numpy.typing import NDArray
 
 from gausscore_server.kernels.jit import is_member, kernel, reads, writes
@@ -39,6 +39,41 @@ class Queries(NamedTuple):
     def take(self, which: slice | Ints) -> "Queries":
         fields: list[Any] = [field[which] for field in self[2:]]
         return Queries(self.form, self.factor, *fields)
+
+
+QUERIES = types.NamedTuple((int64, float64, *[writes(float32, 2)] * 3, writes(float32), writes(int64)), Queries)
+"""The type of `Queries` in a Numba kernel's signature."""
+
+
+class Recipe(NamedTuple):
+    """How to prepare queries for one similarity and side. `preparation` explains the rule and the sign."""
+
+    rule: int
+    form: int
+    sign: float
+    factor: float
+    constant: float  # added to the sum for each dimension
+
+
+class Located(NamedTuple):
+    """Where some rows lie on this process's device."""
+
+    table: "DeviceTable"
+    rows: Ints
+    stale: Ints | None = None
+    """The places among `rows` of any that have changed since. The table has other values for those."""
+
+
+class QueryRows(NamedTuple):
+    """Queries that are yet to be prepared: query i is made of row `first.rows[i]` and row `second.rows[i]`.
+
+    The rows must be those of a checked model, whose scores are all finite. The ids need not be contiguous.
+    """
+
+    recipe: Recipe
+    extent: Floats  # of the table that they are for; see `ranges`
+    first: Located
+    second: Located
 
 
 class Lists(NamedTuple):
@@ -120,6 +155,9 @@ class Table(Protocol):
     def gather(self, ids: Ints) -> tuple[Floats, Floats]:
         """The means and variances of these rows, each (n, d)."""
 
+    def locate(self, ids: Ints) -> Located | None:
+        """Where a kernel can read these rows in place, or None if they must be gathered from other processes."""
+
     def open(self, queries: Queries, pace: "Pace" = ..., excluded: Lists | None = None) -> "Scan":
         """Begin a scan. `excluded` has a sorted list for each query, of rows that `best` must leave out."""
 
@@ -133,6 +171,12 @@ class DeviceTable(Table, Protocol):
         """Which of the screen's kernels can read it: "cpu", "cuda", or None on a device that cannot run them."""
 
     def open(self, queries: Queries, pace: "Pace" = ..., excluded: Lists | None = None) -> "DeviceScan": ...
+
+    def prepare(self, queries: QueryRows) -> Queries:
+        """Gather and prepare at least one query whose rows lie on this device."""
+
+    def score_pairs(self, queries: QueryRows, owners: Ints, ids: Ints, pace: "Pace" = ...) -> Floats:
+        """`prepare` and then `Scan.score_pairs` in one pass, for at least one pair. Owners are best in order."""
 
 
 class Backend(Protocol):

@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gausscore.errors import InvalidArgument
-from gausscore_server.kernels.interface import Ints, Lists, Queries, Rows, Table
+from gausscore_server.kernels.interface import Floats, Ints, Lists, Located, Queries, QueryRows, Rows, Table
+from gausscore_server.kernels.ranges import Extent
+from gausscore_server.kernels.scan import FULL_PACE, Pace
 from gausscore_server.models.answers import query_codes
 from gausscore_server.models.model import Model
 from gausscore_server.models.vocabulary import Vocabulary
 from gausscore_server.ops.gaussians import Array, Gaussians, broadcast, locate
-from gausscore_server.ops.similarities import Prepared, difference
 
 Given: TypeAlias = Ints | Gaussians
 """The model's own entities or relations by id, or new entities."""
@@ -136,30 +137,65 @@ class QueryBatch:
         return known.answers[self.side].lengths(codes) if known and codes is not None else np.zeros(len(self), np.int64)
 
     def prepare(self) -> Queries:
-        """A vector of queries, ready for `table`."""
-        queries, bounded = self._prepare()
+        """A vector of queries, ready for `table`. The device gathers their rows itself if it holds them all."""
+        rows = self._query_rows()
+        if rows and rows.first.stale is None and rows.second.stale is None:
+            return rows.first.table.prepare(rows)
+        side, parts = self._parts()
+        gathered = [
+            given if isinstance(given, Gaussians) else self.model.gather(name, np.ascontiguousarray(given))
+            for name, given in parts
+        ]
+        settings = self.model.catalogue.settings
+        queries, bounded = settings.prepare_triple(side, gathered[0], gathered[-1], self._extent)
         if not bounded.all():
-            index, similarity = self._locate(int(bounded.argmin())), self.model.catalogue.settings.similarity
+            index = self._locate(int(bounded.argmin()))
             raise InvalidArgument(
-                f"{locate('queries', index) if index else 'the query'} has no finite {similarity} score in float32 with"
-                " some rows: a variance that is divided by or logged is zero, or the values are too extreme",
+                f"{locate('queries', index) if index else 'the query'} has no finite {settings.similarity} score"
+                " in float32 with some rows: a variance that is divided by or logged is zero, or the values are too"
+                " extreme",
                 "queries",
                 index,
             )
         return queries
 
-    def _prepare(self) -> Prepared:
-        catalogue, first = self.model.catalogue, self._entities(0)
-        settings, extent = catalogue.settings, catalogue.page_stats[self._table_name].extent
-        if self.side == "item":
-            return settings.prepare_pair(first, extent)
-        if self.side == "relation":
-            with np.errstate(over="ignore"):
-                return settings.prepare_pair(difference(first, self._entities(1)), extent)
-        side, rows = self.side, np.asarray(self.given[1])
-        if settings.inverse_relations:
-            side, rows = "tail", 2 * rows + (side == "head")
-        return settings.prepare_triple(side, first, self.model.gather("relations", np.ascontiguousarray(rows)), extent)
+    def score_pairs(self, owners: Ints, rows: Ints, pace: Pace = FULL_PACE) -> Floats:
+        """The score of query `owners[i]` of a vector with row `rows[i]` of `table`."""
+        if not (len(rows) and (queries := self._query_rows()) and (answers := self.table.locate(rows))):
+            return self.table.open(self.prepare(), pace).score_pairs(owners, rows)
+        scores = answers.table.score_pairs(queries, owners, answers.rows, pace)
+        if not (answers.stale is queries.first.stale is queries.second.stale is None):
+            is_stale = _marks(queries.first, queries.second)[owners] | _marks(answers)
+            again, places = np.unique(owners[is_stale], return_inverse=True)
+            scores[is_stale] = self.table.open(self.take(again).prepare(), pace).score_pairs(places, rows[is_stale])
+        return scores
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether the queries are made of rows that this process's device can gather."""
+        return self.take(slice(1))._query_rows() is not None
+
+    @property
+    def _extent(self) -> Extent:
+        return self.model.catalogue.page_stats[self._table_name].extent
+
+    def _parts(self) -> tuple[str, list[tuple[str, Given]]]:
+        """The side to prepare for, and each part of the queries: its table's name, and its rows or its Gaussians."""
+        side, first, second = self.side, self.given[0], self.given[-1]
+        if side == "item":
+            return side, [("entities", first)]
+        if side != "relation" and self.model.catalogue.settings.inverse_relations:
+            side, second = "tail", 2 * np.asarray(second) + (side == "head")
+        return side, [("entities", first), ("entities" if side == "relation" else "relations", second)]
+
+    def _query_rows(self) -> QueryRows | None:
+        """None if there are no queries, if some part is given as Gaussians, or if the tables are sharded."""
+        (side, parts), tables, found = self._parts(), self.model.tables, []
+        for name, given in parts:
+            if isinstance(given, Gaussians) or not len(given) or not (located := tables[name].locate(given)):
+                return None
+            found.append(located)
+        return QueryRows(self.model.catalogue.settings.recipe(side), self._extent, found[0], found[-1])
 
     def _locate(self, place: int) -> tuple[int, ...]:
         """The index, among the caller's queries, of the one at a flat position."""
@@ -169,9 +205,14 @@ class QueryBatch:
         places = range(len(batch))[which] if isinstance(which, slice) else which
         return batch._locate(int(places[place]))
 
-    def _entities(self, place: int) -> Gaussians:
-        given = self.given[place]
-        return given if isinstance(given, Gaussians) else self.model.gather("entities", np.ascontiguousarray(given))
+
+def _marks(*parts: Located) -> NDArray[np.bool_]:
+    """Which places are stale in any of some equally long lists of rows."""
+    marks = np.zeros(len(parts[0].rows), bool)
+    for part in parts:
+        if part.stale is not None:
+            marks[part.stale] = True
+    return marks
 
 
 def _vocabulary(model: Model, name: str) -> Vocabulary:

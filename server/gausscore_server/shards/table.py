@@ -84,6 +84,9 @@ class ShardedTable:
                 mean[places], variance[places] = rows
         return mean, variance
 
+    def locate(self, ids: Ints) -> None:
+        """Its rows lie in other processes."""
+
     def open(self, queries: Queries, pace: Pace = FULL_PACE, excluded: Lists | None = None) -> "ShardedScan":
         return ShardedScan(self, queries, pace, excluded)
 

@@ -10,13 +10,13 @@ import pytest
 import torch
 
 from gausscore.errors import InvalidArgument
-from gausscore_server.engine.store.warming import check_kernels
+from gausscore_server.engine.kernel_check import check_kernels
 from gausscore_server.index.screen.screen import build_screen
 from gausscore_server.index.screen.table import screened
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.arithmetic import DISTANCE, FRACTION, WEIGHTED
 from gausscore_server.kernels.devices import open_backend
-from gausscore_server.kernels.interface import MEAN, VARIANCE, Queries
+from gausscore_server.kernels.interface import MEAN, VARIANCE, Queries, QueryRows, Recipe
 from gausscore_server.ops.steps import complete
 
 device = pytest.importorskip("gausscore_server.kernels.cuda.device")
@@ -48,6 +48,10 @@ def test_jobs_of_every_size_use_just_the_binaries_made_in_advance(monkeypatch):
         table.open(queries).best(range(rows), k, np.full(count, keys.NONE))
         table.open(queries).count_each(range(rows), np.arange(count + 1), queries.offset)
     for form in (WEIGHTED, FRACTION, DISTANCE):
+        for count in (1, 16, 33):
+            rows = table.locate(np.arange(count))
+            queries = QueryRows(Recipe(0, form, 0.0, 1.0, 0.0), np.ones((2, 2, 5), np.float32), rows, rows)
+            table.score_pairs(queries, rows.rows, rows.rows)
         screen = complete(build_screen(table, zero_queries(form, 1, 5, 16)))
         for count, rows in itertools.product([1, 16, 17, 100], [1, 2999]):
             queries = zero_queries(form, count, 5, 16)
@@ -61,7 +65,7 @@ def test_a_gpu_that_cannot_run_the_screen_passes_the_start_up_check_and_gets_non
     launched, launch = set(), device.Interpreter.launch
     monkeypatch.setattr(device.Interpreter, "capability", 75)
     monkeypatch.setattr(device.Interpreter, "launch", lambda *each: launched.add(each[1]) or launch(*each))
-    monkeypatch.setattr("gausscore_server.engine.store.warming.SIMILARITIES", ["wasserstein"])
+    monkeypatch.setattr("gausscore_server.engine.kernel_check.SIMILARITIES", ["wasserstein"])
     backend = open_backend("cuda")
     check_kernels(backend)
     assert launched <= {kernel for kernel, _, _ in device.variants(75)}

@@ -27,7 +27,9 @@ def test_every_variant_compiles_to_exact_unspecialised_and_tight_code(capability
     for binary in binaries:
         # The assembler may fuse an addition or a product only where it names no rounding.
         exact = {f"{name}.rn.f32" for name in ("add", "sub", "mul", "fma", "sqrt")}
-        assert set(binary["float_arithmetic"]) <= exact | {"rcp.approx.ftz.f32"}, binary
+        quotient = "div.rn.f32" if binary["kernel"] == "prepare" else "rcp.approx.ftz.f32"
+        assert set(binary["float_arithmetic"]) <= exact | {quotient}, binary
+        assert binary["kernel"] != "prepare" or "fma.rn.f32" not in binary["float_arithmetic"]  # as on every CPU
         if binary["kernel"] == "mark":
             # Asynchronous copies feed the tensor cores, and nothing spills.
             assert {"IMMA", "IGMMA"} & set(binary["loop_operations"]), binary
@@ -35,7 +37,7 @@ def test_every_variant_compiles_to_exact_unspecialised_and_tight_code(capability
             assert binary["stack_bytes"] <= 64, binary
             continue
         assert not binary["assumes_alignment"], binary
-        assert binary["loop_length"] or binary["kernel"] == "count_each", binary  # which scores nothing
+        assert binary["loop_length"] or binary["kernel"] in ("count_each", "prepare"), binary  # they score nothing
         # No spills, no shared memory and no barriers in the loop over dimensions.
         assert not {"LDL", "STL", "LDS", "STS", "BAR"} & set(binary["loop_operations"]), binary
         assert binary["stack_bytes"] <= 512, binary  # a few values may wait there from one span to the next

@@ -14,7 +14,10 @@ from gausscore_server.models.queries import QueryBatch
 from gausscore_server.ops import scan
 from gausscore_server.ops.broadcast import score_broadcast
 from gausscore_server.ops.gaussians import broadcast
-from gausscore_server.ops.steps import Steps, parts, pause
+from gausscore_server.ops.steps import Steps, pause
+
+_PAIRS_A_QUERY = 3  # gathering and preparing a query on the device, with one pair, costs as much as this many pairs
+_PREPARED_VALUES = 1 << 21  # in one slice
 
 
 class _Pairs(NamedTuple):
@@ -35,6 +38,11 @@ async def score(ticket: Ticket, batch: QueryBatch, ids: Ints, shape: tuple[int, 
         owners, answers = np.empty((2, *full), np.int64)[:, None]
         owners[...], answers[...] = np.arange(len(batch)).reshape(shape), ids
         scores = (await _score_online(ticket, _Pairs(batch, owners.ravel(), answers.ravel()), estimate)).reshape(full)
+    elif _has_own_answers(shape, ids, full):
+        copied = 8 * len(batch) + (0 if ids.flags.c_contiguous else ids.nbytes)
+        ticket.reserve_working(copied)
+        lists = await ticket.offload(lambda: Lists(np.arange(0, size + 1, size // len(batch)), ids.ravel()), copied)
+        scores = (await ticket.run(score_lists(batch, lists, ticket.scheduler.pace))).reshape(full)
     else:
         copied = 0 if batch.stride == 1 and ids.flags.c_contiguous else ids.nbytes
         ticket.reserve_working(copied)
@@ -64,12 +72,25 @@ async def score_candidates(ticket: Ticket, batch: QueryBatch, candidates: Lists 
 def score_lists(batch: QueryBatch, candidates: Lists, pace: Pace) -> Steps[Floats]:
     """The scores of each query's own list, joined."""
     scores, table = np.empty(len(candidates.ids), np.float32), batch.table
-    for part in parts(len(batch), scan.queries_per_slice(table)):
-        yield from pause(part)
-        own = scores[candidates.offsets[part.start] : candidates.offsets[part.stop]]
-        opened = table.open(batch.take(part).prepare(), pace)
-        yield from scan.score_lists(opened, candidates.take(part), own, batch.stride)
+    most_pairs, most_queries = scan.pairs_per_slice(table), scan.queries_per_slice(table)
+    if len(batch) > most_queries and batch.is_resident:
+        most_queries = min(most_pairs // _PAIRS_A_QUERY, _PREPARED_VALUES // table.shape[1])
+    for run in pace.parts(len(scores), most_pairs):
+        first, last = (candidates.offsets.searchsorted((run.start, run.stop - 1), "right") - 1).tolist()
+        for part in pace.parts(last + 1 - first, most_queries):
+            yield from pause(run, part)
+            queries = slice(first + part.start, first + part.stop)
+            offsets = candidates.offsets[queries.start : queries.stop + 1].clip(run.start, run.stop)
+            own = slice(offsets[0], offsets[-1])
+            lists = Lists(offsets, candidates.ids[own] * batch.stride)
+            scores[own] = batch.take(queries).score_pairs(lists.owners(), lists.ids, pace)
     return scores
+
+
+def _has_own_answers(shape: tuple[int, ...], ids: Ints, full: tuple[int, ...]) -> bool:
+    """Whether broadcasting to `full` gives each query its own run of the ids, as for (n, 1) with (n, k)."""
+    axes = max((axis for axis, length in enumerate(shape, len(full) - len(shape) + 1) if length > 1), default=0)
+    return ids.size == math.prod(full) and math.prod(shape) == math.prod(full[:axes])
 
 
 def _score_online(ticket: Ticket, pairs: _Pairs, estimate: cost.Cost) -> Awaitable[Floats]:
@@ -92,4 +113,4 @@ def _score_together(calls: list[_Pairs]) -> Steps[list[Floats]]:
 
 
 def _score_pairs(batch: QueryBatch, owners: Ints, ids: Ints) -> Floats:
-    return batch.table.open(batch.prepare()).score_pairs(owners, ids * batch.stride)
+    return batch.score_pairs(owners, ids * batch.stride)

@@ -7,7 +7,7 @@ import numpy as np
 from gausscore_server.index.changed.changes import NO_CHANGES, REMOVED, copy_rows
 from gausscore_server.index.changed.layers import Base, Layers
 from gausscore_server.index.screen.table import screened
-from gausscore_server.kernels.interface import Backend, Floats, Ints, Lists, Queries, Rows, Table
+from gausscore_server.kernels.interface import Backend, Floats, Ints, Lists, Located, Queries, Rows, Table
 from gausscore_server.kernels.masks import Mask
 from gausscore_server.kernels.scan import FULL_PACE, DeviceScan, Pace, Scan
 from gausscore_server.ops.steps import Steps, complete
@@ -93,6 +93,11 @@ class ChangedTable:
             if layers.changes.log and (logged := slots >= 0).any():
                 mean[logged], variance[logged] = layers.changes.log.table.gather(slots[logged])
         return mean, variance
+
+    def locate(self, ids: Ints) -> Located | None:
+        layers = self.layers
+        located, (stale,) = layers.base.table.locate(layers.in_base(ids)), (layers.changes.slots_of(ids) >= 0).nonzero()
+        return located._replace(stale=stale) if located and len(stale) else located
 
     def open(self, queries: Queries, pace: Pace = FULL_PACE, excluded: Lists | None = None) -> Scan:
         return ChangedScan(self, queries, pace, excluded)

@@ -40,7 +40,7 @@ class ScreenedTable:
 
     def __init__(self, table: DeviceTable) -> None:
         self.direct, self.shape = table, table.shape
-        self.write, self.copy, self.gather = table.write, table.copy, table.gather
+        self.write, self.copy, self.gather, self.locate = table.write, table.copy, table.gather, table.locate
         self.slice_terms, self.slice_queries = table.slice_terms, table.slice_queries
         self.screen_bytes, self.screen_needs = 0, NEEDED_BYTES * self.shape[0] * self.shape[1]
         self.screen: Screen | None = None

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import psutil
 
 from gausscore_server import memory_limit
-from gausscore_server.kernels.cpu import cores, reductions, scans
+from gausscore_server.kernels.cpu import cores, fused, preparing, reductions, scans
 from gausscore_server.kernels.cpu.counting import Counter
 from gausscore_server.kernels.cpu.reductions import NO_IDS, SCORES, TILE_QUERIES, Reduction
 from gausscore_server.kernels.cpu.vector import HAS_AVX512, LANES
-from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries, Rows
+from gausscore_server.kernels.interface import Floats, Ints, Lists, Located, Queries, QueryRows, Rows
 from gausscore_server.kernels.masks import Mask
-from gausscore_server.kernels.scan import FULL_PACE, SLICE_SECONDS, DeviceScan, Pace
+from gausscore_server.kernels.scan import FULL_PACE, PAIR_TERMS, SLICE_SECONDS, DeviceScan, Pace
 from gausscore_server.kernels.trainable import Parameters
 
 _SLICE_TERMS = 32_000_000 if HAS_AVX512 else 20_000_000  # for each core
@@ -47,8 +47,35 @@ class CpuTable:
     def gather(self, ids: Ints) -> tuple[Floats, Floats]:
         return self.parts[0].take(ids, 0), self.parts[1].take(ids, 0)
 
+    def locate(self, ids: Ints) -> Located:
+        return Located(self, ids)
+
     def open(self, queries: Queries, pace: Pace = FULL_PACE, excluded: Lists | None = None) -> "CpuScan":
         return CpuScan(self, queries, pace, excluded)
+
+    def prepare(self, queries: QueryRows) -> Queries:
+        return preparing.prepare(queries.recipe, queries.extent, _source(queries.first), _source(queries.second))[0]
+
+    def score_pairs(self, queries: QueryRows, owners: Ints, ids: Ints, pace: Pace = FULL_PACE) -> Floats:
+        scores, counter = np.empty(len(ids), np.float32), np.zeros(1, np.int64)
+        threads, run = _plan(len(ids) * PAIR_TERMS * self.shape[1], len(ids))
+        recipe, held = queries.recipe, min(LANES, len(ids))
+        sources = (recipe, queries.extent, _source(queries.first), _source(queries.second))
+        work = (*sources, *self.parts, owners, ids, scores, counter, run)
+        cores.share(
+            lambda _: fused.prepare_and_score(*work, preparing.blank(recipe, held, self.shape[1])), threads, pace
+        )
+        return scores
+
+
+def _source(located: Located) -> preparing.Source:
+    return *cast(CpuTable, located.table).parts, located.rows
+
+
+def _plan(terms: int, rows: int) -> tuple[int, int]:
+    """How many threads to use for so many terms, and how many of the rows each claims at a time."""
+    threads = max(1, min(cores.count(), terms // _THREAD_TERMS))
+    return threads, max(1, _RUN_TERMS * rows // max(1, terms * LANES)) * LANES
 
 
 class CpuScan(DeviceScan):
@@ -87,10 +114,7 @@ class CpuScan(DeviceScan):
         return reductions.best(partial(self._walk, rows, None), min(k, len(rows)), floors, self.excluded, names)
 
     def _plan(self, rows: int, queries: int) -> tuple[int, int]:
-        """How many threads to use, and how many rows each claims at a time."""
-        row_terms = (queries + _STAGING) * self.table.shape[1]
-        threads = max(1, min(cores.count(), rows * row_terms // _THREAD_TERMS))
-        return threads, max(1, _RUN_TERMS // (row_terms * LANES)) * LANES
+        return _plan(rows * (queries + _STAGING) * self.table.shape[1], rows)
 
     def _walk(self, rows: Rows, allowed: Mask | None, reduction: Reduction, start: Ints) -> Ints:
         scan: Callable[..., None] = scans.scan

@@ -7,17 +7,17 @@ and reduces into its own part of the result. A thread that the system holds up d
 from typing import Any
 
 import numpy as np
-from numba import float32, float64, int64, types, uint32
+from numba import float32, int64, uint32
 
 from gausscore_server.kernels.cpu.memory import claim, stack
 from gausscore_server.kernels.cpu.reductions import REDUCTION, Reduction, reduce_tile
 from gausscore_server.kernels.cpu.tiles import STARTS, score_lanes, score_tile
 from gausscore_server.kernels.cpu.vector import LANES, count_bits, lowest_bit
+from gausscore_server.kernels.interface import QUERIES as QUERIES
 from gausscore_server.kernels.interface import Floats, Ints, Queries
-from gausscore_server.kernels.jit import inline, kernel, reads, writes
+from gausscore_server.kernels.jit import inline, kernel, reads, subroutine, writes
 from gausscore_server.kernels.masks import Words, bits_within
 
-QUERIES = types.NamedTuple((int64, float64, *[writes(float32, 2)] * 3, writes(float32), writes(int64)), Queries)
 MATRIX, IDS, WORDS = reads(float32, 2), reads(int64), reads(uint32)
 _READ_IN_ORDER, _READ_SCATTERED = 6, 20  # reading a row costs as much as scoring it with so many queries
 
@@ -103,31 +103,36 @@ def scan_masked(
         filled = _reduce_first(queries, which, (mean, variance), starts, filled, reduction, tally)
 
 
+@subroutine
+def score_run(queries: Queries, table: Any, owners: Ints, ids: Ints, scores: Floats) -> None:
+    """scores[i] = the score of query `owners[i]` with row `ids[i]`. Any further ids are only prefetched."""
+    tile, starts = stack(np.float32, LANES), stack(np.int64, STARTS)
+    lane_owners, place = stack(np.int64, LANES), 0
+    while place < len(owners):
+        q, filled, shared = owners[place], 1, True
+        while filled < min(LANES, len(owners) - place) and queries.group[owners[place + filled]] == queries.group[q]:
+            shared &= owners[place + filled] == q
+            filled += 1
+        for i in range(STARTS):
+            starts[i] = ids[min(place + i, len(ids) - 1)] * table[0].shape[1]
+        if shared:
+            score_tile(queries, owners[place : place + 1], table, starts, tile)
+        else:
+            for i in range(LANES):
+                lane_owners[i] = owners[place + min(i, filled - 1)]
+            score_lanes(queries, lane_owners, table, starts, tile)
+        for i in range(filled):
+            scores[place + i] = tile[i]
+        place += filled
+
+
 @kernel(QUERIES, MATRIX, MATRIX, IDS, IDS, writes(float32), writes(int64), int64)
 def score_pairs(
     queries: Queries, mean: Floats, variance: Floats, owners: Ints, ids: Ints, scores: Floats, counter: Ints, run: int
 ) -> None:
     """scores[i] = the score of query `owners[i]` with row `ids[i]`."""
-    tile, starts = stack(np.float32, LANES), stack(np.int64, STARTS)
-    lane_owners = stack(np.int64, LANES)
     while True:
         place = claim(counter, run)
         if place >= len(ids):
             return
-        stop = min(place + run, len(ids))
-        while place < stop:
-            q, filled, shared = owners[place], 1, True
-            while filled < min(LANES, stop - place) and queries.group[owners[place + filled]] == queries.group[q]:
-                shared &= owners[place + filled] == q
-                filled += 1
-            for i in range(STARTS):
-                starts[i] = ids[min(place + i, len(ids) - 1)] * mean.shape[1]
-            if shared:
-                score_tile(queries, owners[place : place + 1], (mean, variance), starts, tile)
-            else:
-                for i in range(LANES):
-                    lane_owners[i] = owners[place + min(i, filled - 1)]
-                score_lanes(queries, lane_owners, (mean, variance), starts, tile)
-            for i in range(filled):
-                scores[place + i] = tile[i]
-            place += filled
+        score_run(queries, (mean, variance), owners[place : place + run], ids[place:], scores[place:])

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.arithmetic import DISTANCE
+from gausscore_server.kernels.cuda import launches
 from gausscore_server.kernels.cuda.counting import FEW
 from gausscore_server.kernels.cuda.device import Device, Gpu, Interpreter, upload
 from gausscore_server.kernels.cuda.jit import INTERPRETED
@@ -20,7 +21,7 @@ from gausscore_server.kernels.cuda.screen import LEAST_CAPABILITY
 from gausscore_server.kernels.cuda.tiles import QUAD
 from gausscore_server.kernels.cuda.training.launches import VARIANTS as TRAINING_VARIANTS
 from gausscore_server.kernels.cuda.training.parameters import CudaParameters
-from gausscore_server.kernels.interface import MEAN, VARIANCE, Floats, Ints, Lists, Queries, Rows
+from gausscore_server.kernels.interface import MEAN, VARIANCE, Floats, Ints, Lists, Located, Queries, QueryRows, Rows
 from gausscore_server.kernels.masks import Mask
 from gausscore_server.kernels.scan import FULL_PACE, SLICE_SECONDS, DeviceScan, Pace
 from gausscore_server.kernels.thresholds import accumulate
@@ -67,8 +68,19 @@ class CudaTable:
             parts = cells.permute(2, 1, 0, 3).flatten(2)[:, :, : self.shape[1]].contiguous().cpu().numpy()
         return parts[MEAN], parts[VARIANCE]
 
+    def locate(self, ids: Ints) -> Located:
+        return Located(self, ids)
+
     def open(self, queries: Queries, pace: Pace = FULL_PACE, excluded: Lists | None = None) -> "CudaScan":
         return CudaScan(self, queries, pace, excluded)
+
+    def prepare(self, queries: QueryRows) -> Queries:
+        with self.device.scanning():
+            return launches.prepare(self.device, queries)
+
+    def score_pairs(self, queries: QueryRows, owners: Ints, ids: Ints, pace: Pace = FULL_PACE) -> Floats:
+        with self.device.scanning():
+            return launches.prepare_and_score(self.device, self.cells, queries, owners, ids)
 
     def restrict(self, rows: Rows, allowed: Mask | None) -> tuple[Rows, Allowed]:
         """The allowed rows as the kernels take them. A mask is uploaded on its first use, and kept while it lives."""

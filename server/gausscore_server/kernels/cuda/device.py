@@ -11,7 +11,7 @@ import triton
 from numpy.typing import NDArray
 
 from gausscore.errors import InvalidArgument
-from gausscore_server.kernels.cuda import counting, scans, screen
+from gausscore_server.kernels.cuda import counting, preparing, scans, screen
 from gausscore_server.kernels.cuda.jit import ALIGNMENT, Kernel, Tile
 
 _ALIGNMENT: int = ALIGNMENT.value
@@ -21,7 +21,8 @@ _PROCESSOR_TERMS = 60_000_000  # in two milliseconds: 128 lanes at 1.7 GHz, and 
 
 def variants(capability: int) -> list[tuple[Kernel, int, Tile]]:
     """Every binary that a GPU of this compute capability, such as 75 for 7.5, needs for its scans."""
-    return scans.VARIANTS + counting.VARIANTS + (screen.VARIANTS if capability >= screen.LEAST_CAPABILITY else [])
+    direct = preparing.VARIANTS + scans.VARIANTS + counting.VARIANTS
+    return direct + (screen.VARIANTS if capability >= screen.LEAST_CAPABILITY else [])
 
 
 class Device(Protocol):
@@ -59,6 +60,11 @@ def upload(device: Device, *arrays: NDArray[Any]) -> list[torch.Tensor]:
         start += array.nbytes + gap
     pieces = staged.to(device.place, non_blocking=True).split_with_sizes(sizes)[::2]
     return [piece.view(_TYPES[array.dtype]) for piece, array in zip(pieces, arrays, strict=True)]
+
+
+def download(tensor: torch.Tensor) -> NDArray[Any]:
+    """A copy on the host, once the stream's work is done. Pinned memory spares the driver a second copy."""
+    return torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda).copy_(tensor).numpy()
 
 
 def _index(name: str, present: int) -> int:

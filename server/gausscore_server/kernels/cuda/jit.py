@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar, cast
 
+import numpy as np
 import triton
 import triton.language as tl
 from triton.compiler import ASTSource
@@ -87,5 +88,5 @@ class Kernel:
         for (name, declared), argument in zip(self._types.items(), arguments, strict=True):
             if declared.startswith("*") and mangle_type(argument) != declared:
                 raise TypeError(f"{self.name} takes {name} as {declared}, not {mangle_type(argument)}")
-        with _interpreter:
+        with _interpreter, np.errstate(all="ignore"):  # a GPU overflows silently
             self._function[(programs,)](*arguments)

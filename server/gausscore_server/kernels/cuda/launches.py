@@ -1,7 +1,7 @@
 """The host's side of each kernel: one upload, the launches with no wait between them, and one download."""
 
 import math
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 import torch
@@ -10,12 +10,15 @@ from numpy.typing import NDArray
 
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.arithmetic import DISTANCE
-from gausscore_server.kernels.cuda import counting, scans
-from gausscore_server.kernels.cuda.device import Device, upload
+from gausscore_server.kernels.cuda import counting, preparing, scans
+from gausscore_server.kernels.cuda.device import Device, download, upload
 from gausscore_server.kernels.cuda.jit import Kernel
 from gausscore_server.kernels.cuda.tiles import QUAD
-from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries, Rows
+from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries, QueryRows, Rows
 from gausscore_server.kernels.jit import kernel, reads, writes
+
+if TYPE_CHECKING:
+    from gausscore_server.kernels.cuda.backend import CudaTable
 
 Allowed: TypeAlias = torch.Tensor | None
 """The words of a mask on the device, or None for all rows."""
@@ -50,6 +53,63 @@ def _interleave(mean: Floats, a: Floats, w: Floats, quads: Floats) -> None:
                 cells[q, 0, j], cells[q, 1, j], cells[q, 2, j] = mean[at], a[at], w[at]
 
 
+def _padding(device: Device, count: int) -> tuple[slice | Ints, int]:
+    """The places of so many queries, with the last repeated to fill whole tiles; and how many places that is."""
+    tile = scans.NARROW if count <= _NARROW_QUERIES else scans.WIDE
+    width = count + -count % device.fit(tile, count, 1).queries
+    return np.arange(width).clip(max=count - 1) if width > count else slice(None), width
+
+
+class ResidentQueries(Queries):
+    """Queries that were prepared on the device, where their operands and offsets still are."""
+
+    on_device: tuple[torch.Tensor, torch.Tensor]
+
+
+def prepare(device: Device, queries: QueryRows) -> Queries:
+    """`DeviceTable.prepare`, for at least one query."""
+    count, dimension = len(queries.first.rows), queries.extent.shape[-1]
+    padded, width = _padding(device, count)
+    extent, *rows = upload(device, queries.extent, queries.first.rows[padded], queries.second.rows[padded])
+    copy = extent.new_empty(width * (3 * dimension + 2))
+    on_device, host = _launch_prepare(device, queries, extent, rows, copy), download(copy)
+    parts, (offset, group) = host[2 * width :].reshape(3, width, dimension), host[: 2 * width].reshape(2, width)
+    fields = *parts[:, :count], offset[:count], group[:count].astype(np.int64)
+    prepared = ResidentQueries(queries.recipe.form, queries.recipe.factor, *fields)
+    prepared.on_device = on_device
+    return prepared
+
+
+def prepare_and_score(device: Device, cells: torch.Tensor, queries: QueryRows, owners: Ints, ids: Ints) -> Floats:
+    """`DeviceTable.score_pairs`, for at least one pair. Only ids go up, and only scores come down.
+
+    All queries take the steps of group 1, which suit any. That costs little, as scattered pairs wait for memory.
+    """
+    extent, *rows, sent_owners, sent_ids = upload(
+        device, queries.extent, queries.first.rows, queries.second.rows, owners, ids
+    )
+    recipe, scores, tile = queries.recipe, cells.new_empty(len(ids)), device.fit(scans.PAIRS, 1, len(ids))
+    prepared = *_launch_prepare(device, queries, extent, rows, None), recipe.factor, 1, len(rows[0])
+    arguments = cells, cells.shape[1], len(cells), *prepared, sent_owners, sent_ids, scores, len(ids)
+    device.launch(scans.score_pairs, recipe.form, tile, tile.programs(1, len(ids)), *arguments)
+    return download(scores)
+
+
+def _launch_prepare(
+    device: Device, queries: QueryRows, extent: torch.Tensor, rows: list[torch.Tensor], copy: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """The operands and the offsets that the scans read. `preparing.prepare` says what goes into `copy`."""
+    first, second = (cast("CudaTable", located.table).cells for located in (queries.first, queries.second))
+    count, tile = len(rows[0]), device.fit(preparing.TILE, len(rows[0]), preparing.TILE.lanes)
+    operands, offsets = first.new_empty(len(first) * count * 3 * QUAD), first.new_empty(count)
+    recipe, dimension = queries.recipe, queries.extent.shape[-1]
+    sources = first, first.shape[1], rows[0], second, second.shape[1], rows[1], count, dimension, extent
+    rule = recipe.rule, recipe.form, recipe.sign, recipe.factor, dimension * recipe.constant
+    outputs = operands, offsets, *((offsets, 0) if copy is None else (copy, count))
+    device.launch(preparing.prepare, counting.ANY_FORM, tile, tile.programs(count, 1), *sources, *rule, *outputs)
+    return operands, offsets
+
+
 class Batch:
     """At least one query, all of one group size. They go to the device with their first launch, and stay there.
 
@@ -60,14 +120,17 @@ class Batch:
         self._device, self._cells, self.queries, self.excluded = device, cells, queries, excluded
         self._count, self.group = len(queries.offset), int(queries.group[0])
         self._tile = scans.NARROW if self._count <= _NARROW_QUERIES or self.group == 1 else scans.WIDE
-        self._width = self._count + -self._count % device.fit(self._tile, self._count, 1).queries
-        self._padded = np.arange(self._width).clip(max=self._count - 1) if self._width > self._count else slice(None)
+        self._padded, self._width = _padding(device, self._count)
         self.leading: tuple[Any, ...] = ()  # the arguments that every kernel begins with, once they have been sent
 
     def pairs(self, owners: Ints, ids: Ints) -> Floats:
-        sent, scores = self.send(owners, ids), self._cells.new_empty(len(ids))
-        self._launch_pairs(scans.score_pairs, len(ids), *sent, scores)
-        return scores.cpu().numpy()
+        return self.score_sent_pairs(*self.send(owners, ids)).cpu().numpy()
+
+    def score_sent_pairs(self, owners: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
+        """`pairs`, from and to contiguous vectors on the device. `send` must have been called."""
+        scores = self._cells.new_empty(len(ids))
+        self._launch_pairs(scans.score_pairs, len(ids), owners, ids, scores)
+        return scores
 
     def scores(self, rows: Rows) -> Floats:
         (ids,), scores = self.send(listed(rows)), self._cells.new_empty((self._count, len(rows)))
@@ -119,12 +182,16 @@ class Batch:
         return (self.all_rows, 0) if allowed is None else (allowed, 1)
 
     def send(self, *arrays: NDArray[Any]) -> list[torch.Tensor]:
-        """Upload arrays. The first call uploads the queries and their excluded ids in the same transfer."""
+        """Upload arrays. The first call also sends the excluded ids, and the queries unless they are there."""
         if self.leading:
             return upload(self._device, *arrays)
-        queries, (quads, height) = self.queries.take(self._padded), self._cells.shape[:2]
-        own = as_quads(queries), queries.offset, self.excluded.ids, _ALL_ROWS
-        operands, offsets, self.excluded_ids, self.all_rows, *sent = upload(self._device, *own, *arrays)
+        queries, (quads, height), arrays = self.queries, self._cells.shape[:2], (self.excluded.ids, _ALL_ROWS, *arrays)
+        if isinstance(queries, ResidentQueries):
+            sent = [*queries.on_device, *upload(self._device, *arrays)]
+        else:
+            queries = queries.take(self._padded)
+            sent = upload(self._device, as_quads(queries), queries.offset, *arrays)
+        operands, offsets, self.excluded_ids, self.all_rows, *sent = sent
         self.leading = (self._cells, height, quads, operands, offsets, float(queries.factor), self.group, self._width)
         return sent
 

@@ -57,12 +57,12 @@ def divide(dividend: tl.tensor, divisor: tl.tensor) -> tl.tensor:
 
 
 # Triton looks up every global that a function names, even in annotations, and takes only its own kinds of object.
-_bound = arithmetic.bind(
-    inline,
+NAMES = (
     {name: globals()[name] for name in (*arithmetic.PRIMITIVES, "divide")}
     | {name: tl.constexpr(getattr(arithmetic, name)) for name in ("WEIGHTED", "FRACTION", "DISTANCE")}
-    | {"Lanes": tl.tensor, "Any": tl.tensor},
+    | {"Lanes": tl.tensor, "Any": tl.tensor}
 )
+_bound = arithmetic.bind(inline, NAMES)
 spread, step, careful_step = _bound.spread, _bound.step, _bound.careful_step
 normalise, finish, score = _bound.normalise, _bound.finish, _bound.score
 
