@@ -47,13 +47,13 @@ def as_keys(value: Any, field: str) -> Array:
     if not array.size:
         return np.empty(array.shape, np.int64)
     if array.dtype.kind in "iu":
-        return as_numbers(array, field)
+        return np.asarray(array) if array.dtype in _WIRE_TYPES else as_numbers(array, field)
     keys: Array = array.astype(object, copy=False)
     if array.dtype.kind in "UT":
         return keys
     flat = keys.ravel().tolist()
     kinds = set(map(type, flat))
-    if all(issubclass(kind, str) for kind in kinds):
+    if kinds == {str} or all(issubclass(kind, str) for kind in kinds):
         return keys
     if all(hasattr(kind, "__index__") and kind not in (bool, np.bool_, np.ndarray) for kind in kinds):
         try:
@@ -70,7 +70,7 @@ def as_keys(value: Any, field: str) -> Array:
 def as_selection(value: Any, field: str) -> Array:
     """Keys that select some rows of a table. A mask of bytes would pass for the ids 0 and 1, so it is refused."""
     array = _untyped_keys(value, field)
-    if array.dtype in (np.uint8, np.int8) and array.size > 1 and array.min() >= 0 and array.max() <= 1:
+    if array.dtype.char in "bB" and array.size > 1 and array.min() >= 0 and array.max() <= 1:
         raise InvalidArgument(
             f"{field} holds only 0 and 1 as {array.dtype}, like a mask; {_MASK_ADVICE}."
             " If these are ids, pass them as int64",
@@ -88,7 +88,7 @@ def as_lists(value: Any, field: str) -> tuple[Array, Array | None]:
     keys = as_selection(value, field)
     if keys.ndim > 2:
         raise InvalidArgument(f"{field} has shape {keys.shape}; it must be a list, or a list for each query", field)
-    return keys.ravel(), np.full(len(keys), keys.shape[1]) if keys.ndim == 2 else None
+    return keys.ravel(), np.array(keys.shape[1:]).repeat(len(keys)) if keys.ndim == 2 else None
 
 
 def as_candidate_sets(value: Any) -> list[tuple[Any, Array]]:
@@ -227,7 +227,12 @@ def _untyped_keys(value: Any, field: str) -> Array:
     """Keys as an array. Python values stay objects, because NumPy would turn the ids among labels into text."""
     if isinstance(value, np.ndarray) and not value.dtype.names:
         return value
-    if not isinstance(value, list):
+    if type(value) is int or (type(value) is list and set(map(type, value)) == {int}):
+        try:
+            return np.array(value, np.int64)
+        except OverflowError:
+            raise InvalidArgument(f"{field} has an id that is no 64-bit integer", field) from None
+    if not isinstance(value, list | str):
         if isinstance(value, range):
             return np.arange(value.start, value.stop, value.step)
         if isinstance(value, Mapping):

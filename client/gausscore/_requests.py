@@ -1,6 +1,6 @@
 """Filling the tensors that several requests share: keys, Gaussians, queries and lists of keys."""
 
-import math
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -58,7 +58,7 @@ def put_lists(packer: Packer, message: query_service_pb2.KeyLists, value: Any, f
     if lengths is None:
         return keys.size
     packer.put(message.lengths, lengths)
-    return int(lengths.max(initial=0))
+    return lengths.item(lengths.argmax()) if lengths.size else 0  # `max` has a far higher cost a call
 
 
 def put_filter(
@@ -91,5 +91,7 @@ def _as_tags(group: Any, field: str) -> list[str]:
 
 def broadcast_size(shapes: list[tuple[int, ...]]) -> int:
     """The size that shapes broadcast to. If they do not broadcast, the server reports it."""
-    axes = max(map(len, shapes), default=0)
-    return math.prod(max(shape[-i] for shape in shapes if len(shape) >= i) for i in range(1, axes + 1))
+    size = 1
+    for lengths in itertools.zip_longest(*map(reversed, shapes), fillvalue=0):
+        size *= max(lengths)
+    return size

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -29,7 +30,11 @@ _NAMES = {code: name.removeprefix("DATA_TYPE_").lower() for name, code in pb.Dat
 _NAMES[pb.DATA_TYPE_STRING] = "object"
 _CODES: dict[np.dtype[Any], Any] = {np.dtype(name): code for code, name in _NAMES.items() if name != "bfloat16"}
 _CODES[BFLOAT16] = pb.DATA_TYPE_BFLOAT16
+_STRING = pb.DATA_TYPE_STRING
 _LISTS = {"floats": "float64", "ints": "int64", "strings": "object"}  # with their types where none is set
+_SOURCES = {field: field.name for field in pb.Tensor.DESCRIPTOR.fields}
+_DATA = pb.Tensor.DESCRIPTOR.fields_by_name["data"]
+_dtype = cache(np.dtype)  # on first use, as NumPy knows bfloat16 only once ml_dtypes is imported
 _STRINGS_AT_ONCE = 1 << 15  # work on text holds the GIL, so it is done in pieces
 
 
@@ -43,9 +48,9 @@ class Packer:
 
     def put(self, tensor: pb.Tensor, array: Array) -> None:
         """Fill `tensor` with numbers, or with an object array of text. A payload refers to the array, uncopied."""
-        tensor.dtype = _CODES[array.dtype]
+        tensor.dtype = code = _CODES[array.dtype]
         tensor.shape.extend(array.shape)
-        if array.dtype == object:
+        if code == _STRING:
             texts = array.ravel().tolist()
             is_listed = array.ndim and len(texts) <= FEW_STRINGS  # a list without a shape would read as a vector
             if is_listed and (size := 4 * (len(texts) + sum(map(len, texts)))) <= self._capacity:
@@ -139,24 +144,25 @@ def layout(tensor: pb.Tensor, field: str) -> tuple[np.dtype[Any], tuple[int, ...
 
 def _read(tensor: pb.Tensor, field: str) -> tuple[np.dtype[Any], tuple[int, ...], str, Any]:
     """A tensor's type and shape, and the name and content of the field with its values."""
-    given = {descriptor.name: value for descriptor, value in tensor.ListFields()}  # far quicker than asking for each
-    code, shape = given.pop("dtype", 0), tuple(given.pop("shape", ())[:])
-    if len(given) > 1:
+    fields, code, shape = tensor.ListFields(), tensor.dtype, tuple(tensor.shape[:])
+    sources = len(fields) - (code != 0) - (shape != ())  # counting is far quicker than asking for each
+    if sources > 1:
         raise InvalidArgument(f"{field} may set only one of data, floats, ints, strings and range", field)
-    source, values = given.popitem() if given else ("data", b"")
+    descriptor, values = fields[-1] if sources else (_DATA, b"")
+    source = _SOURCES[descriptor]
+    if not shape and source in _LISTS:
+        shape = (len(values),)
     if shape and (len(shape) > MAX_AXES or min(shape) < 0 or math.prod(filter(None, shape)) >= 2**56):
         raise InvalidArgument(f"{field}.shape is {shape[:MAX_AXES]}; it needs up to {MAX_AXES} sane lengths", field)
     name = _NAMES.get(code) if code else _LISTS.get(source)
     if name is None:
         problem = f"{field} is missing, or its dtype is unset; it needs values, and with bytes a dtype"
         raise InvalidArgument(problem, field)
-    if not shape and source in _LISTS:
-        shape = (len(values),)
-    return np.dtype(name), shape, source, values
+    return _dtype(name), shape, source, values
 
 
 def check_length(length: int, dtype: np.dtype[Any], shape: tuple[int, ...], field: str) -> None:
-    if dtype.kind != "O" and length != (needed := dtype.itemsize * math.prod(shape)):
+    if length != (needed := dtype.itemsize * math.prod(shape)) and not dtype.hasobject:
         raise InvalidArgument(f"{field} has {length} bytes, but {dtype} of shape {shape} takes {needed}", field)
 
 
@@ -172,7 +178,11 @@ def unpack(tensor: pb.Tensor, buffer: Buffer, field: str) -> Array:
     dtype, shape, source, values = _read(tensor, field)
     if source in _LISTS:
         return _from_list(source, values, dtype, shape, field)
-    return from_bytes(raw_bytes(tensor, buffer, field) if source == "range" else values, dtype, shape, field)
+    data = raw_bytes(tensor, buffer, field) if source == "range" else values
+    if dtype.hasobject:
+        return _from_list("strings", parse_strings(data, field).strings, dtype, shape, field)
+    check_length(len(data), dtype, shape, field)
+    return np.ndarray(shape, dtype, data)
 
 
 def raw_bytes(tensor: pb.Tensor, buffer: Buffer, field: str) -> Any:
@@ -181,13 +191,6 @@ def raw_bytes(tensor: pb.Tensor, buffer: Buffer, field: str) -> Any:
         return tensor.data
     check_range(tensor, 0 if buffer is None else len(buffer), field)
     return b"" if buffer is None else buffer[tensor.range.offset : tensor.range.offset + tensor.range.length]
-
-
-def from_bytes(data: Any, dtype: np.dtype[Any], shape: tuple[int, ...], field: str) -> Array:
-    if dtype.kind == "O":
-        return _from_list("strings", parse_strings(data, field).strings, dtype, shape, field)
-    check_length(len(data), dtype, shape, field)
-    return np.frombuffer(data, dtype).reshape(shape)
 
 
 def parse_strings(data: Any, field: str) -> pb.Tensor:

@@ -2,6 +2,7 @@
 
 import hmac
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 from gausscore.errors import InvalidArgument, PermissionDenied, Unauthenticated
@@ -32,7 +33,7 @@ class Access:
             if len(token) < _SHORTEST_TOKEN or not (token.isascii() and token.isprintable()):
                 raise InvalidArgument(f"a token must be {_SHORTEST_TOKEN} or more printable ASCII characters")
 
-    @property
+    @cached_property
     def is_open(self) -> bool:
         return not (self.query_tokens or self.admin_tokens or self.anonymous or self.client_ca)
 

@@ -162,4 +162,7 @@ def _request_id(context: Any) -> str:
 
 
 def _header(context: Any, name: str) -> str | None:
-    return next((value for key, value in context.invocation_metadata() or () if key == name), None)
+    for key, value in context.invocation_metadata() or ():
+        if key == name:
+            return value  # type: ignore[no-any-return]
+    return None

@@ -135,7 +135,7 @@ class Ticket:
         admission.online_jobs += 1
         admission.online_seconds += seconds
         try:
-            result: T = await self.scheduler.run(Job(compute, item, key, slices, is_brief, self.meters))
+            result: T = await admission.scheduler.run(Job(compute, item, key, slices, is_brief, self.meters))
             return result
         finally:
             admission.online_jobs -= 1

@@ -17,7 +17,7 @@ from gausscore.errors import ResourceExhausted
 from gausscore_server.engine.scheduling.workers import until_done
 from gausscore_server.engine.telemetry import MethodMeters
 from gausscore_server.kernels.scan import SLICE_SECONDS, Pace
-from gausscore_server.ops.steps import Steps
+from gausscore_server.ops.steps import Steps, complete
 
 _BATCH_CALLS = 256
 _BATCH_SLICES = 1.0
@@ -40,8 +40,8 @@ class Job:
     slices: float
     is_brief: bool
     meters: MethodMeters
-    future: asyncio.Future[Any] = field(default_factory=lambda: asyncio.get_running_loop().create_future())
-    queued: float = field(default_factory=time.perf_counter)
+    future: asyncio.Future[Any] = field(init=False)  # it and the next are set when the job is queued
+    queued: float = field(init=False)
     is_cancelled: bool = False
     is_over: bool = False  # whether the compute thread has let go of it
 
@@ -94,6 +94,9 @@ class Scheduler:
 
     async def run(self, job: Job) -> Any:
         """A job's result. Cancelling drops the job, between slices if it has begun, and returns only once it has."""
+        self._lone = self._lone + 1 if self._is_idle else 0
+        if job.is_brief and self._is_host and self._is_idle and self._lone % _THREAD_EVERY != 1:
+            return _run_here(job)
         self._submit(job)
         try:
             return await job.future
@@ -119,9 +122,7 @@ class Scheduler:
             return True
 
     def _submit(self, job: Job) -> None:
-        self._lone = self._lone + 1 if self._is_idle else 0
-        if job.is_brief and self._is_host and self._is_idle and self._lone % _THREAD_EVERY != 1:
-            return _run_here(job)
+        job.future, job.queued = self._loop.create_future(), time.perf_counter()
         with self._wake:
             if job.key is None:
                 self._long.append(_Batch([job]))
@@ -211,12 +212,14 @@ class Scheduler:
         return True
 
 
-def _run_here(job: Job) -> None:
-    batch = _Batch([job])
-    while (results := batch.advance()) is None:
-        pass
-    _deliver(batch, [results] if isinstance(results, Exception) else results)
-    del results  # as in `Scheduler._step`
+def _run_here(job: Job) -> Any:
+    start, meters = time.perf_counter(), job.meters
+    try:
+        return complete(job.compute([job.item]))[0]
+    finally:
+        meters.compute.observe(time.perf_counter() - start)
+        meters.queue.observe(0)
+        meters.batch.observe(1)
 
 
 def _deliver(batch: _Batch, results: list[Any]) -> None:

@@ -12,12 +12,12 @@ from gausscore_server.engine.queries import scoring
 from gausscore_server.engine.queries.search import Search
 from gausscore_server.engine.queries.skipping import top_k_of_known
 from gausscore_server.engine.queries.top_k import top_k
+from gausscore_server.kernels.cpu.offsets import fill_offsets
 from gausscore_server.kernels.interface import Ints, Lists
 from gausscore_server.kernels.masks import Mask
 from gausscore_server.models.filters import MAX_FILTER_TAGS, Filter
 from gausscore_server.models.model import Model
 from gausscore_server.models.queries import QueryBatch
-from gausscore_server.ops import lists
 from gausscore_server.ops.gaussians import Gaussians
 from gausscore_server.rpc.exchange import Exchange
 from gausscore_server.rpc.handlers.fields import read_gaussians, read_selection
@@ -139,10 +139,10 @@ def read_lists(
     if len(lengths) != len(batch):
         problem = f"{field} has {len(lengths)} lists for {len(batch)} queries; it needs one for each"
         raise InvalidArgument(problem, field)
-    if lengths.dtype.kind not in "iu" or lengths.min(initial=0) < 0 or lengths.sum(dtype=np.float64) != len(keys):
+    offsets = np.empty(len(lengths) + 1, np.int64)
+    if lengths.dtype.kind not in "iu" or not fill_offsets(lengths.astype(np.int64, copy=False), len(keys), offsets):
         problem = f"{field}.lengths must be whole numbers from 0 that add up to its {len(keys)} keys"
         raise InvalidArgument(problem, field)
-    offsets = lists.from_lengths(lengths.astype(np.int64, copy=False), keys).offsets
     try:
         return Lists(offsets, to_ids(keys, field))
     except InvalidArgument as error:
