@@ -7,14 +7,14 @@ from benchmarks import trained, wn18rr
 from benchmarks.measure import DOCS, compare, has_wn18rr, heading, in_turns
 from benchmarks.tables import Scan, random_model
 from gausscore import Gaussian
-from gausscore_server.index.screen.table import screened
+from gausscore_server.index.table import SCREEN, indexable
 from gausscore_server.ops.steps import complete
 
 
 def with_screen(scan):
     """The scan's table as a server holds it, once enough queries have come for its screen to be built."""
-    table = screened(scan.table)
-    complete(table.build_screen(scan.prepare()))
+    table = indexable(scan.table)
+    complete(table.build_index(SCREEN, scan.prepare()))
     return table
 
 

@@ -11,12 +11,13 @@ from gausscore_server.engine.gauges import watch_device, watch_folder, watch_mod
 from gausscore_server.engine.kernel_check import check_kernels
 from gausscore_server.engine.limits import Limits
 from gausscore_server.engine.queries.filters import FilterCache
+from gausscore_server.engine.queries.recall.search import ApproximateSearch
 from gausscore_server.engine.scheduling.admission import Admission
 from gausscore_server.engine.scheduling.workers import Lane, Workers
 from gausscore_server.engine.store.budget import MemoryBudget
 from gausscore_server.engine.store.disk.folder import Folder
+from gausscore_server.engine.store.indexes import IndexBuilder
 from gausscore_server.engine.store.registry import Registry
-from gausscore_server.engine.store.screens import ScreenBuilder
 from gausscore_server.engine.store.store import Store
 from gausscore_server.engine.store.table_folding import TableFolding
 from gausscore_server.engine.telemetry import Telemetry
@@ -37,10 +38,11 @@ class Engine:
         self.registry, self.workers = Registry(), Workers()
         self.budget = MemoryBudget(backend, limits)
         self.store = Store(self.registry, self.budget, self.workers, Folder(folder) if folder else None, telemetry)
-        screens = ScreenBuilder(self.registry, self.budget, self.workers)
-        self._folding = TableFolding(self.registry, self.budget, self.workers, screens.turn)
-        self.admission = Admission(limits, backend, self.workers, screens)
+        indexes = IndexBuilder(self.registry, self.budget, self.workers)
+        self._folding = TableFolding(self.registry, self.budget, self.workers, indexes.turn)
+        self.admission = Admission(limits, backend, self.workers, indexes)
         self.filters = FilterCache()
+        self.recall = ApproximateSearch(self.admission.scheduler, self.registry, telemetry)
         self.trainers = Trainers(self.registry, self.store, self.budget, telemetry)
         watch_queue(telemetry, self.admission)
         watch_models(telemetry, self.registry)
@@ -61,7 +63,8 @@ class Engine:
                     folding.cancel()
         finally:
             self.admission.scheduler.stop()
-            await self.admission.screens.stop()
+            await self.recall.stop()
+            await self.admission.indexes.stop()
             self.workers.stop()
 
     def is_alive(self) -> bool:

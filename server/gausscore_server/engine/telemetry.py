@@ -83,8 +83,8 @@ class Telemetry:
         series += [self._pairs.labels(name), self.calls.labels(name, "OK"), self._trace]
         return MethodMeters(name, self.calls, *series)
 
-    def counter(self, name: str, meaning: str) -> Counter:
-        return Counter(name, meaning, namespace="gausscore", registry=self.registry)
+    def counter(self, name: str, meaning: str, labels: Iterable[str] = ()) -> Counter:
+        return Counter(name, meaning, labels, namespace="gausscore", registry=self.registry)
 
     def gauge(self, name: str, meaning: str, read: Callable[[], float]) -> None:
         """Add a gauge that is read at each scrape."""

@@ -4,6 +4,7 @@ Arguments and results are contiguous, writable NumPy arrays on the host. Ids are
 Nothing writes to an argument: they are writable only because the compiled kernels' signatures require it.
 """
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
@@ -23,6 +24,7 @@ Rows: TypeAlias = range | Ints
 """Rows of a table: a run with step 1, or ids in any order."""
 
 MEAN, VARIANCE = 0, 1
+NO_INDEXES: Mapping[str, int] = {}
 
 
 class Queries(NamedTuple):
@@ -139,12 +141,12 @@ class Table(Protocol):
         """How many queries are best scanned together."""
 
     @property
-    def screen_bytes(self) -> int:
-        """The memory of its screen, once it has one."""
+    def index_bytes(self) -> Mapping[str, int]:
+        """The memory of each kind of index that it has."""
 
     @property
-    def screen_needs(self) -> int:
-        """The free memory needed to build its screen; 0 if it has one already, or is never to have one."""
+    def index_needs(self) -> Mapping[str, int]:
+        """The free memory needed to build each kind of index that it lacks, and that would be worth having."""
 
     def write(self, part: int, rows: Rows, values: Floats) -> None:
         """Set the MEAN or VARIANCE of distinct rows that no scan has read yet."""

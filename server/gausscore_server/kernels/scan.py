@@ -4,8 +4,12 @@ Costs are counted in terms. A slice is the work that is done between two chances
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries, Rows, Table
 from gausscore_server.kernels.masks import Mask
@@ -41,8 +45,15 @@ FULL_PACE = Pace()
 """For work that no scheduler runs."""
 
 
+class Nearby(NamedTuple):
+    """What a search of the most promising rows has found."""
+
+    found: Ints  # packed keys, as from `Scan.best`
+    gave_up: NDArray[np.bool_]  # (Q,): the queries that need an exact scan instead
+
+
 class Scan(ABC):
-    """Each method does its work at once. A (query, row) pair has the same score, bit for bit, in all of them.
+    """Each method but `nearby` does its work at once. A (query, row) pair has the same score in all, bit for bit.
 
     `allowed` is a mask of the table's rows. `count` and `best` treat a row that it lacks as if it were not in `rows`.
     """
@@ -90,6 +101,14 @@ class Scan(ABC):
 
         They include the k highest above each query's floor among the distinct `rows`, and no excluded row.
         """
+
+    def nearby(self, k: int, depth: float, allowed: Mask | None = None) -> Generator[None, None, Nearby]:
+        """As `best` of all rows, but in slices, and among those of the most promising clusters alone.
+
+        A greater `depth` reads more. On a table without clusters, every query gives up.
+        """
+        yield from ()
+        return Nearby(np.empty((self.size, 0), np.int64), np.ones(self.size, bool))
 
 
 class DeviceScan(Scan):

@@ -108,7 +108,7 @@ class Model:
     @property
     def nbytes(self) -> int:
         """The model's memory, which grows when a table gets its screen."""
-        tables = sum(8 * math.prod(table.shape) + table.screen_bytes for table in self.tables.values())
+        tables = sum(8 * math.prod(table.shape) + sum(table.index_bytes.values()) for table in self.tables.values())
         catalogue = self.catalogue
         extras = (catalogue.entities.labels, catalogue.relations.labels, catalogue.known, catalogue.tags)
         return tables + sum(each.nbytes for each in extras if each)

@@ -73,6 +73,24 @@ def count_lists(scan: Scan, candidates: Lists, thresholds: Floats) -> Steps[Ints
 
 def best(scan: Scan, rows: Rows, k: int, allowed: Mask | None = None) -> Steps[Lists]:
     """The packed keys of each query's k best among the distinct `rows`, allowed and not excluded, best first."""
+    return _in_order((yield from _best(scan, rows, k, allowed)))
+
+
+def best_nearby(scan: Scan, k: int, depth: float, allowed: Mask | None) -> Steps[Lists]:
+    """`best` of all rows, as far as `Scan.nearby` finds them. The queries that give up there are scanned exactly."""
+    (found, gave_up), rows = (yield from scan.nearby(k, depth, allowed)), range(scan.table.shape[0])
+    if gave_up.all():
+        return (yield from best(scan, rows, k, allowed))
+    found = np.sort(found)[:, -k:]
+    if len(which := gave_up.nonzero()[0]):
+        yield
+        rest = scan.table.open(scan.queries.take(which), scan.pace, scan.excluded.select(which))
+        exact = yield from _best(rest, rows, k, allowed)
+        found[which] = np.pad(exact, ((0, 0), (0, k - exact.shape[1])), constant_values=keys.NONE)
+    return _in_order(found)
+
+
+def _best(scan: Scan, rows: Rows, k: int, allowed: Mask | None) -> Steps[Ints]:
     top, floors = np.empty((scan.size, 0), np.int64), np.full(scan.size, keys.NONE)
     for number, some in enumerate(scan.slices(rows, k)):
         if number:
@@ -81,6 +99,10 @@ def best(scan: Scan, rows: Rows, k: int, allowed: Mask | None = None) -> Steps[L
         if top.shape[1] >= k:
             top.partition(-k)
             top, floors = top[:, -k:], top[:, -k].copy()
+    return top
+
+
+def _in_order(top: Ints) -> Lists:
     top.sort()
     real = top[:, ::-1] != keys.NONE
     return lists.from_lengths(real.sum(1), top[:, ::-1][real])

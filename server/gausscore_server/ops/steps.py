@@ -1,5 +1,6 @@
 """Long work as a generator that yields between slices, so that other work can run in between."""
 
+import time
 from collections.abc import Generator, Iterator
 from typing import TypeAlias, TypeVar
 
@@ -19,6 +20,18 @@ def pause(*block: slice) -> Steps[None]:
     """Yield before each part, or block of several axes, but the first. Work of a single part takes a single turn."""
     if any(part.start for part in block):
         yield
+
+
+def advance(steps: Steps[T], seconds: float) -> list[T]:
+    """Run work for at least a step and about so long. Returns its result in a list, which is empty if more is left."""
+    end = time.perf_counter() + seconds
+    try:
+        next(steps)
+        while time.perf_counter() < end:
+            next(steps)
+    except StopIteration as stop:
+        return [stop.value]
+    return []
 
 
 def complete(steps: Steps[T]) -> T:

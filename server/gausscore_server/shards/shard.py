@@ -1,6 +1,5 @@
 """What every process does, rank 0 included: it holds its part of each table, and carries out commands on them."""
 
-import itertools
 import logging
 from pathlib import Path
 from typing import Any, cast
@@ -8,16 +7,16 @@ from typing import Any, cast
 import numpy as np
 
 from gausscore.errors import Error, Internal, InvalidArgument, for_status
-from gausscore_server.index.screen.table import Screenable, screened
+from gausscore_server.index.table import Indexable, indexable
 from gausscore_server.kernels.interface import Backend, Floats, Ints, Queries, Rows, Table
 from gausscore_server.kernels.masks import Mask
-from gausscore_server.kernels.scan import Pace, Scan
+from gausscore_server.kernels.scan import SLICE_SECONDS, Nearby, Pace, Scan
 from gausscore_server.models.building import check_rows, check_shapes
 from gausscore_server.models.file import TENSORS, columns_of, disk_errors
 from gausscore_server.models.model import Settings
 from gausscore_server.models.pages import PAGE_ROWS, PageStats
 from gausscore_server.models.tensor_file import read_header
-from gausscore_server.ops.steps import Steps
+from gausscore_server.ops.steps import Steps, advance
 from gausscore_server.shards.partition import Partition
 from gausscore_server.shards.rank_info import RankInfo
 
@@ -26,7 +25,7 @@ log = logging.getLogger(__name__)
 SCANS, LOADS, HEARTBEAT = "scans", "loads", "heartbeat"
 """The channels. A rank serves each on a thread of its own, so that none waits for another."""
 _OK, _OUT_OF_MEMORY = "OK", "OUT_OF_MEMORY"
-_BUILD_STEPS = 8  # of a screen, in one command: other loads wait meanwhile
+_BUILD_SECONDS = 0.05  # of an index, in one command: other loads wait meanwhile
 
 
 class Shard:
@@ -39,8 +38,8 @@ class Shard:
     def __init__(self, backend: Backend, info: RankInfo) -> None:
         self.backend, self.info, self.tables = backend, info, dict[int, Table]()
         self._partition = Partition(info.rank, info.size)
-        self._scans, self._builds, self._pace = dict[int, Scan](), dict[int, Steps[None]](), Pace()
-        self._masks = dict[int, Mask]()
+        self._scans, self._builds, self._pace = dict[int, Scan](), dict[int, tuple[str, Steps[None]]](), Pace()
+        self._masks, self._searches = dict[int, Mask](), dict[int, Steps[Nearby]]()
 
     def heartbeat(self) -> tuple[int, int]:
         """The bytes in use, and this rank's part of those that are free."""
@@ -48,12 +47,12 @@ class Shard:
         used, free = self.backend.memory()
         return used, free // (self.info.local_size if self.backend.is_host else 1)
 
-    def allocate(self, number: int, count: int, dimension: int, source: int | None) -> int:
-        """Make its part of a table, which starts with the rows of `source` if given. Returns its `screen_needs`."""
+    def allocate(self, number: int, count: int, dimension: int, source: int | None) -> list[tuple[str, int]]:
+        """Make its part of a table, which starts with the rows of `source` if given. Returns its `index_needs`."""
         own = int(self._partition.before(count))
         table = self.backend.allocate(own, dimension) if source is None else self.tables[source].copy(own)
-        self.tables[number] = table = screened(table)
-        return table.screen_needs
+        self.tables[number] = table = indexable(table)
+        return [*table.index_needs.items()]
 
     def write(self, number: int, part: int, rows: Rows, values: Floats) -> None:
         self.tables[number].write(part, rows, values)
@@ -79,13 +78,16 @@ class Shard:
                 table.write(part, page, values)
         return stats.digests[:, part], stats.extents[:, part]
 
-    def build_screen(self, number: int, typical: Queries) -> tuple[int, int]:
-        """Go on building a table's screen for a few steps. Returns its `screen_needs` and `screen_bytes`."""
-        if (table := cast(Screenable, self.tables[number])).screen_needs:
-            steps = self._builds.pop(number, None) or table.build_screen(typical)
-            if len([*itertools.islice(steps, _BUILD_STEPS)]) == _BUILD_STEPS:
-                self._builds[number] = steps
-        return table.screen_needs, table.screen_bytes
+    def build_index(self, number: int, kind: str, typical: Queries) -> int | None:
+        """Go on building an index for a while. Returns its size once it is finished, or 0 if there is to be none."""
+        table = cast(Indexable, self.tables[number])
+        if kind in table.index_needs:
+            kept = self._builds.pop(number, None)
+            steps = kept[1] if kept and kept[0] == kind else table.build_index(kind, typical)
+            if not advance(steps, _BUILD_SECONDS):
+                self._builds[number] = kind, steps
+                return None
+        return table.index_bytes.get(kind, 0)
 
     def gather(self, number: int, ids: Ints) -> tuple[Floats, Floats]:
         return self.tables[number].gather(ids)
@@ -104,12 +106,20 @@ class Shard:
         found = self._open(number, *scan).best(rows, k, self._partition.local_floors(floors), allowed)
         return self._partition.table_keys(np.sort(found)[:, -k:])
 
+    def nearby(self, number: int, scan: list[Any], mask: list[Any], k: int, depth: float) -> Nearby | None:
+        """Go on with a scan's `nearby` for a slice. Returns its result, with the whole table's ids, once it has one."""
+        allowed = self._mask(number, *mask)
+        opened = self._open(number, *scan)
+        steps = self._searches.pop(scan[0], None) or opened.nearby(k, depth, allowed)
+        if result := advance(steps, SLICE_SECONDS):
+            return result[0]._replace(found=self._partition.table_keys(result[0].found))
+        self._searches[scan[0]] = steps
+        return None
+
     def forget(self, numbers: list[int]) -> None:
         for number in numbers:
-            self.tables.pop(number, None)
-            self._scans.pop(number, None)
-            self._builds.pop(number, None)
-            self._masks.pop(number, None)
+            for kept in (self.tables, self._scans, self._searches, self._builds, self._masks):
+                kept.pop(number, None)
 
     def _mask(self, table: int, number: int | None = None, words: Any = None) -> Mask | None:
         """A mask's first command brings its words, and later ones only its number."""

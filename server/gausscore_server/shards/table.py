@@ -1,6 +1,7 @@
 """A `Table` whose rows lie on all ranks. It splits a call by rank, and merges the ranks' results."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import astuple
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +12,7 @@ import numpy as np
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries, Rows
 from gausscore_server.kernels.masks import Mask
-from gausscore_server.kernels.scan import FULL_PACE, Pace, Scan
+from gausscore_server.kernels.scan import FULL_PACE, Nearby, Pace, Scan
 from gausscore_server.models.building import Column
 from gausscore_server.models.model import Settings
 from gausscore_server.models.pages import PAGE_ROWS, PageStats
@@ -38,7 +39,8 @@ class ShardedTable:
         self.number = group.number(self, ranks)
         self.partitions = [Partition(rank, len(ranks)) for rank in ranks[: -(-shape[0] // PAGE_ROWS)]]
         needs = group.ask(LOADS, Shard.allocate, dict.fromkeys(ranks, (self.number, *shape, source)))
-        self.screen_needs, self.screen_bytes = sum(needs.values()), 0
+        self.index_needs: Mapping[str, int] = sum(map(Counter, map(dict, needs.values())), Counter[str]())
+        self.index_bytes: Mapping[str, int] = {}
         self._masks = WeakKeyDictionary[Mask, tuple[int, set[int]]]()  # each one's number, and the ranks that have it
 
     @property
@@ -69,12 +71,11 @@ class ShardedTable:
     def copy(self, count: int) -> "ShardedTable":
         return ShardedTable(self.group, (count, self.shape[1]), self.number)
 
-    def build_screen(self, typical: Queries) -> Steps[None]:
-        """Have each rank build a screen of its own rows."""
-        while self.screen_needs:
-            replies = self.ask(LOADS, Shard.build_screen, range(self.shape[0]), lambda *_: (typical,))
-            self.screen_needs, self.screen_bytes = map(sum, zip(*replies.values(), strict=True))
-            yield
+    def build_index(self, kind: str, typical: Queries) -> Steps[None]:
+        """Have each rank build an index of its own rows."""
+        sizes = yield from self.ask_until_done(LOADS, Shard.build_index, lambda _: (kind, typical))
+        self.index_bytes = {**self.index_bytes, kind: sum(sizes)}
+        self.index_needs = {other: needs for other, needs in self.index_needs.items() if other != kind}
 
     def gather(self, ids: Ints) -> tuple[Floats, Floats]:
         mean, variance = (np.empty((len(ids), self.shape[1]), np.float32) for _ in range(2))
@@ -113,6 +114,19 @@ class ShardedTable:
         held = ((shard, shard.local(rows)) for shard in self.partitions)
         calls = {shard.rank: (self.number, *arguments(shard, own)) for shard, own in held if len(own)}
         return {self.partitions[rank]: result for rank, result in self.group.ask(channel, method, calls).items()}
+
+    def ask_until_done(
+        self, channel: str, method: Callable[..., T | None], arguments: Callable[[Partition], tuple[Any, ...]]
+    ) -> Steps[list[T]]:
+        """Call a method on every rank that holds rows, and again on each that returns None, until all have a result."""
+        results, waiting = list[T](), self.partitions
+        while True:
+            calls = {shard.rank: (self.number, *arguments(shard)) for shard in waiting}
+            replies = self.group.ask(channel, method, calls)
+            results += [reply for reply in replies.values() if reply is not None]
+            if not (waiting := [shard for shard in waiting if replies[shard.rank] is None]):
+                return results
+            yield
 
 
 class ShardedScan(Scan):
@@ -159,6 +173,15 @@ class ShardedScan(Scan):
     def best(self, rows: Rows, k: int, floors: Ints, allowed: Mask | None = None) -> Ints:
         found = self._reduce(Shard.best, rows, allowed, k, floors)
         return np.concatenate(found or [np.full((self.size, 1), keys.NONE)], axis=1)
+
+    def nearby(self, k: int, depth: float, allowed: Mask | None = None) -> Steps[Nearby]:
+        """Each rank searches its own clusters. A query gives up if it does so on any rank."""
+
+        def arguments(shard: Partition) -> tuple[Any, ...]:
+            return self._on(shard), self.table.name_mask(shard, allowed), k, depth
+
+        found, gave_up = zip(*(yield from self.table.ask_until_done(SCANS, Shard.nearby, arguments)), strict=True)
+        return Nearby(np.hstack(found), np.any(gave_up, axis=0))
 
     def _reduce(self, method: Callable[..., Ints], rows: Rows, allowed: Mask | None, *rest: Any) -> list[Ints]:
         def arguments(shard: Partition, own: Rows) -> tuple[Any, ...]:

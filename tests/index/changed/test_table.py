@@ -97,13 +97,13 @@ def test_versions_share_a_screen_that_is_built_later_and_a_fold_brings_its_own(m
     monkeypatch.setattr(PathChooser, "choose", lambda _: 0)
     version = Version.first(opened("cpu"), 9000, 16, pool_rows=3000).changed(written=100, removed=50)
     later = version.changed(written=50, added=40)
-    complete(base_of(version.table).build_screen(version.pool.queries))
-    assert later.table.screen_bytes
+    complete(base_of(version.table).build_index("screen", version.pool.queries))
+    assert later.table.index_bytes
     later.check()
     assert base_of(later.table).choosers
     later.fold().apply(later.table)
     assert base_of(later.table).shape == (9040, 16)
-    assert later.table.screen_bytes
+    assert later.table.index_bytes
     later.check()
 
 

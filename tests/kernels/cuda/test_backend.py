@@ -12,7 +12,7 @@ import torch
 from gausscore.errors import InvalidArgument
 from gausscore_server.engine.kernel_check import check_kernels
 from gausscore_server.index.screen.screen import build_screen
-from gausscore_server.index.screen.table import screened
+from gausscore_server.index.table import indexable
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.arithmetic import DISTANCE, FRACTION, WEIGHTED
 from gausscore_server.kernels.devices import open_backend
@@ -69,7 +69,7 @@ def test_a_gpu_that_cannot_run_the_screen_passes_the_start_up_check_and_gets_non
     backend = open_backend("cuda")
     check_kernels(backend)
     assert launched <= {kernel for kernel, _, _ in device.variants(75)}
-    assert not screened(backend.allocate(20_000, 16)).screen_needs
+    assert not indexable(backend.allocate(20_000, 16)).index_needs
 
 
 def test_a_gpu_that_is_not_there_is_refused():

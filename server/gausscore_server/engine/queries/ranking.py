@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gausscore_server.engine.scheduling.admission import Ticket
+from gausscore_server.index.table import SCREEN
 from gausscore_server.kernels.interface import Floats, Ints, Lists
 from gausscore_server.kernels.scan import Pace, Scan
 from gausscore_server.models.answers import Answers
@@ -42,7 +43,7 @@ async def rank(ticket: Ticket, ranking: Ranking, advance: Callable[[int, int], N
     """`advance` is called with the number of queries just ranked, and of the pairs scored for them."""
     if ranking.negatives is None and ranking.batch.side != "relation":
         queries = sum(len(members) for members, candidates in ranking.groups if candidates is None)
-        ticket.screens.expect(ranking.batch.model, queries, is_ranking=True)
+        ticket.indexes.expect(ranking.batch.model, SCREEN, queries, is_ranking=True)
     results = await ticket.run(_rank(ranking, advance, ticket.scheduler.pace))
     return await ticket.offload(lambda: RankCounts.of_targets(results[0], results[1], results[2] + 1), results.nbytes)
 

@@ -33,8 +33,8 @@ class Search:
     exclude_known: bool
     allowed: Mask | None = None
     """If there is a filter, the rows that pass it."""
-    recall: float = 1.0
-    """The share of the true answers that the caller asks for."""
+    depth: float | None = None
+    """If the search may miss answers, how much it reads: see `Scan.nearby`."""
 
     def narrowed(self) -> "Search":
         """The same search, with its shared candidates sorted and distinct, and a long shared `exclude` taken out."""
@@ -90,7 +90,7 @@ class Search:
             passing = lists.keep(own, self.allowed.holds(own.ids)) if self.allowed else own
             return Search(batch, self.k, passing, None, False)
         rows = excluded if batch.stride == 1 else Lists(excluded.offsets, excluded.ids * batch.stride)
-        return Search(batch, self.k, self.candidates, rows, False, self.allowed)
+        return Search(batch, self.k, self.candidates, rows, False, self.allowed, self.depth)
 
     def select(self, scores: Floats) -> Lists:
         """The packed keys of the best rows, from the scores of a resolved search's own candidates."""
@@ -108,7 +108,11 @@ def scan_for_best(search: Search, pace: Pace) -> Steps[Lists]:
         yield from pause(part)
         is_all = part.stop - part.start == len(batch)
         some, excluded = (batch, search.exclude) if is_all else (batch.take(part), search.exclude.take(part))
-        found.append((yield from scan.best(table.open(some.prepare(), pace, excluded), rows, search.k, search.allowed)))
+        opened = table.open(some.prepare(), pace, excluded)
+        if search.depth and search.candidates is None:
+            found.append((yield from scan.best_nearby(opened, search.k, search.depth, search.allowed)))
+        else:
+            found.append((yield from scan.best(opened, rows, search.k, search.allowed)))
     return lists.concatenate(found)
 
 

@@ -1,20 +1,21 @@
 """A top-k search that ignores unknown and removed keys, for callers that lag behind a catalogue."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from gausscore_server.engine.queries.search import Found, Search
-from gausscore_server.engine.queries.top_k import top_k
 from gausscore_server.engine.scheduling.admission import Ticket
 from gausscore_server.kernels.interface import Ints, Lists
 from gausscore_server.ops import lists
 
+TopK = Callable[[Ticket, Search, int], Awaitable[Found]]
 _ID_BYTES, _QUERY_BYTES = 48, 64  # of the copies that leave some out
 
 
-async def top_k_of_known(ticket: Ticket, search: Search, label_bytes: int) -> Found:
+async def top_k_of_known(top_k: TopK, ticket: Ticket, search: Search, label_bytes: int) -> Found:
     """`top_k` of a search whose ids are unchecked. A query that names an unknown one has no answers."""
     given = [each.ids if isinstance(each, Lists) else each for each in (search.candidates, search.exclude)]
     count, listed = len(search.batch), sum(len(ids) for ids in given if ids is not None)

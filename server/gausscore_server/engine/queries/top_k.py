@@ -13,6 +13,7 @@ from gausscore_server.engine.queries.scoring import score_lists
 from gausscore_server.engine.queries.search import Found, Search, scan_for_best, search_in_steps, unpack
 from gausscore_server.engine.scheduling import cost
 from gausscore_server.engine.scheduling.admission import Ticket
+from gausscore_server.index.table import SCREEN
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.interface import Floats, Ints, Lists, Rows
 from gausscore_server.models.queries import QueryBatch
@@ -37,7 +38,7 @@ async def top_k(ticket: Ticket, search: Search, label_bytes: int) -> Found:
     answers = min(count * search.k, pairs)
     ticket.reserve_result(answers * (_ANSWER_BYTES + label_bytes))
     if candidates is None and batch.side != "relation":
-        ticket.screens.expect(batch.model, count, is_ranking=False)
+        ticket.indexes.expect(batch.model, SCREEN, count)
     rows = min(rows, cost.masked_rows(search.allowed)) if search.allowed else rows
     listed = _size(candidates, count) + _size(search.exclude, count)
     estimate = cost.of_search(batch.table, count, rows, listed, answers)
@@ -46,7 +47,8 @@ async def top_k(ticket: Ticket, search: Search, label_bytes: int) -> Found:
     if estimate.is_online:
         # A call of several slices gets a batch key of its own, so that single queries never wait for all its slices.
         size = (search.k // 64).bit_length(), count > 1 and estimate.slices > 1
-        key = (_search_together, batch.kind, candidates is None, search.exclude_known, search.allowed, size)
+        options = candidates is None, search.exclude_known, search.allowed, search.depth
+        key = _search_together, batch.kind, options, size
         found = await ticket.batch(_search_together, search, key, estimate.slices, estimate.is_brief)
     else:
         found = await _search_long(ticket, search, answers)
@@ -76,7 +78,7 @@ def _search_together(calls: list[Search]) -> Steps[list[Found]]:
 
     batch, k = QueryBatch.join([each.batch for each in calls]), max(each.k for each in calls)
     candidates, exclude = join([each.candidates for each in calls]), join([each.exclude for each in calls])
-    search = Search(batch, k, candidates, exclude, calls[0].exclude_known, calls[0].allowed)
+    search = Search(batch, k, candidates, exclude, calls[0].exclude_known, calls[0].allowed, calls[0].depth)
     best = yield from search_in_steps(search, _PART_IDS)
     if len(calls) == 1:
         return [unpack(best, batch.stride)]

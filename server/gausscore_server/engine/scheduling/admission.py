@@ -5,9 +5,9 @@ from typing import TypeVar
 
 from gausscore.errors import InvalidArgument, ResourceExhausted
 from gausscore_server.engine.limits import Limits
-from gausscore_server.engine.scheduling.scheduler import Job, Scheduler
+from gausscore_server.engine.scheduling.scheduler import Job, Scheduler, alone
 from gausscore_server.engine.scheduling.workers import Lane, Workers
-from gausscore_server.engine.store.screens import ScreenBuilder
+from gausscore_server.engine.store.indexes import IndexBuilder
 from gausscore_server.engine.telemetry import MethodMeters
 from gausscore_server.kernels.interface import Backend
 from gausscore_server.ops.steps import Steps
@@ -23,8 +23,8 @@ _SMALL_CALL_BYTES = 1 << 16
 class Admission:
     """What the calls in progress hold. Only the event loop touches it."""
 
-    def __init__(self, limits: Limits, backend: Backend, workers: Workers, screens: ScreenBuilder) -> None:
-        self.limits, self.workers, self.screens = limits, workers, screens
+    def __init__(self, limits: Limits, backend: Backend, workers: Workers, indexes: IndexBuilder) -> None:
+        self.limits, self.workers, self.indexes = limits, workers, indexes
         self.scheduler, self.slice_seconds = Scheduler(backend.is_host), backend.slice_seconds
         self.calls = self.bytes = self.online_jobs = self.long_jobs = 0
         self.online_seconds = 0.0
@@ -104,8 +104,8 @@ class Ticket:
         return self._admission.scheduler
 
     @property
-    def screens(self) -> ScreenBuilder:
-        return self._admission.screens
+    def indexes(self) -> IndexBuilder:
+        return self._admission.indexes
 
     async def offload(self, work: Callable[[], T], size: int) -> T:
         """Do work on the host that handles about `size` bytes: at once if that is little, else on a worker thread."""
@@ -120,10 +120,9 @@ class Ticket:
     async def run(self, steps: Steps[T], *, online: bool = False) -> T:
         """Run work by itself: as a long job or, if it takes about a slice, among the online calls."""
         if online:
-            return await self.batch(_alone, steps, key=object(), slices=1, is_brief=False)
+            return await self.batch(alone, steps, key=object(), slices=1, is_brief=False)
         self.reserve_long_job()
-        result: T = await self.scheduler.run(Job(_alone, steps, None, 0, False, self.meters))
-        return result
+        return await self.scheduler.run_long(steps, self.meters)
 
     async def batch(
         self, compute: Callable[[list[Item]], Steps[list[T]]], item: Item, key: Hashable, slices: float, is_brief: bool
@@ -140,7 +139,3 @@ class Ticket:
         finally:
             admission.online_jobs -= 1
             admission.online_seconds -= seconds
-
-
-def _alone(items: list[Steps[T]]) -> Steps[list[T]]:
-    return [(yield from items[0])]

@@ -11,7 +11,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from gausscore.errors import ResourceExhausted
 from gausscore_server.engine.scheduling.workers import until_done
@@ -19,6 +19,7 @@ from gausscore_server.engine.telemetry import MethodMeters
 from gausscore_server.kernels.scan import SLICE_SECONDS, Pace
 from gausscore_server.ops.steps import Steps, complete
 
+T = TypeVar("T")
 _BATCH_CALLS = 256
 _BATCH_SLICES = 1.0
 _BATCH_SHARERS = 32  # however large a table is, this many similar calls may share one pass over it
@@ -44,6 +45,11 @@ class Job:
     queued: float = field(init=False)
     is_cancelled: bool = False
     is_over: bool = False  # whether the compute thread has let go of it
+
+
+def alone(items: list[Steps[T]]) -> Steps[list[T]]:
+    """The `compute` of a job that shares its batch with no other."""
+    return [(yield from items[0])]
 
 
 class _Batch:
@@ -110,6 +116,10 @@ class Scheduler:
             raise
         finally:
             del job  # an error's traceback leads back to this frame, and that cycle would keep the model in memory
+
+    async def run_long(self, steps: Steps[T], meters: MethodMeters) -> T:
+        result: T = await self.run(Job(alone, steps, None, 0, False, meters))
+        return result
 
     def _withdraw(self, job: Job) -> bool:
         """Take an online job out of its queue, and say whether it was still there."""

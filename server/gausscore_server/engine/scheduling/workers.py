@@ -3,12 +3,11 @@
 import asyncio
 import contextlib
 import enum
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from gausscore_server.ops.steps import Steps
+from gausscore_server.ops.steps import Steps, advance
 
 T = TypeVar("T")
 
@@ -53,18 +52,8 @@ class Workers:
 
     async def run_steps(self, steps: Steps[T], lane: Lane) -> T:
         """Run a generator to its end, in turns with the lane's other work. Cancelling stops it after its turn."""
-
-        def take_turn() -> list[T]:
-            end = time.perf_counter() + _TURN_SECONDS
-            try:
-                while time.perf_counter() < end:
-                    next(steps)
-            except StopIteration as stop:
-                return [stop.value]
-            return []
-
         with contextlib.closing(steps):
-            while not (result := await self.run(take_turn, lane)):
+            while not (result := await self.run(lambda: advance(steps, _TURN_SECONDS), lane)):
                 pass
         return result[0]
 

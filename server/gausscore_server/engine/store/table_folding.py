@@ -11,6 +11,8 @@ from gausscore_server.engine.store.registry import Registry
 from gausscore_server.engine.store.warming import typical_queries
 from gausscore_server.index.changed.folding import Fold, fold, folding_bytes, needs_folding
 from gausscore_server.index.changed.table import ChangedTable
+from gausscore_server.index.clusters.layout import working_bytes
+from gausscore_server.index.table import CLUSTERS
 from gausscore_server.models.model import Model
 from gausscore_server.ops.steps import Steps
 
@@ -22,7 +24,7 @@ class TableFolding:
     """Folds one table at a time, on a worker and within the memory budget. Updates and queries go on meanwhile.
 
     A fold changes no answer and no version, so it needs no model's lock. It takes turns with the building of
-    screens, which it would otherwise make useless before they were finished.
+    indexes, which it would otherwise make useless before they were finished.
     """
 
     def __init__(self, registry: Registry, budget: MemoryBudget, workers: Workers, turn: asyncio.Lock) -> None:
@@ -75,6 +77,8 @@ class TableFolding:
         assert isinstance(table, ChangedTable)
         with self._budget.claims() as claim:
             claim.take(folding_bytes(table), "the folded table")
+            if CLUSTERS in table.index_bytes:
+                claim.take_host(working_bytes(*table.shape), "the folded table's clusters")
             return (yield from fold(table, partial(typical_queries, model)))
 
     def _apply(self, done: Fold) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 
 from gausscore.errors import Internal
 from gausscore_server.engine.kernel_check import check_kernels as check_kernels
-from gausscore_server.index.screen.table import screened
+from gausscore_server.index.table import indexable
 from gausscore_server.kernels.interface import Queries
 from gausscore_server.models.model import Model
 from gausscore_server.models.queries import QueryBatch
@@ -26,9 +26,9 @@ def typical_queries(model: Model) -> Queries:
 
 
 def warm(model: Model) -> Model:
-    """The model as it is served: ready to be given a screen, and with nothing left to compute on first use."""
+    """The model as it is served: ready to be given indexes, and with nothing left to compute on first use."""
     table, first = model.tables["entities"], np.zeros(1, np.int64)
     if not np.isfinite(table.open(typical_queries(model).take(first)).score_pairs(first, first)):
         raise Internal("a checked model gave a score that is not finite")
     _ = model.catalogue.version  # hashed here, and not on the event loop
-    return Model(model.catalogue, {**model.tables, "entities": screened(table)})
+    return Model(model.catalogue, {**model.tables, "entities": indexable(table)})

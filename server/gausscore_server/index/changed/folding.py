@@ -7,11 +7,11 @@ from typing import cast
 
 from gausscore_server.index.changed.layers import Base, Layers
 from gausscore_server.index.changed.table import ChangedTable, merged
-from gausscore_server.index.screen.table import NEEDED_BYTES, Screenable, screened
+from gausscore_server.index.table import Indexable, indexable
 from gausscore_server.kernels.interface import Ints, Queries, Table
 from gausscore_server.ops.steps import Steps
 
-# A row in the log has no screen, and costs a scan about four times as much as one in the base. At one row in 64,
+# A row in the log has no index, and costs a scan about four times as much as one in the base. At one row in 64,
 # scans are at most 6% slower, and folding copies 64 rows for each one that has changed.
 _SHARE = 64
 
@@ -22,8 +22,10 @@ def needs_folding(table: Table) -> bool:
 
 def folding_bytes(table: ChangedTable) -> int:
     """The device memory that `fold` takes."""
-    each = 8 + NEEDED_BYTES * bool(table.screen_bytes)
-    return each * table.shape[0] * table.shape[1] if _needs_copy(table.layers) else 0
+    if not _needs_copy(table.layers):
+        return 0
+    indexes = sum(table.index_bytes.values()) * table.shape[0] // table.layers.base_count
+    return 8 * table.shape[0] * table.shape[1] + 2 * indexes
 
 
 def _needs_copy(layers: Layers) -> bool:
@@ -57,10 +59,10 @@ class Fold:
 
 
 def fold(table: ChangedTable, typical: Callable[[], Queries]) -> Steps[Fold]:
-    """Make a table's next base. If the old one has a screen, the new one gets one for `typical()` queries."""
+    """Make a table's next base. It gets the kinds of index that the old one has, for `typical()` queries."""
     layers, rows = table.layers, table.layers.base.table
     if _needs_copy(layers):
-        had_screen, rows = rows.screen_bytes, screened((yield from merged(layers, layers.count)))
-        if had_screen and rows.screen_needs:
-            yield from cast(Screenable, rows).build_screen(typical())
+        kinds, rows = rows.index_bytes.keys(), indexable((yield from merged(layers, layers.count)))
+        for kind in kinds & rows.index_needs.keys():
+            yield from cast(Indexable, rows).build_index(kind, typical())
     return Fold(Base(rows, layers.present), weakref.ref(layers.base), layers.changes.ids, layers.changes.stamps)

@@ -1,15 +1,16 @@
 """A version of a table that shares its base with other versions, and how the next version is made."""
 
+from collections.abc import Mapping
 from functools import cached_property
 
 import numpy as np
 
 from gausscore_server.index.changed.changes import NO_CHANGES, REMOVED, copy_rows
 from gausscore_server.index.changed.layers import Base, Layers
-from gausscore_server.index.screen.table import screened
+from gausscore_server.index.table import indexable
 from gausscore_server.kernels.interface import Backend, Floats, Ints, Lists, Located, Queries, Rows, Table
 from gausscore_server.kernels.masks import Mask
-from gausscore_server.kernels.scan import FULL_PACE, DeviceScan, Pace, Scan
+from gausscore_server.kernels.scan import FULL_PACE, DeviceScan, Nearby, Pace, Scan
 from gausscore_server.ops.steps import Steps, complete
 
 
@@ -41,17 +42,17 @@ def with_removed(table: Table, backend: Backend, removed: Ints) -> Steps[Table]:
     present = Mask.filled(count, True).assign(removed, False)
     if len(others := present.among(range(count))):
         yield from copy_rows(table, others[removed % len(others)], table, removed)
-    return ChangedTable(Layers(Base(screened(table), present), NO_CHANGES, count))
+    return ChangedTable(Layers(Base(indexable(table), present), NO_CHANGES, count))
 
 
 def base_of(table: Table) -> Table:
-    """The table that holds most of the rows, and their screen."""
+    """The table that holds most of the rows, and their indexes."""
     return table.layers.base.table if isinstance(table, ChangedTable) else table
 
 
 def _layers_of(table: Table) -> Layers:
     return (
-        table.layers if isinstance(table, ChangedTable) else Layers(Base(screened(table)), NO_CHANGES, table.shape[0])
+        table.layers if isinstance(table, ChangedTable) else Layers(Base(indexable(table)), NO_CHANGES, table.shape[0])
     )
 
 
@@ -71,12 +72,12 @@ class ChangedTable:
         return base_of(self).slice_terms
 
     @property
-    def screen_bytes(self) -> int:
-        return base_of(self).screen_bytes
+    def index_bytes(self) -> Mapping[str, int]:
+        return base_of(self).index_bytes
 
     @property
-    def screen_needs(self) -> int:
-        return base_of(self).screen_needs
+    def index_needs(self) -> Mapping[str, int]:
+        return base_of(self).index_needs
 
     def write(self, part: int, rows: Rows, values: Floats) -> None:
         raise TypeError("a changed table shares its rows with other versions; `change` makes the next one")
@@ -163,3 +164,17 @@ class ChangedScan(Scan):
         if not len(split.slots):
             return found
         return np.concatenate([found, self._log.best_as(split.slots, split.ids, k, floors)], axis=1)
+
+    def nearby(self, k: int, depth: float, allowed: Mask | None = None) -> Steps[Nearby]:
+        """The log has no clusters, so all its rows are read."""
+        split = self._layers.split(range(self.table.shape[0]), allowed)
+        found, gave_up = yield from self._base.nearby(k, depth, split.allowed)
+        if gave_up.all() or not len(split.slots):
+            return Nearby(found, gave_up)
+        for number, some in enumerate(self._log.slices(range(len(split.slots)), k)):
+            if number or self.size > 1:
+                yield
+            found.partition(-k)
+            part, floors = slice(some[0], some[-1] + 1), found[:, -k].copy()
+            found = np.hstack([found[:, -k:], self._log.best_as(split.slots[part], split.ids[part], k, floors)])
+        return Nearby(found, gave_up)

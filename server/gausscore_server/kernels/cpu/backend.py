@@ -12,7 +12,7 @@ from gausscore_server.kernels.cpu import cores, fused, preparing, reductions, sc
 from gausscore_server.kernels.cpu.counting import Counter
 from gausscore_server.kernels.cpu.reductions import NO_IDS, SCORES, TILE_QUERIES, Reduction
 from gausscore_server.kernels.cpu.vector import HAS_AVX512, LANES
-from gausscore_server.kernels.interface import Floats, Ints, Lists, Located, Queries, QueryRows, Rows
+from gausscore_server.kernels.interface import NO_INDEXES, Floats, Ints, Lists, Located, Queries, QueryRows, Rows
 from gausscore_server.kernels.masks import Mask
 from gausscore_server.kernels.scan import FULL_PACE, PAIR_TERMS, SLICE_SECONDS, DeviceScan, Pace
 from gausscore_server.kernels.trainable import Parameters
@@ -26,7 +26,7 @@ _STAGING = 3  # reading and transposing a row costs as much as this many queries
 
 class CpuTable:
     slice_queries = TILE_QUERIES
-    screen_bytes = screen_needs = 0
+    index_bytes = index_needs = NO_INDEXES
     screen_kernels = "cpu"
     present = None
 

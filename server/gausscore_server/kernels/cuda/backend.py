@@ -21,7 +21,18 @@ from gausscore_server.kernels.cuda.screen import LEAST_CAPABILITY
 from gausscore_server.kernels.cuda.tiles import QUAD
 from gausscore_server.kernels.cuda.training.launches import VARIANTS as TRAINING_VARIANTS
 from gausscore_server.kernels.cuda.training.parameters import CudaParameters
-from gausscore_server.kernels.interface import MEAN, VARIANCE, Floats, Ints, Lists, Located, Queries, QueryRows, Rows
+from gausscore_server.kernels.interface import (
+    MEAN,
+    NO_INDEXES,
+    VARIANCE,
+    Floats,
+    Ints,
+    Lists,
+    Located,
+    Queries,
+    QueryRows,
+    Rows,
+)
 from gausscore_server.kernels.masks import Mask
 from gausscore_server.kernels.scan import FULL_PACE, SLICE_SECONDS, DeviceScan, Pace
 from gausscore_server.kernels.thresholds import accumulate
@@ -33,7 +44,7 @@ _SPARSE = 16  # a mask that allows fewer than one row in so many is scanned as a
 
 class CudaTable:
     slice_queries = 1024
-    screen_bytes = screen_needs = 0
+    index_bytes = index_needs = NO_INDEXES
     present = None
 
     def __init__(self, device: Device, count: int, dimension: int) -> None:

@@ -1,6 +1,7 @@
 """Score, ScoreCandidates and TopK."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from gausscore.v1.codec import Array, Buffer, unpack
 from gausscore.v1.messages import checked_recall, whole_number
 from gausscore_server.engine.queries import scoring
 from gausscore_server.engine.queries.search import Search
-from gausscore_server.engine.queries.skipping import top_k_of_known
+from gausscore_server.engine.queries.skipping import TopK, top_k_of_known
 from gausscore_server.engine.queries.top_k import top_k
 from gausscore_server.kernels.cpu.offsets import fill_offsets
 from gausscore_server.kernels.interface import Ints, Lists
@@ -68,14 +69,17 @@ async def find_top_k(exchange: Exchange, request: pb.TopKRequest) -> pb.TopKResp
             read_lists(batch, getattr(request, name), buffer, name, check_ids) if request.HasField(name) else None
             for name in ("candidates", "exclude")
         )
-        recall = checked_recall(request.recall) if request.HasField("recall") else 1.0
-        return Search(batch, whole_number(request.k, "k"), candidates, exclude, not request.include_known, None, recall)
+        return Search(batch, whole_number(request.k, "k"), candidates, exclude, not request.include_known)
 
     search = await exchange.decode(request, read)
     if request.where or request.where_not:
         search = replace(search, allowed=await read_allowed(exchange, request, search.batch))
     labels = None if request.omit_labels else search.batch.answers.labels
-    find = top_k if check_ids else top_k_of_known
+    find: TopK = top_k
+    if request.HasField("recall"):
+        find = partial(exchange.engine.recall.top_k, checked_recall(request.recall))
+    if not check_ids:
+        find = partial(top_k_of_known, find)
     scores, ids, lengths = await find(exchange.ticket, search, _LABEL_BYTES if labels else 0)
     text_bytes = await exchange.offload(lambda: written_bytes(labels, ids), ids.size) if labels else 0
     exchange.ticket.reserve_result(text_bytes)

@@ -9,10 +9,10 @@ import pytest
 from safetensors.numpy import load_file
 
 from gausscore import Gaussian
-from gausscore_server.engine.store import screens
+from gausscore_server.engine.store import indexes
 from gausscore_server.index.screen.chooser import PathChooser
 from gausscore_server.index.screen.screen import Screen
-from gausscore_server.index.screen.table import screened
+from gausscore_server.index.table import SCREEN, indexable
 from gausscore_server.kernels.cpu.backend import CpuBackend, CpuTable
 from tests.callers import eventually
 from tests.graphs import Graph
@@ -29,14 +29,14 @@ def search(model, **options):
 @pytest.fixture
 def begun(monkeypatch):
     """An entry for each build of a screen that the server has decided on, which is before the call's answer."""
-    builds, build = [], screens.ScreenBuilder._build
-    monkeypatch.setattr(screens.ScreenBuilder, "_build", lambda *each: builds.append(1) or build(*each))
+    builds, build = [], indexes.IndexBuilder._build
+    monkeypatch.setattr(indexes.IndexBuilder, "_build", lambda *each: builds.append(1) or build(*each))
     return builds
 
 
 @pytest.mark.parametrize("shape", [(100, 64), (50_000, 2)])
 def test_a_small_table_is_never_to_have_a_screen(shape):
-    assert not screened(CpuTable(*np.ones((2, *shape), np.float32))).screen_needs
+    assert SCREEN not in indexable(CpuTable(*np.ones((2, *shape), np.float32))).index_needs
 
 
 def test_a_model_gets_one_screen_once_it_is_scanned_enough_and_keeps_its_answers(inside, begun):
@@ -54,7 +54,7 @@ def test_a_model_gets_one_screen_once_it_is_scanned_enough_and_keeps_its_answers
 
 
 def test_a_large_table_waits_longer_for_rankings_than_for_top_k(inside, begun, monkeypatch):
-    monkeypatch.setattr(screens, "_LARGE_BYTES", 0)
+    monkeypatch.setattr(indexes, "_LARGE_BYTES", 0)
     model = GRAPH.put(inside)
     model.evaluate(GRAPH.triples(16))
     assert not begun
@@ -63,7 +63,7 @@ def test_a_large_table_waits_longer_for_rankings_than_for_top_k(inside, begun, m
 
 
 def test_a_screen_waits_until_the_memory_budget_can_grant_it(inside, monkeypatch, caplog):
-    monkeypatch.setattr(screens, "_RETRY_SECONDS", 0)
+    monkeypatch.setattr(indexes, "_RETRY_SECONDS", 0)
     model = GRAPH.put(inside)
     plain = model.info().bytes
     with monkeypatch.context() as patch, caplog.at_level(logging.WARNING):
@@ -111,7 +111,7 @@ def test_a_server_gives_the_same_ranks_and_lists_on_wn18rr_before_and_after(insi
 
     model = inside.put_model("wn18rr", **parts, **labels, similarity=similarity, known=triples[:100])
     with monkeypatch.context() as patch:
-        patch.setattr(screens, "_QUERIES_FIRST", np.inf)
+        patch.setattr(indexes, "_QUERIES_FIRST", np.inf)
         before, plain = answers(model), model.info().bytes
     assert not opened
     model.evaluate(triples[:8])

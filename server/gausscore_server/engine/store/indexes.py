@@ -1,4 +1,4 @@
-"""Building a model's screen in the background, once the model is scanned often enough to be worth one."""
+"""Building a model's indexes in the background, each once the model is scanned often enough to be worth it."""
 
 import asyncio
 import logging
@@ -13,14 +13,15 @@ from gausscore_server.engine.store.budget import MemoryBudget
 from gausscore_server.engine.store.registry import Registry
 from gausscore_server.engine.store.warming import typical_queries
 from gausscore_server.index.changed.table import base_of
-from gausscore_server.index.screen.table import Screenable
+from gausscore_server.index.clusters.layout import working_bytes
+from gausscore_server.index.table import CLUSTERS, Indexable
 from gausscore_server.kernels.interface import Table
 from gausscore_server.models.model import Model
 from gausscore_server.ops.steps import Steps
 
 log = logging.getLogger(__name__)
 
-# A screen is built once this many queries have scanned the table. For rankings, a large one waits for more,
+# An index is built once this many queries could have used it. For rankings, a large one waits for more,
 # so that a short evaluation needs almost no memory.
 _QUERIES_FIRST, _LARGE_RANKINGS_FIRST = 8, 2048
 _LARGE_BYTES = 400 << 20
@@ -29,30 +30,30 @@ _RETRY_SECONDS = 10.0
 
 @dataclass
 class _Demand:
-    share: float = 0.0  # of the scans that a screen waits for
+    share: float = 0.0  # of the scans that an index waits for
     not_before: float = 0.0  # when a build may next begin
     has_failed: bool = False
 
 
-class ScreenBuilder:
-    """Builds one screen at a time, on a worker and within the memory budget. Only the event loop may call it."""
+class IndexBuilder:
+    """Builds one index at a time, on a worker and within the memory budget. Only the event loop may call it."""
 
     def __init__(self, registry: Registry, budget: MemoryBudget, workers: Workers) -> None:
         self._registry, self._budget, self._workers = registry, budget, workers
-        self._demands = weakref.WeakKeyDictionary[Table, _Demand]()
+        self._demands = weakref.WeakKeyDictionary[Table, dict[str, _Demand]]()
         self.turn, self._tasks = asyncio.Lock(), set[asyncio.Task[None]]()
 
-    def expect(self, model: Model, queries: int, *, is_ranking: bool) -> None:
-        """Note that so many queries are about to scan all of a model's entities."""
+    def expect(self, model: Model, kind: str, queries: int, *, is_ranking: bool = False) -> None:
+        """Note that so many queries are about to search all of a model's entities, and could use such an index."""
         table = base_of(model.tables["entities"])
-        if not table.screen_needs:
+        if kind not in table.index_needs:
             return
-        demand = self._demands.setdefault(table, _Demand())
+        demand = self._demands.setdefault(table, {}).setdefault(kind, _Demand())
         is_large = table.shape[0] * (3 * table.shape[1] + 20) > _LARGE_BYTES
         demand.share += queries / (_LARGE_RANKINGS_FIRST if is_ranking and is_large else _QUERIES_FIRST)
         if demand.share >= 1 and time.monotonic() >= demand.not_before:
             demand.not_before = float("inf")
-            self._tasks.add(task := asyncio.create_task(self._build(weakref.ref(table), demand)))
+            self._tasks.add(task := asyncio.create_task(self._build(weakref.ref(table), kind, demand)))
             task.add_done_callback(self._tasks.discard)
 
     async def stop(self) -> None:
@@ -60,25 +61,27 @@ class ScreenBuilder:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _build(self, reference: "weakref.ref[Table]", demand: _Demand) -> None:
+    async def _build(self, reference: "weakref.ref[Table]", kind: str, demand: _Demand) -> None:
         """The table is held weakly, so that a model that is replaced while this waits for its turn is freed."""
         try:
             async with self.turn:
                 if model := self._serving(reference()):
-                    await self._workers.run_steps(self._steps(model), Lane.STORE)
+                    await self._workers.run_steps(self._steps(model, kind), Lane.STORE)
         except ResourceExhausted:
             if not demand.has_failed:
-                log.warning("there is too little free memory for a model's screen; scans stay direct until there is")
+                log.warning("there is too little free memory for a model's %s; it does without until there is", kind)
             demand.has_failed = True
         except Exception:
-            log.exception("a model's screen could not be built; its scans stay direct")
+            log.exception("a model's %s could not be built, so it does without", kind)
         demand.not_before = time.monotonic() + _RETRY_SECONDS
 
-    def _steps(self, model: Model) -> Steps[None]:
-        table = cast(Screenable, base_of(model.tables["entities"]))
+    def _steps(self, model: Model, kind: str) -> Steps[None]:
+        table = cast(Indexable, base_of(model.tables["entities"]))
         with self._budget.claims() as claim:
-            claim.take(table.screen_needs, "the screen")
-            for _ in table.build_screen(typical_queries(model)):
+            claim.take(table.index_needs[kind], f"the {kind}")
+            if kind == CLUSTERS:
+                claim.take_host(working_bytes(*table.shape), "the clusters")
+            for _ in table.build_index(kind, typical_queries(model)):
                 if not self._serving(table):
                     return
                 yield

@@ -1,0 +1,63 @@
+"""From the answers that checked queries missed at each depth, to the depth that reaches a recall."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+DEPTHS = [3 * 1.25**level for level in range(18)]
+"""The depths that a search may use. A *level* is a place in this list, and the level after the last is exact."""
+EXACT = len(DEPTHS)
+WINDOW = 1024
+"""How many of the latest distinct queries count."""
+_ERRORS = 2.0  # standard errors of margin
+_SHIFT_ERRORS = 3.0  # standard errors by which the latest queries must be worse, for the older ones to be dropped
+_LEAST_DEPTH = 2.5  # times ln(1 / the share that may be missed): what unfamiliar queries need before any check
+
+Misses = NDArray[np.float64]
+"""The share of each query's true answers that each level misses, shape (n, EXACT)."""
+
+
+class Calibration:
+    """What the checks say about one kind of search, for about k answers, on one table."""
+
+    def __init__(self, k: int) -> None:
+        self._step = max(1 / k, 0.1)  # about how much a query misses, if it misses anything
+        self._codes, self._misses = np.empty(0, np.int64), np.empty((0, EXACT))
+        self._bounds = [math.inf] * EXACT
+
+    def __len__(self) -> int:
+        return len(self._codes)
+
+    def level(self, recall: float) -> int:
+        """The lowest level whose recall is at least this, with about 97% confidence."""
+        allowed = 1 - recall
+        fits = (level for level, bound in enumerate(self._bounds) if bound <= allowed)
+        return next((level for level in fits if DEPTHS[level] >= -_LEAST_DEPTH * math.log(allowed)), EXACT)
+
+    def add(self, codes: NDArray[np.int64], misses: Misses, level: int) -> int:
+        """Record checked queries that were answered at a level. Returns how many of them are new.
+
+        A query's code identifies it, so that one which is asked many times counts once.
+        """
+        codes, firsts = np.unique(codes, return_index=True)
+        kept = ~np.isin(self._codes, codes)
+        new = len(codes) - int((~kept).sum())
+        self._codes, self._misses = np.append(self._codes[kept], codes), np.vstack([self._misses[kept], misses[firsts]])
+        count = min(WINDOW, self._since_shift(level) if level < EXACT else WINDOW)
+        self._codes, self._misses = self._codes[-count:], self._misses[-count:]
+        # The last term is the "rule of three": what may be missed though no miss has been seen.
+        margin = _ERRORS * self._misses.std(0) / math.sqrt(len(self)) + 3 * self._step / len(self)
+        self._bounds = (self._misses.mean(0) + margin).tolist()
+        return new
+
+    def _since_shift(self, level: int) -> int:
+        """How many of the latest queries to keep: all, unless they miss clearly more than the earlier ones did."""
+        missed = self._misses[:, level]
+        for count in (8, 32, 128, 512):
+            if 2 * count <= len(missed):
+                latest, earlier = missed[-count:], missed[:-count]
+                error = math.sqrt(max(earlier.var(), self._step**2 / count) * (count + count**2 / len(earlier)))
+                if latest.sum() > count * earlier.mean() + _SHIFT_ERRORS * error + 2 * self._step:
+                    return count
+        return len(missed)

@@ -1,0 +1,120 @@
+"""Answering a top-k call at the depth that its recall needs, and checking some of its queries afterwards."""
+
+import asyncio
+import logging
+import time
+import weakref
+from collections import deque
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from gausscore_server.engine.queries.recall.calibration import DEPTHS, EXACT, WINDOW, Calibration
+from gausscore_server.engine.queries.recall.checks import check, sample
+from gausscore_server.engine.queries.search import Found, Search
+from gausscore_server.engine.queries.top_k import top_k
+from gausscore_server.engine.scheduling.admission import Ticket
+from gausscore_server.engine.scheduling.scheduler import Scheduler
+from gausscore_server.engine.store.registry import Registry
+from gausscore_server.engine.telemetry import Samples, Telemetry
+from gausscore_server.index.changed.table import base_of
+from gausscore_server.index.table import CLUSTERS
+from gausscore_server.kernels.interface import Table
+
+log = logging.getLogger(__name__)
+
+MOST_K = 1024
+_MOST_SPARSITY = 5  # if a filter keeps fewer than one row in 2**5, reading just those is faster
+# The share of queries that is checked, the most in one check, and how many times its own duration a check is followed
+# by none. While there is little evidence the answers cost more than they need to, so checks are then far more frequent.
+_USUAL, _LEARNING = (1 / 16, 32, 15), (1, 256, 1)
+_CHECKED_VALUES = 1 << 16  # of the queries in one check
+
+
+@dataclass
+class _Kind:
+    """The searches of one table that have the same side, a similar k, and filters that keep a similar share."""
+
+    calibration: Calibration
+    is_learning: bool = True
+    due: float = 0.0  # queries that are owed a check
+    not_before: float = 0.0
+
+
+@dataclass
+class _Record:
+    kinds: dict[Hashable, _Kind] = field(default_factory=dict)
+    checked: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=WINDOW))
+    """The recall that each of the latest checked queries was given, and the recall that it asked for."""
+
+
+class ApproximateSearch:
+    """Only the event loop may call it. One check runs at a time, as a long job that no caller waits for."""
+
+    def __init__(self, scheduler: Scheduler, registry: Registry, telemetry: Telemetry) -> None:
+        self._scheduler, self._registry, self._meters = scheduler, registry, telemetry.method("RecallCheck")
+        self._records, self._random = weakref.WeakKeyDictionary[Table, _Record](), np.random.default_rng(0)
+        self._checking: asyncio.Task[None] | None = None
+        queries = telemetry.counter("recall_queries", "Queries that stated a recall.", ["search"])
+        self._exact, self._approximate, self._checked = map(queries.labels, ("exact", "approximate", "checked"))
+        meaning = "The mean recall of each lasting model's latest checked queries."
+        telemetry.gauges("recall", meaning, ["model"], lambda: self._means(0))
+        telemetry.gauges("recall_target", "The mean that those queries asked for.", ["model"], lambda: self._means(1))
+
+    async def top_k(self, recall: float, ticket: Ticket, search: Search, label_bytes: int) -> Found:
+        kind = self._kind_of(ticket, search) if recall < 1 else None
+        level = kind.calibration.level(recall) if kind else EXACT
+        found = await top_k(ticket, replace(search, depth=DEPTHS[level]) if level < EXACT else search, label_bytes)
+        (self._approximate if level < EXACT else self._exact).inc(len(search.batch))
+        if kind:
+            self._consider_check(kind, search, level, recall)
+        return found
+
+    async def stop(self) -> None:
+        if self._checking:
+            self._checking.cancel()
+            await asyncio.gather(self._checking, return_exceptions=True)
+
+    def _kind_of(self, ticket: Ticket, search: Search) -> _Kind | None:
+        """None if the search is to be exact, because the table has no clusters or because they would not help."""
+        batch, allowed = search.batch, search.allowed
+        sparsity = (allowed.count // max(1, allowed.size)).bit_length() if allowed else 0
+        if search.candidates is not None or batch.side == "relation" or search.k > MOST_K or sparsity > _MOST_SPARSITY:
+            return None
+        if CLUSTERS not in (table := base_of(batch.table)).index_bytes:
+            ticket.indexes.expect(batch.model, CLUSTERS, len(batch))
+            return None
+        kinds = (self._records.get(table) or self._records.setdefault(table, _Record())).kinds
+        key = batch.side, search.k.bit_length(), sparsity
+        return kinds.get(key) or kinds.setdefault(key, _Kind(Calibration(search.k)))
+
+    def _consider_check(self, kind: _Kind, search: Search, level: int, recall: float) -> None:
+        (share, most, rest), count = _LEARNING if kind.is_learning else _USUAL, len(search.batch)
+        kind.due = min(kind.due + share * count, most)
+        if kind.due < 1 or not count or self._checking or time.monotonic() < kind.not_before:
+            return
+        size = min(int(kind.due), count, max(1, _CHECKED_VALUES // search.batch.model.dimension))
+        kind.due -= size
+        if some := sample(search, self._random.choice(count, size, replace=False)):
+            self._checking = asyncio.create_task(self._check(kind, some, level, recall, rest))
+
+    async def _check(self, kind: _Kind, search: Search, level: int, recall: float, rest: float) -> None:
+        start, record = time.monotonic(), self._records.get(base_of(search.batch.table), _Record())
+        try:
+            codes, misses = await self._scheduler.run_long(check(search, self._scheduler.pace), self._meters)
+            new = kind.calibration.add(codes, misses, level)
+            kind.is_learning = new > 0 and len(kind.calibration) < WINDOW // 2
+            given = 1 - misses[:, level] if level < EXACT else np.ones(len(codes))
+            record.checked.extend((each, recall) for each in given.tolist())
+            self._checked.inc(len(codes))
+        except Exception:
+            log.exception("the recall of some queries could not be checked")
+        now = time.monotonic()
+        self._checking, kind.not_before = None, now + rest * (now - start)
+
+    def _means(self, column: int) -> Samples:
+        for resident in list(self._registry.residents.values()):
+            record = self._records.get(base_of(resident.model.tables["entities"]))
+            if record and (checked := list(record.checked)) and resident.storage != "temporary":
+                yield [resident.name], sum(each[column] for each in checked) / len(checked)
