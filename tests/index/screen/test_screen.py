@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 
 from gausscore_server.index.screen.codes import Codebook
 from gausscore_server.index.screen.screen import allocate_codes, build_screen
+from gausscore_server.index.table import SCREEN, indexable
 from gausscore_server.kernels import keys, ranges
 from gausscore_server.kernels.cpu import screen as cpu_kernel
 from gausscore_server.kernels.interface import MEAN, VARIANCE, Lists
-from gausscore_server.kernels.screen import interval
+from gausscore_server.kernels.screen import exact_bound, with_remainders
 from gausscore_server.ops.gaussians import Gaussians
 from gausscore_server.ops.similarities import SIMILARITIES, Scoring
 from gausscore_server.ops.steps import complete
@@ -122,8 +123,11 @@ class Case:
         codebook = Codebook.fit(self.typical, *(part[:sample] for part in self.rows))
         (row_codes, row_extras), probes = codebook.encode(*self.rows), codebook.probe(self.queries)
         dots = (probes.weights.astype(np.int32) @ row_codes.T.astype(np.int32)).astype(np.float32)
-        with np.errstate(all="ignore"):
-            return interval(fma, dots, row_extras, *probes.extras.T.reshape(2, 5, -1, 1))
+        bounds, row = [], row_extras.T
+        for factors in probes.extras.T.reshape(2, 6, -1, 1)[::-1]:
+            bound = exact_bound(fma, dots, row, factors)
+            bounds.append(with_remainders(fma, bound, row[3:], factors[4:]) if len(row) > 3 else bound)
+        return bounds
 
     def screened(self, backend, excluded=None):
         """A scan of the asked queries through a screen."""
@@ -224,10 +228,28 @@ def test_intervals_are_narrow_beside_the_spread_of_the_scores_wherever_the_means
     assert np.median(widths) < np.median(scores.std(1))
 
 
-def test_an_interval_whose_centre_overflows_settles_nothing():
-    ones = np.ones(5, np.float32)
-    with np.errstate(all="ignore"):
-        assert np.isnan(interval(fma, np.float32(1), ones, 2e38 * ones, ones)).all()
+@pytest.mark.parametrize("kind", KINDS[:2], ids="-".join)
+def test_an_exact_expansion_settles_nothing_for_a_query_that_it_does_not_cover(kind):
+    case = Case(kind, 96, 8, 17)
+    case.queries.a[3, 5] = 1e-30
+    widths, _ = assert_intervals_hold(case, 96)
+    assert np.isnan(widths).all(1).tolist() == [q == 3 for q in range(8)]
+
+
+@every_kind
+def test_an_extreme_row_in_the_sample_widens_no_other_rows_interval(kind):
+    def one_outlier(random, rows, typical, asked):
+        rows.mean[7] *= 1e6
+
+    plain, wide = (assert_intervals_hold(Case(kind, 500, 8, 50, each), 500)[0] for each in ([], [one_outlier]))
+    assert np.median(wide[:, 8:]) < 1.5 * np.median(plain)
+
+
+@every_kind
+def test_no_two_neighbouring_weights_can_saturate_a_16_bit_sum(kind):
+    case = Case(kind, 96, 200, 16, [unlike_queries])
+    weights = Codebook.fit(case.typical, *case.rows).probe(case.queries).weights.astype(int).reshape(-1, 2)
+    assert max(abs(weights).max(), abs(weights.sum(1)).max()) in (127, 128)
 
 
 @settings(max_examples=150)
@@ -240,7 +262,7 @@ def test_ranks_and_top_k_are_the_direct_kernels_on_the_cpu(case, data):
     case.assert_same_answers(opened("cpu"), range(first, stop), data.draw(st.sampled_from([1, 2, 5, 3000])))
 
 
-def test_rows_too_long_for_the_cache_and_scans_on_many_threads_agree_too(monkeypatch):
+def test_long_rows_and_scans_on_many_threads_agree_too(monkeypatch):
     monkeypatch.setattr("gausscore_server.kernels.cpu.cores.count", lambda: 3)
     Case(KINDS[5], 3000, 40, 100, [outliers]).assert_same_answers(opened("cpu"), range(5, 2990), 2)
     Case(KINDS[4], 3000, 40, 200).assert_same_answers(opened("cpu"), range(5, 2990), 2)
@@ -310,16 +332,16 @@ def test_an_ordinary_model_has_nearly_all_its_rows_settled_unscored(kind, scored
     assert sum(scored) < 0.15 * 16 * len(rows)  # each thread's first rows give its first floors
 
 
-def test_a_query_scans_directly_among_clones_and_is_screened_again_past_them(scored):
+def test_a_query_scores_whole_tiles_among_clones_and_is_screened_again_past_them(scored):
     def clones_first(random, rows, typical, asked):
         for part in rows:
-            part[:2000:2] = part[0]
+            part[:2000] = part[0]
         asked.mean[:], asked.variance[:] = rows.mean[0], rows.variance[0]
 
     case, rows = Case(KINDS[0], 10_000, 1, 32, [clones_first]), range(10_000)
     table = opened("cpu").wrap(*case.rows)
     threshold = table.open(case.queries).score_all(range(1))[0]
-    assert case.screened(opened("cpu")).count(rows, threshold).tolist() == [[0, 1000]]
+    assert case.screened(opened("cpu")).count(rows, threshold).tolist() == [[0, 2000]]
     assert 1800 < sum(scored) < 3500
 
 
@@ -345,11 +367,11 @@ def test_on_the_gpu_just_the_queries_that_leave_many_rows_in_doubt_are_scanned_d
 @one_kind_a_form
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("dimension", [16, 17])
-def test_a_screen_takes_less_than_two_thirds_of_its_tables_memory(device, kind, dimension):
+def test_a_screen_takes_no_more_memory_than_its_build_claims(device, kind, dimension):
     if device == "cuda":
         pytest.importorskip("triton")
     case, backend = Case(kind, 8, 1, dimension), opened(device)
-    features = Codebook.fit(case.typical, *case.rows).length
     count = 1 << 19 if backend.name != "cpu" else 8192  # an interpreter's tile of spare rows is large
-    table = allocate_codes(backend.allocate(count, dimension), features)
-    assert table.codes.nbytes + table.extras.nbytes < 2 / 3 * count * dimension * 8
+    table = backend.allocate(count, dimension)
+    codes = allocate_codes(table, count, Codebook.fit(case.typical, *case.rows))
+    assert codes.codes.nbytes + codes.extras.nbytes < 1.02 * indexable(table).index_needs[SCREEN]

@@ -1,7 +1,7 @@
-"""An `Expansion` in integers: rows as int8 codes, queries as int16 probes, and the interval that they give a score.
+"""An `Expansion` in bytes: rows as int8 codes, queries as int8 probes, and the bounds that they give a score.
 
-The product of a code and a probe is exact. The interval around it covers the expansion's remainders, both
-quantisations, and every rounding here and in the direct kernel, so it always holds that kernel's score.
+The product of a code and a probe is exact. The bounds around it cover the expansion's remainders, both
+quantisations, and every rounding here and in the direct kernel, so they always hold that kernel's score.
 """
 
 from dataclasses import dataclass
@@ -10,68 +10,88 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from gausscore_server.index.screen.expansion import Expansion, norm
+from gausscore_server.index.screen.expansion import Doubles, Expansion
 from gausscore_server.kernels.interface import Floats, Queries
-from gausscore_server.kernels.screen import LARGEST_CODE, fill_probes
+from gausscore_server.kernels.screen import (
+    ALL_EXTRAS,
+    CENTRE,
+    EXACT_EXTRAS,
+    LARGEST_CODE,
+    PROBE_EXTRAS,
+    encode_rows,
+    fill_probes,
+)
+from gausscore_server.ops.steps import parts
 
-_CODED = 3  # features with a code in each dimension; more would cost more than they save
+_CODED = 4  # features with a code in each dimension; more would cost more than they save
+_ENCODED_AT_ONCE = 1 << 15  # values; their features stay in the cache
 
 
 class Probes(NamedTuple):
     """Q queries, prepared for a table of codes."""
 
-    weights: NDArray[np.int16]  # (Q, features)
-    extras: Floats  # (Q, 10): the `middle` and then the `margin` that `interval` takes
+    weights: NDArray[np.int8]  # (Q, codes)
+    extras: Floats  # (Q, PROBE_EXTRAS): the factors of the upper bound, then those of the lower
 
 
 @dataclass(frozen=True)
 class Codebook:
-    """Feature i of a row is `centre[i] + step[i] · (code[i] + miss[i])`, with no code past the first `length`.
+    """How to standardise a row's features and a query's coefficients, of which the first `length` get a byte each.
 
-    What the misses add to a `usual` query's sum joins the row's own extras. What they add beyond that is
-    bounded by Cauchy-Schwarz, which `balance` keeps tight by giving both sides the same profile.
+    Any values would give true bounds. `fit` makes them tight, by giving both sides the same profile.
     """
 
     expansion: Expansion
     length: int
-    centre: Floats
-    step: Floats
-    usual: Floats  # a query's coefficients, times `step`
-    balance: Floats
+    rows: Doubles  # (3, features): CENTRE, UNIT and BALANCE
+    queries: Doubles
+    weight: float  # a query's factor of the margin for rounding a row's own terms
 
     @staticmethod
     @np.errstate(all="ignore")
     def fit(typical: Queries, mean: Floats, variance: Floats) -> "Codebook":
-        """From a sample of the rows. A row outside their range is clipped, and its interval widens to match."""
+        """From a sample of the rows."""
         expansion = Expansion.around(typical, mean, variance)
-        features = np.nan_to_num(expansion.rows(mean, variance).factors).clip(-1e30, 1e30)
-        length = min(features.shape[1], _CODED * mean.shape[1])
-        low, high, coded = features.min(0), features.max(0), np.arange(features.shape[1]) < length
-        centre = np.where(coded, (low + high) / 2, features.mean(0))
-        step = ((high - low) / (2 * LARGEST_CODE)).clip(1e-30)
-        miss = np.where(coded, 0, (features / step).std(0)).clip(12**-0.5, LARGEST_CODE)  # at least a rounding's
-        weights = expansion.queries(typical).factors * step
-        errors = miss * (weights.std(0) + np.abs(weights).mean(0) / 8)  # plus a margin for untypical queries
-        balance = (np.sqrt(errors + errors.mean() / 64) / miss).clip(1e-15, 1e15)
-        return Codebook(expansion, length, centre, step, weights.mean(0).astype(np.float32), balance.astype(np.float32))
+        centre, row_spread = _centre_and_spread(expansion.rows(mean, variance).factors)
+        usual, query_spread = _centre_and_spread(expansion.queries(typical).factors)
+        # The floors leave room for rows and queries that differ where the samples do not.
+        row_spread = np.maximum(row_spread, np.abs(centre) / 1024 + 1e-100)
+        query_spread += np.abs(usual) / 8
+        importance = row_spread * query_spread
+        spread = np.sqrt(np.maximum(importance, importance.mean() / 256 + 1e-20))  # of both sides, once standardised
+        length = min(len(spread), _CODED * mean.shape[1])
+        step = 3 * np.mean(spread[:length] ** 4) ** 0.25 / LARGEST_CODE
+        balance = np.maximum(spread / step * 12**0.5, 1)  # a value's size, over what its code misses
+        rows, queries = (
+            np.stack([centre, spread / row_spread, balance]),
+            np.stack([usual, row_spread / spread, balance]),
+        )
+        return Codebook(expansion, length, rows, queries, float(np.sqrt(np.sum((spread**2 / balance)[:length]))) / 4)
 
-    @np.errstate(all="ignore")
+    @property
+    def extras(self) -> int:
+        """How many float32 numbers a row has beside its codes."""
+        return EXACT_EXTRAS if self.expansion.is_exact else ALL_EXTRAS
+
     def encode(self, mean: Floats, variance: Floats) -> tuple[NDArray[np.int8], Floats]:
-        """Rows' codes, (n, length), and their extras, (ROW_EXTRAS, n)."""
-        rows = self.expansion.rows(mean, variance)
-        misses = rows.factors
-        misses -= self.centre
-        misses /= self.step
-        codes = np.rint(misses[:, : self.length]).clip(-LARGEST_CODE, LARGEST_CODE)
-        misses[:, : self.length] -= codes
-        own = rows.own + np.einsum("ij,j->i", misses, self.usual)
-        misses *= self.balance
-        extras = np.stack([own, rows.log_remainder, rows.fraction_remainder, rows.size, norm(misses)])
-        return codes.astype(np.int8), extras
+        """Rows' codes, (n, length), and their extras, (n, extras)."""
+        count, dimension = mean.shape
+        codes, extras = np.empty((count, self.length), np.int8), np.empty((count, self.extras), np.float32)
+        side = self.rows, self.queries[CENTRE], self.weight, dimension
+        for part in parts(count, max(1, _ENCODED_AT_ONCE // dimension)):
+            encode_rows(*self.expansion.rows(mean[part], variance[part]), *side, codes[part], extras[part])
+        return codes, extras
 
     def probe(self, queries: Queries) -> Probes:
         count, dimension = queries.mean.shape
-        probes = Probes(np.empty((count, self.length), np.int16), np.empty((count, 10), np.float32))
-        book = self.centre, self.step, self.usual, self.balance
-        fill_probes(*self.expansion.queries(queries), queries.factor, queries.offset, dimension, *book, *probes)
+        probes = Probes(np.empty((count, self.length), np.int8), np.empty((count, PROBE_EXTRAS), np.float32))
+        side = self.queries, self.rows[CENTRE], self.weight, dimension
+        fill_probes(*self.expansion.queries(queries), *side, queries.factor, queries.offset, *probes)
         return probes
+
+
+def _centre_and_spread(values: Doubles) -> tuple[Doubles, Doubles]:
+    """Each column's mean and standard deviation, without its highest and lowest 1%."""
+    cut = len(values) // 100
+    kept = np.sort(np.nan_to_num(values).clip(-1e60, 1e60).T)[:, cut : len(values) - cut]
+    return kept.mean(1), kept.std(1)

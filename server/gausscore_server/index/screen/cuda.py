@@ -14,7 +14,6 @@ from gausscore_server.kernels.cuda.backend import CudaScan, CudaTable
 from gausscore_server.kernels.cuda.device import upload
 from gausscore_server.kernels.cuda.launches import Allowed, Batch
 from gausscore_server.kernels.interface import Floats, Ints, Rows
-from gausscore_server.kernels.screen import ROW_EXTRAS
 
 # A query is scanned directly if it leaves more than _FEW rows plus one in _SHARE in doubt, since a scattered pair
 # is bound by memory and costs about as much as a dozen pairs of a scan.
@@ -33,19 +32,19 @@ class CudaCodeTable:
 
     gain = 4
 
-    def __init__(self, table: CudaTable, features: int) -> None:
+    def __init__(self, table: CudaTable, count: int, length: int, extras: int) -> None:
         self.device, self.cells = table.device, table.cells
-        count = table.shape[0] + self.device.fit(screen.MANY, 1, table.shape[0] + _WORD).rows  # the last tile overruns
+        count += self.device.fit(screen.MANY, 1, count + _WORD).rows  # the last tile overruns
         with self.device.loading():
-            self.codes = table.cells.new_zeros((count, features + -features % _ALIGNMENT), dtype=torch.int8)
-            self.extras = table.cells.new_zeros((count, ROW_EXTRAS))
+            self.codes = table.cells.new_zeros((count, length + -length % _ALIGNMENT), dtype=torch.int8)
+            self.extras = table.cells.new_zeros((count, extras))
 
     def write(self, first: int, codes: NDArray[np.int8], extras: Floats) -> None:
         rows = slice(first, first + len(codes))
         with self.device.loading():
-            sent_codes, sent_extras = upload(self.device, codes, extras.T)
+            sent_codes, sent_extras = upload(self.device, codes, extras)
             self.codes[rows, : codes.shape[1]] = sent_codes.view(codes.shape)
-            self.extras[rows] = sent_extras.view(-1, ROW_EXTRAS)
+            self.extras[rows] = sent_extras.view(extras.shape)
 
     def open(self, direct: CudaScan, probes: Probes) -> CudaScan:
         scan = CudaScan(direct.table, direct.queries, direct.pace, direct.excluded)
@@ -59,11 +58,12 @@ class ScreenBatch(Batch):
 
     def __init__(self, table: CudaCodeTable, direct: Batch, probes: Probes, which: slice | Ints) -> None:
         super().__init__(table.device, table.cells, direct.queries, direct.excluded)
-        halves, pitch = _halves(probes.weights[which]), table.codes.shape[1] // _ALIGNMENT
-        weights, extras = direct.send(halves, probes.extras[which])
+        padded = np.pad(probes.weights[which], [(0, 0), (0, -probes.weights.shape[1] % _DEPTH)])
+        weights, extras = direct.send(padded, probes.extras[which])
         self._direct, self.leading, self.excluded_ids = direct, direct.leading, direct.excluded_ids
         self.all_rows = direct.all_rows
-        self._coarse = (table.codes, table.extras, pitch, weights, extras, self._count, halves.shape[2] // _DEPTH)
+        rows = table.codes, table.extras, table.codes.shape[1] // _ALIGNMENT, table.extras.shape[1]
+        self._coarse = (*rows, weights, extras, self._count, padded.shape[1] // _DEPTH)
 
     def counts(self, rows: Rows, thresholds: Floats, allowed: Allowed) -> Ints:
         if not isinstance(rows, range):
@@ -86,14 +86,14 @@ class ScreenBatch(Batch):
         return np.sort(np.hstack([first, answers, direct]))[:, -k:]
 
     def try_count(self, rows: range, thresholds: Floats, allowed: Allowed = None) -> Attempt:
-        sent, tally = self._send_thresholds(thresholds, thresholds)
+        sent, tally = self._send_thresholds(thresholds)
         self._launch(rows, allowed, sent, tally, scans.COUNTS.value, tally, tally, tally)
         tallies = tally.cpu().numpy().reshape(self._count, -1)
         return Attempt(tallies[:, :2].copy(), np.flatnonzero(tallies[:, screen.DOUBTFUL.value] > _most(rows)))
 
     def try_best(self, rows: range, k: int, floors: Ints, allowed: Allowed = None) -> Attempt:
         """An empty floor unpacks to NaN, which leaves every row in doubt."""
-        sent, tally, limits = self._send_thresholds(keys.unpack(floors)[0], np.inf, self.limits(floors))
+        sent, tally, limits = self._send_thresholds(keys.unpack(floors)[0], self.limits(floors))
         found = tally.new_full((self._count, _most(rows)), keys.NONE)
         self._launch(rows, allowed, sent, tally, scans.BEST.value, limits, self.excluded_ids, found)
         tallies = tally.cpu().numpy().reshape(self._count, -1)
@@ -107,10 +107,8 @@ class ScreenBatch(Batch):
             return self._direct
         return Batch(self._device, self._cells, self.queries.take(which), self.excluded.select(which))
 
-    def _send_thresholds(self, lows: Floats, highs: Floats | float, *arrays: Ints) -> list[torch.Tensor]:
-        """Upload the queries' low and high thresholds, an empty tally, and `arrays`."""
-        thresholds = np.empty((2, self._count), np.float32)
-        thresholds[0], thresholds[1] = lows, highs
+    def _send_thresholds(self, thresholds: Floats, *arrays: Ints) -> list[torch.Tensor]:
+        """Upload the queries' thresholds, an empty tally, and `arrays`."""
         return upload(self._device, thresholds, np.zeros((self._count, screen.TALLIES.value), np.int64), *arrays)
 
     def _launch(
@@ -121,7 +119,7 @@ class ScreenBatch(Batch):
         marked = (tally.new_empty((count, words), dtype=torch.int32), words, tally)
         tile = device.fit(screen.FEW if count <= screen.FEW.queries else screen.MANY, count, words * _WORD)
         arguments: tuple[Any, ...] = (*self._coarse, thresholds, rows.start, len(rows), *self.mask(allowed), *marked)
-        device.launch(screen.mark, screen.ANY_FORM, tile, tile.programs(count, len(rows)), *arguments)
+        device.launch(screen.mark, screen.ANY_FORM, tile, tile.programs(count, len(rows)), *arguments, reduction[0])
         tile = device.fit(scans.PAIRS, count, words)
         arguments = (*self.leading, count, thresholds, rows.start, *marked, _most(rows), *reduction)
         device.launch(screen.rescore, self.queries.form, tile, tile.programs(count, words), *arguments)
@@ -129,11 +127,3 @@ class ScreenBatch(Batch):
 
 def _most(rows: range) -> int:
     return _FEW + len(rows) // _SHARE
-
-
-def _halves(weights: NDArray[np.int16]) -> NDArray[np.int8]:
-    """(Q, 2, features and zeros up to a whole step): high and low, where a weight is 128·high + low."""
-    count, features = weights.shape
-    halves, high = np.zeros((count, 2, features + -features % _DEPTH), np.int8), (weights + 64) >> 7
-    halves[:, 0, :features], halves[:, 1, :features] = high, weights - (high << 7)
-    return halves

@@ -3,26 +3,26 @@
 docs/screen.md derives the features and the bounds, and defines the symbols used here.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from gausscore_server.kernels.arithmetic import DISTANCE, FRACTION, WEIGHTED
+from gausscore_server.kernels.expansion import SUMS, expand_queries, expand_rows
 from gausscore_server.kernels.interface import Floats, Queries
-from gausscore_server.kernels.screen import FLOOR, expand_queries, root_kappa
 
-_FEATURES = {DISTANCE: 2, WEIGHTED: 3, FRACTION: 6}  # in each dimension
+Doubles: TypeAlias = NDArray[np.float64]
+_EXACT_FEATURES, _FEATURES = 2, {WEIGHTED: 3, FRACTION: 6}  # in each dimension
 
 
 class Expanded(NamedTuple):
     """One side of the product, for n rows or n queries."""
 
-    factors: Any  # (n, features · d), those that matter most first
-    own: Any  # (n,): the terms of this side alone
-    size: Any  # (n,): the sum of their magnitudes
-    log_remainder: Any  # (n,): times the other side's, a bound on Σ R
-    fraction_remainder: Any  # (n,): likewise for what R′ adds
+    factors: Doubles  # (n, features · d), those that matter most first
+    sums: Doubles  # (n, SUMS)
 
 
 @dataclass(frozen=True)
@@ -30,49 +30,35 @@ class Expansion:
     """A form, and the (d,) typical values that it is expanded around. They decide how tight the bounds are."""
 
     form: int
-    centre: Floats  # of the rows' means
-    width: Floats  # their variance, γ
-    a0: Floats
-    b0: Floats
+    is_exact: bool
+    """Whether it has no remainder. That takes DISTANCE, or queries with a = 0, such as those of pair KL."""
+    centre: Doubles  # of the rows' means
+    width: Doubles  # their variance, γ
+    a0: Doubles
+    b0: Doubles
 
     @staticmethod
     def around(typical: Queries, mean: Floats, variance: Floats) -> "Expansion":
         """From some queries and some rows."""
-        centre = np.median(mean, axis=0)
+        centre = np.median(mean.astype(np.float64), axis=0)
         # Halfway between the usual ends, on a logarithmic scale, keeps the largest |p| and |r| least.
         ends = (np.quantile(values, [0.05, 0.95], axis=0) for values in (typical.a, variance))
-        a0, b0 = (np.sqrt(pair).prod(0).astype(np.float32) for pair in ends)
-        a0, width = a0.clip(0, 1e30), np.square(mean - centre).mean(0).clip(1e-30, 1e30)
-        # With |p| below 1e12, an r whose square underflows leaves a negligible remainder.
-        return Expansion(typical.form, centre, width, a0, np.maximum(b0, a0 * 1e-12).clip(1e-30, 1e30))
+        a0, b0 = (np.sqrt(pair).prod(0).clip(0, 1e30).astype(np.float32).astype(np.float64) for pair in ends)
+        width = np.quantile(np.square(mean - centre), 0.7, axis=0).clip(1e-30)  # the variance, were they normal
+        is_exact = typical.form == DISTANCE or not typical.a.any()
+        return Expansion(typical.form, is_exact, centre, width, a0, b0.clip(1e-30))
 
     def rows(self, mean: Floats, variance: Floats) -> Expanded:
-        """In float32, where each feature is within 16 roundings of its value."""
-        mu, zero = mean - self.centre, np.zeros(len(mean), np.float32)
-        if self.form == DISTANCE:
-            own = (mu * mu + variance).sum(1)
-            return Expanded(np.hstack([mu, np.sqrt(variance)]), own, own, zero, zero)
-        shifted = self.a0 + variance
-        r, ratio, square = (variance - self.b0) / shifted, (self.a0 + self.b0) / shifted, mu * mu
-        logs, remainder = np.log(ratio), r * r * root_kappa(r, self.a0 / self.b0)
-        own, size = logs.sum(1), np.abs(logs).sum(1)
-        if self.form == WEIGHTED:
-            return Expanded(np.hstack([mu, square + variance, r]), own, size, norm(remainder), zero)
-        if self.form != FRACTION:
-            raise ValueError("unknown form")
-        features = [mu * ratio, square * ratio, r]
-        features += [feature * r for feature in features]
-        fraction = norm(remainder * ratio * (1 + square / self.width))
-        return Expanded(np.hstack(features), -own, size, norm(remainder), fraction)
+        with np.errstate(all="ignore"):
+            logarithms = variance if self.form == DISTANCE else np.log(variance + self.a0.astype(np.float32))
+        return self._expand(expand_rows, mean, variance, logarithms)
 
     def queries(self, queries: Queries) -> Expanded:
-        """In float64. A remainder's sign is that of its effect on the sum."""
-        count, dimension = queries.mean.shape
-        factors, sums = np.empty((count, _FEATURES[self.form] * dimension)), np.empty((4, count))
-        typical = self.centre, self.width, self.a0, self.b0
-        expand_queries(self.form, queries.mean, queries.a, queries.w, *typical, factors, sums)
-        return Expanded(factors, *sums)
+        return self._expand(expand_queries, queries.mean, queries.a, queries.w)
 
-
-def norm(values: Any) -> Any:
-    return np.sqrt(np.einsum("ij,ij->i", values, values)) + FLOOR
+    def _expand(self, kernel: Callable[..., None], *operands: Floats) -> Expanded:
+        count, dimension = operands[0].shape
+        features = dimension * (_EXACT_FEATURES if self.is_exact else _FEATURES[self.form])
+        expanded = Expanded(np.empty((count, features)), np.empty((count, SUMS)))
+        kernel(self.form, self.is_exact, *operands, self.centre, self.width, self.a0, self.b0, *expanded)
+        return expanded

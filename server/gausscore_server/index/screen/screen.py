@@ -12,13 +12,11 @@ from numpy.typing import NDArray
 from gausscore_server.index.screen.codes import Codebook, Probes
 from gausscore_server.kernels.interface import DeviceTable, Floats, Queries
 from gausscore_server.kernels.scan import Scan
-from gausscore_server.kernels.screen import ROW_EXTRAS
 from gausscore_server.ops.steps import Steps
 
 _TILE_ROWS = 32
-_SAMPLE_ROWS, _SAMPLE_VALUES = 4096, 1 << 20  # the most that a codebook is fitted to
+_SAMPLE_ROWS, _SAMPLE_VALUES = 2048, 1 << 18  # the most that a codebook is fitted to
 _MOVED_AT_ONCE = 1 << 18  # values; on a GPU, each move waits for the scans ahead of it
-_ENCODED_AT_ONCE = 1 << 15  # values; their features stay in the cache
 
 
 class CodeTable(Protocol):
@@ -43,28 +41,26 @@ class Screen(NamedTuple):
         return self.codes.open(direct, self.codebook.probe(direct.queries))
 
 
-def build_screen(table: DeviceTable, typical: Queries) -> Steps[Screen]:
-    """Encode every row, for queries like `typical`."""
+def build_screen(table: DeviceTable, typical: Queries, order: NDArray[np.integer] | None = None) -> Steps[Screen]:
+    """Encode every row, for queries like `typical`; or else the rows in `order`, where −1 stands for any row."""
     count, dimension = table.shape
     sample = np.random.default_rng(0).choice(count, min(count, _SAMPLE_ROWS, _SAMPLE_VALUES // dimension), False)
-    codebook = Codebook.fit(typical, *table.gather(sample))
-    target, run = allocate_codes(table, codebook.length), max(1, _MOVED_AT_ONCE // dimension // _TILE_ROWS) * _TILE_ROWS
-    for first in range(0, count, run):
+    codebook, slots = Codebook.fit(typical, *table.gather(sample)), count if order is None else len(order)
+    target, run = allocate_codes(table, slots, codebook), max(1, _MOVED_AT_ONCE // dimension // _TILE_ROWS) * _TILE_ROWS
+    for first in range(0, slots, run):
         yield
-        mean, variance = table.gather(np.arange(first, min(first + run, count)))
-        pieces = -(-mean.size // _ENCODED_AT_ONCE)
-        encoded = map(codebook.encode, np.array_split(mean, pieces), np.array_split(variance, pieces))
-        codes, extras = zip(*encoded, strict=True)
-        target.write(first, np.vstack(codes), np.hstack(extras))
-    return Screen(codebook, target, count * (codebook.length + 4 * ROW_EXTRAS))
+        ids = np.arange(first, min(first + run, slots))
+        ids = ids if order is None else order[ids].clip(0).astype(np.int64)
+        target.write(first, *codebook.encode(*table.gather(ids)))
+    return Screen(codebook, target, slots * (codebook.length + 4 * codebook.extras))
 
 
-def allocate_codes(table: Any, features: int) -> CodeTable:
+def allocate_codes(table: Any, count: int, codebook: Codebook) -> CodeTable:
     """An unwritten table of codes. A device's kernels are imported, and so compiled, only where they are used."""
     if table.screen_kernels == "cpu":
         from gausscore_server.index.screen.cpu import CpuCodeTable
 
-        return CpuCodeTable(table, features)
+        return CpuCodeTable(count, codebook.length, codebook.extras)
     from gausscore_server.index.screen.cuda import CudaCodeTable
 
-    return CudaCodeTable(table, features)
+    return CudaCodeTable(table, count, codebook.length, codebook.extras)

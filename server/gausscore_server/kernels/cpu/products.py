@@ -1,90 +1,126 @@
-"""The screen's integer products on the CPU: a tile's int8 codes times queries' int16 weights, exactly."""
+"""The screen's integer products on the CPU: a tile's codes times queries' weights, a byte each, exactly.
+
+x86 multiplies an unsigned byte by a signed one, so a tile holds each code plus CODE_BIAS. A query's weights are packed
+four to an int32, and followed by the sum that takes the bias out again.
+"""
 
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import config, types
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
 from gausscore_server.kernels.cpu.memory import element, location, prefetch
-from gausscore_server.kernels.cpu.vector import HAS_AVX512, INTS, LANES, address, ints, shuffle
+from gausscore_server.kernels.cpu.vector import (
+    HAS_AVX512,
+    INTS,
+    LANES,
+    address,
+    call,
+    ints,
+    shuffle,
+    store,
+    to_float,
+)
+from gausscore_server.kernels.interface import Floats, Ints
 from gausscore_server.kernels.jit import inline
 
-LINE_CODES = 2 * LANES  # two features of a tile's rows
+CODE_BIAS, QUAD = 128, 4
+STEP_CODES = QUAD * LANES
+"""What one step multiplies: four codes of each of a tile's rows."""
 BLOCK = 4 if HAS_AVX512 else 2
 """Queries multiplied at once: as many as hide an instruction's latency, and fit in the registers."""
-_AHEAD = 32 * LINE_CODES
+
+_FEATURES = (config.CPU_FEATURES or get_host_cpu_features()).split(",")
+_AHEAD = 4096  # bytes
+_REGISTER = 16 if HAS_AVX512 else 8  # int32 lanes
+_HAS_VNNI = ("+avx512vnni" if HAS_AVX512 else "+avxvnni") in _FEATURES
 
 
-def _line(array: Any) -> Any:
-    return ir.VectorType(ir.IntType(array.dtype.bitwidth), LINE_CODES)
+def _vector(bits: int) -> Any:
+    return ir.VectorType(ir.IntType(bits), _REGISTER * 32 // bits)
 
 
-@intrinsic
-def _widen(_: Any, source: Any, index: Any, target: Any, at: Any) -> Any:
-    """Copy a line of int8 codes to int16."""
+def _add_neighbours(builder: Any, values: Any) -> Any:
+    return builder.add(*(shuffle(builder, values, values, list(range(i, values.type.count, 2))) for i in (0, 1)))
 
-    def generate(context: Any, builder: Any, _: Any, values: Any) -> None:
-        read, written = (
-            builder.bitcast(address(context, builder, array, *where), _line(array).as_pointer())
-            for array, where in ((source, values[:2]), (target, values[2:]))
+
+def _add_products(builder: Any, total: Any, codes: Any, weights: Any) -> Any:
+    """One register's part of `_step`. Two neighbouring products fit in an int16, as `fill_probes` sees to."""
+    if _HAS_VNNI:
+        return call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * _REGISTER}", total.type, total, codes, weights)
+    codes, weights = (builder.bitcast(each, _vector(8)) for each in (codes, weights))
+    if "+avx2" in _FEATURES:
+        bytes_name, words_name = (
+            ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512") if HAS_AVX512 else ("avx2.pmadd.ub.sw", "avx2.pmadd.wd")
         )
-        builder.store(builder.sext(builder.load(read, align=1), _line(target)), written, align=2)
-
-    return types.void(source, types.int64, target, types.int64), generate
+        pairs = call(builder, f"llvm.x86.{bytes_name}", _vector(16), codes, weights)
+        ones = ir.Constant(_vector(16), [1] * _vector(16).count)
+        return builder.add(total, call(builder, f"llvm.x86.{words_name}", total.type, pairs, ones))
+    wide = ir.VectorType(ir.IntType(16), codes.type.count)
+    pairs = _add_neighbours(builder, builder.mul(builder.zext(codes, wide), builder.sext(weights, wide)))
+    return builder.add(
+        total, _add_neighbours(builder, builder.sext(pairs, ir.VectorType(ir.IntType(32), pairs.type.count)))
+    )
 
 
 @intrinsic
-def _multiply_add(_: Any, total: Any, array: Any, index: Any, pair: Any) -> Any:
-    """total[i] + array[index + 2i]·low + array[index + 2i + 1]·high, for the two int16 halves of `pair`.
-
-    LLVM knows this pattern: it becomes `vpmaddwd` or `vpdpwssd` on x86, and widening multiplications on Arm.
-    """
+def _step(_: Any, total: Any, codes: Any, index: Any, quad: Any) -> Any:
+    """total[i] + Σ codes[index + 4i + j] · (byte j of `quad`), over j < 4."""
 
     def generate(context: Any, builder: Any, _: Any, values: Any) -> Any:
-        wide, halves = ir.VectorType(ir.IntType(32), LINE_CODES), ir.VectorType(ir.IntType(16), 2)
-        pointer = builder.bitcast(address(context, builder, array, *values[1:3]), _line(array).as_pointer())
-        both = builder.bitcast(values[3], halves)
-        features = builder.sext(builder.load(pointer, align=1), wide)
-        weights = builder.sext(shuffle(builder, both, both, [0, 1] * LANES), wide)
-        products = builder.mul(features, weights)
-        even, odd = (shuffle(builder, products, products, list(range(first, LINE_CODES, 2))) for first in (0, 1))
-        return builder.add(values[0], builder.add(even, odd))
+        pointer = builder.bitcast(address(context, builder, codes, *values[1:3]), _vector(32).as_pointer())
+        first = builder.insert_element(ir.Constant(_vector(32), ir.Undefined), values[3], ir.IntType(32)(0))
+        weights, parts = shuffle(builder, first, first, [0] * _REGISTER), []
+        for number, lane in enumerate(range(0, LANES, _REGISTER)):
+            before = shuffle(builder, values[0], values[0], list(range(lane, lane + _REGISTER)))
+            some = builder.load(builder.gep(pointer, [ir.IntType(32)(number)]), align=1)
+            parts.append(_add_products(builder, before, some, weights))
+        while len(parts) > 1:
+            order = list(range(2 * parts[0].type.count))
+            parts = [shuffle(builder, *pair, order) for pair in zip(parts[::2], parts[1::2], strict=True)]
+        return parts[0]
 
-    return INTS(INTS, array, types.int64, types.int32), generate
-
-
-@inline
-def widen(codes: Any, start: int, length: int, wide: Any) -> None:
-    """Copy a tile's codes to int16, for many queries to read, and start fetching the next tile's."""
-    for at in range(0, length, LINE_CODES):
-        prefetch(location(codes, start + length + at))
-        _widen(codes, start + at, wide, at)
+    return INTS(INTS, codes, types.int64, types.int32), generate
 
 
 @inline
-def one_product(codes: Any, start: int, weights: Any, q: int) -> Any:
-    """A query's product with the tile whose codes begin at `start`, straight from memory."""
-    pairs, even, odd = weights.shape[1], ints(0), ints(0)
-    for pair in range(0, pairs - 1, 2):
-        at = start + pair * LINE_CODES
-        prefetch(location(codes, at + _AHEAD))
-        prefetch(location(codes, at + _AHEAD + LINE_CODES))
-        even = _multiply_add(even, codes, at, element(weights, q * pairs + pair))
-        odd = _multiply_add(odd, codes, at + LINE_CODES, element(weights, q * pairs + pair + 1))
-    if pairs % 2:
-        even = _multiply_add(even, codes, start + (pairs - 1) * LINE_CODES, element(weights, (q + 1) * pairs - 1))
-    return even + odd
+def _fetch_ahead(codes: Any, at: int) -> None:
+    prefetch(location(codes, at + _AHEAD))
+    prefetch(location(codes, at + _AHEAD + STEP_CODES // 2))
 
 
 @inline
-def block_products(wide: Any, weights: Any, block: Any) -> Any:
-    """Four products, of which the first BLOCK are those of a widened tile with the queries `block`."""
-    pairs, a, b, c, d = weights.shape[1], ints(0), ints(0), ints(0), ints(0)
-    for pair in range(pairs):
-        a = _multiply_add(a, wide, pair * LINE_CODES, element(weights, block[0] * pairs + pair))
-        b = _multiply_add(b, wide, pair * LINE_CODES, element(weights, block[1] * pairs + pair))
+def multiply_one(codes: Any, tile: int, weights: Any, q: int, dots: Floats) -> None:
+    """Fill `dots` with a query's products with a tile's rows."""
+    steps = codes.shape[1]
+    start, own = tile * steps * STEP_CODES, q * (steps + 1)
+    total = ints(element(weights, own + steps))
+    for step in range(steps):
+        at = start + step * STEP_CODES
+        _fetch_ahead(codes, at)
+        total = _step(total, codes, at, element(weights, own + step))
+    store(dots, 0, to_float(total))
+
+
+@inline
+def multiply_block(codes: Any, tile: int, weights: Any, which: Ints, place: int, dots: Floats) -> None:
+    """As `multiply_one`, for BLOCK queries from `which[place]` on. The last stands in for any that are missing."""
+    steps, last = codes.shape[1], len(which) - 1
+    start, width = tile * steps * STEP_CODES, steps + 1
+    p, q = element(which, place) * width, element(which, min(place + 1, last)) * width
+    r, s = element(which, min(place + 2, last)) * width, element(which, min(place + 3, last)) * width
+    a, b = ints(element(weights, p + steps)), ints(element(weights, q + steps))
+    c, d = ints(element(weights, r + steps)), ints(element(weights, s + steps))
+    for step in range(steps):
+        at = start + step * STEP_CODES
+        _fetch_ahead(codes, at)
+        a, b = _step(a, codes, at, element(weights, p + step)), _step(b, codes, at, element(weights, q + step))
         if BLOCK == 4:
-            c = _multiply_add(c, wide, pair * LINE_CODES, element(weights, block[2] * pairs + pair))
-            d = _multiply_add(d, wide, pair * LINE_CODES, element(weights, block[3] * pairs + pair))
-    return a, b, c, d
+            c, d = _step(c, codes, at, element(weights, r + step)), _step(d, codes, at, element(weights, s + step))
+    store(dots, 0, to_float(a))
+    store(dots, LANES, to_float(b))
+    if BLOCK == 4:
+        store(dots, 2 * LANES, to_float(c))
+        store(dots, 3 * LANES, to_float(d))

@@ -1,95 +1,197 @@
-"""The screen's CPU kernel: a scan that scores only the rows whose interval holds a query's threshold.
+"""The screen's CPU kernel: a scan that scores only the rows whose bounds hold a query's threshold.
 
-A row whose interval holds the threshold is "in doubt". Each query lists those rows and scores them a tile at a time,
-which also raises the threshold of top-k. If a query leaves too many rows in doubt, its next 1,024 rows are scanned
-directly. That is how top-k finds its first threshold, and it bounds the cost of a query that the screen does not help.
+Such a row is "in doubt". Each query lists those rows and scores them a tile at a time, which also raises the threshold
+of top-k. A tile with many rows in doubt is scored whole. That is how top-k finds its first threshold, and it bounds the
+cost of a query that the screen does not help.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numba import float32, int8, int32, int64
+from numba import float32, int32, int64, types, uint8
 from numpy.typing import NDArray
 
 from gausscore_server.kernels.cpu.memory import claim, element, location, prefetch, stack
-from gausscore_server.kernels.cpu.products import BLOCK, LINE_CODES, block_products, one_product, widen
-from gausscore_server.kernels.cpu.reductions import COUNTS, REDUCTION, Reduction, reduce_tile, score_of
-from gausscore_server.kernels.cpu.scans import MATRIX, QUERIES, WORDS
+from gausscore_server.kernels.cpu.products import BLOCK, multiply_block, multiply_one
+from gausscore_server.kernels.cpu.reductions import COUNTS, REDUCTION, TILE_QUERIES, Reduction, reduce_tile, score_of
+from gausscore_server.kernels.cpu.scans import IDS, MATRIX, QUERIES, WORDS
 from gausscore_server.kernels.cpu.tiles import STARTS, fetch_row
-from gausscore_server.kernels.cpu.vector import LANES, above, count_bits, fma, load, lowest_bit, store, to_float
+from gausscore_server.kernels.cpu.vector import LANES, above, count_bits, fma, load, lowest_bit
 from gausscore_server.kernels.interface import Floats, Ints, Queries
-from gausscore_server.kernels.jit import inline, kernel, reads, writes
+from gausscore_server.kernels.jit import inline, kernel, subroutine, writes
 from gausscore_server.kernels.masks import Words, bits_within
-from gausscore_server.kernels.screen import ROW_EXTRAS, interval
+from gausscore_server.kernels.screen import EXACT_EXTRAS, LOWER, PROBE_EXTRAS, UPPER, exact_bound, with_remainders
 
-# The rows that a query may leave in doubt at first, and after a direct stretch. Each tile adds to this budget.
-_FIRST_BUDGET, _LATER_BUDGET = 40, 12
-_DIRECT_TILES = 32
-_WIDE = 16384  # codes of a tile that many queries read from the first-level cache, widened once
-_EXTRAS, _DOTS = ROW_EXTRAS * LANES, 4 * LANES
-_interval = inline(interval)
-
-STATES, LISTED = 5, 2 * LANES
-"""The scratch space that a thread needs for each query: numbers of its own, and rows in its list."""
+LISTED = 2 * LANES + 1
+"""A thread's list for a query: the flat indices of rows in doubt, and lastly their number, which starts at zero."""
+_DOTS = BLOCK * LANES
+_exact_bound, _with_remainders = inline(exact_bound), inline(with_remainders)
 
 
-@inline
-def _settle(dot: Any, extras: Floats, at: int, probes: Floats, q: int, threshold: Any) -> tuple[int, int]:
-    """As bit masks: a tile's rows that are surely above a query's threshold, and those that are surely below."""
-    row = (
-        load(extras, at),
-        load(extras, at + LANES),
-        load(extras, at + 2 * LANES),
-        load(extras, at + 3 * LANES),
-        load(extras, at + 4 * LANES),
-    )
-    t = probes[np.uint64(q)]
-    lower, upper = _interval(fma, dot, row, (t[0], t[1], t[2], t[3], t[4]), (t[5], t[6], t[7], t[8], t[9]))
-    return above(lower, threshold), above(threshold, upper)
+class Operands(NamedTuple):
+    """A table's codes, in tiles of LANES slots, and a batch of queries' probes."""
+
+    codes: NDArray[np.uint8]  # (tiles, steps, STEP_CODES)
+    extras: Floats  # (tiles, EXACT_EXTRAS or ALL_EXTRAS, LANES)
+    order: NDArray[np.int32]  # each slot's row, or −1 for none; empty if each row is in the slot of its own number
+    weights: NDArray[np.int32]  # (Q, steps + 1), as `products` has them
+    factors: Floats  # (Q, PROBE_EXTRAS)
+
+
+OPERANDS = types.NamedTuple(
+    (writes(uint8, 3), writes(float32, 3), writes(int32), writes(int32, 2), writes(float32, 2)), Operands
+)
 
 
 @inline
-def _multiply(wide: Any, weights: NDArray[np.int32], block: Ints, dots: Floats) -> None:
-    a, b, c, d = block_products(wide, weights, block)
-    store(dots, 0, to_float(a))
-    store(dots, LANES, to_float(b))
-    store(dots, 2 * LANES, to_float(c))
-    store(dots, 3 * LANES, to_float(d))
+def _bound(dot: Any, extras: Floats, tile: int, factors: Floats, at: int) -> Any:
+    """A bound on the scores of a tile's rows, from the six factors at the flat index `at`."""
+    start = tile * extras.shape[1] * LANES
+    row = load(extras, start), load(extras, start + LANES), load(extras, start + 2 * LANES)
+    own = element(factors, at), element(factors, at + 1), element(factors, at + 2), element(factors, at + 3)
+    bound = _exact_bound(fma, dot, row, own)
+    if extras.shape[1] == EXACT_EXTRAS:
+        return bound
+    remainders = load(extras, start + 3 * LANES), load(extras, start + 4 * LANES)
+    return _with_remainders(fma, bound, remainders, (element(factors, at + 4), element(factors, at + 5)))
 
 
 @inline
-def _append(listed: Ints, size: int, table: Any, row: int, lanes: int) -> int:
-    """List the flat indices of some lanes of the tile at `row`, and start reading them. Returns the new size."""
+def _row(order: Any, slot: int) -> Any:
+    return np.int64(element(order, slot)) if len(order) else slot
+
+
+@inline
+def _allowed_lanes(order: Any, allowed: Words, tile: int, lanes: int) -> int:
+    """Those of a tile's `lanes` whose slots, in an `order`, hold allowed rows."""
+    left = lanes if len(order) else 0
+    while left:
+        row = _row(order, tile * LANES + lowest_bit(left))
+        if row < 0 or (len(allowed) and not element(allowed, row >> 5) >> (row & 31) & 1):
+            lanes ^= left & -left
+        left &= left - 1
+    return lanes
+
+
+@subroutine
+def _rescore(queries: Queries, q: int, table: Any, listed: Ints, reduction: Reduction, tally: Ints) -> int:
+    """Reduce up to a tile of the rows in a query's list, and take them off it. Returns how many."""
+    starts, which, count = stack(np.int64, STARTS), stack(np.int64, 1), min(listed[-1], LANES)
+    which[0] = q
+    listed[-1] -= count
+    for i in range(STARTS):
+        starts[i] = listed[listed[-1] + min(i, count - 1)]
+    reduce_tile(queries, which, table, starts, (1 << count) - 1, np.int64(0), reduction, tally)  # type: ignore[arg-type]
+    return count  # type: ignore[no-any-return]
+
+
+@inline
+def _append(listed: Ints, table: Any, order: Any, tile: int, lanes: int) -> None:
+    """List the rows in some lanes of a tile, and start reading them."""
     dimension = table[0].shape[1]
     while lanes:
-        listed[size] = (row + lowest_bit(lanes)) * dimension
-        fetch_row(table, listed[size], dimension)
-        lanes, size = lanes & (lanes - 1), size + 1
-    return size
+        start = _row(order, tile * LANES + lowest_bit(lanes)) * dimension
+        fetch_row(table, start, dimension)
+        listed[listed[-1]] = start
+        listed[-1] += 1
+        lanes &= lanes - 1
+
+
+@subroutine
+def screen_slots(
+    queries: Queries,
+    which: Ints,
+    table: tuple[Floats, Floats],
+    operands: Operands,
+    allowed: Words,
+    first: int,
+    stop: int,
+    reduction: Reduction,
+    tally: Ints,
+    lists: Ints,
+) -> int:
+    """Reduce the slots from `first` to `stop` for the distinct queries `which`. Returns how many pairs it scored.
+
+    Rows may stay in the `lists`, shape (Q, LISTED), until `empty_lists`. `allowed` has the words of a mask of rows, or
+    is empty for all. The reduction is BEST or, without an order, COUNTS.
+    """
+    codes, extras, order, weights, factors = operands
+    dots, starts, direct = stack(np.float32, _DOTS), stack(np.int64, STARTS), stack(np.int64, TILE_QUERIES)
+    most = 4 + 16 // max(1, len(which))  # rescoring more rows would cost more than the tile, whose reading is shared
+    scored, tile_extras = 0, extras.shape[1] * LANES
+    for tile in range(first // LANES, (stop + LANES - 1) // LANES):
+        real, directs = bits_within(tile, first, stop), 0
+        if len(allowed) and not len(order):
+            real &= np.int64(element(allowed, tile))
+        if not real:
+            continue
+        for at in range(0, tile_extras, 16):
+            prefetch(location(extras, (tile + 2) * tile_extras + at))
+        for place in range(len(which)):
+            q = element(which, place)
+            if place % BLOCK == 0:
+                if place + 1 < len(which):
+                    multiply_block(codes, tile, weights, which, place, dots)
+                else:
+                    multiply_one(codes, tile, weights, q, dots)
+            dot, over = load(dots, place % BLOCK * LANES), 0
+            if reduction.kind == COUNTS:
+                threshold = element(reduction.thresholds, q)
+                over = real & above(_bound(dot, extras, tile, factors, q * PROBE_EXTRAS + LOWER), threshold)
+                tally[np.uint64(q), 0] += count_bits(over)
+            else:
+                threshold = score_of(element(tally, q * tally.shape[1]))
+            doubtful = real & ~(over | above(threshold, _bound(dot, extras, tile, factors, q * PROBE_EXTRAS + UPPER)))
+            if not doubtful:
+                continue
+            doubtful = _allowed_lanes(order, allowed, tile, doubtful)
+            if count_bits(doubtful) > most and directs < TILE_QUERIES:
+                direct[directs], directs = q, directs + 1
+                if reduction.kind == COUNTS:
+                    tally[q, 0] -= count_bits(over)
+            else:
+                _append(lists[q], table, order, tile, doubtful)
+                if lists[q, -1] >= LANES:
+                    scored += _rescore(queries, q, table, lists[q], reduction, tally)
+        if directs:
+            for i in range(STARTS):
+                starts[i] = max(0, _row(order, min(tile * LANES + i, stop - 1))) * table[0].shape[1]
+            real = _allowed_lanes(order, allowed, tile, real)
+            reduce_tile(queries, direct[:directs], table, starts, real, np.int64(0), reduction, tally)  # type: ignore[arg-type]
+            scored += directs * LANES
+    return scored
 
 
 @inline
-def _rescore(queries: Queries, q: int, table: Any, listed: Ints, reduction: Reduction, tally: Ints) -> None:
-    """Reduce up to a tile of listed rows for one query."""
-    starts, which = stack(np.int64, STARTS), stack(np.int64, 1)
-    which[0] = q
-    for i in range(STARTS):
-        starts[i] = listed[min(i, len(listed) - 1)]
-    reduce_tile(queries, which, table, starts, (1 << len(listed)) - 1, np.int64(0), reduction, tally)  # type: ignore[arg-type]
+def empty_lists(queries: Queries, table: Any, reduction: Reduction, tally: Ints, lists: Ints) -> int:
+    """Reduce the rows that `screen_slots` has left in the lists. Returns how many."""
+    scored = 0
+    for q in range(len(lists)):
+        if lists[q, -1]:
+            scored += _rescore(queries, q, table, lists[q], reduction, tally)
+    return scored
 
 
 @kernel(
-    *(QUERIES, reads(int32, 2), MATRIX, MATRIX, MATRIX, reads(int8, 3), reads(float32, 3), WORDS, int64, int64),
-    *(REDUCTION, writes(int64), int64, *[writes(int64, 2)] * 3),
+    QUERIES,
+    IDS,
+    MATRIX,
+    MATRIX,
+    OPERANDS,
+    WORDS,
+    int64,
+    int64,
+    REDUCTION,
+    writes(int64),
+    int64,
+    *[writes(int64, 2)] * 2,
 )
 def screen(
     queries: Queries,
-    weights: NDArray[np.int32],
-    probes: Floats,
+    which: Ints,
     mean: Floats,
     variance: Floats,
-    tiles: NDArray[np.int8],
-    extras: Floats,
+    operands: Operands,
     allowed: Words,
     first: int,
     stop: int,
@@ -97,73 +199,13 @@ def screen(
     counter: Ints,
     run: int,
     tally: Ints,
-    states: Ints,
     lists: Ints,
 ) -> int:
-    """As `scans.scan` of the rows from `first` to `stop`, for COUNTS or BEST. Returns how many pairs it scored.
-
-    `allowed` has the words of a mask, or is empty for all rows.
-    """
-    count, table, length, scored = len(probes), (mean, variance), tiles.shape[1] * LINE_CODES, 0
-    budget, direct_left, sizes = states[0], states[1], states[2]
-    screened, direct = states[3], states[4]  # the queries that take each path through the current tile
-    for q in range(count):
-        budget[q], direct_left[q], sizes[q] = _FIRST_BUDGET, 0, 0
-    per_tile = 2 + 8 // count  # the rows that cost as much to rescore as screening a tile saves; most for a lone query
-    wide, dots, starts = stack(np.int16, _WIDE), stack(np.float32, _DOTS), stack(np.int64, STARTS)
+    """As `scans.scan` of the rows from `first` to `stop`, in runs of whole tiles. Returns the pairs scored."""
+    table, scored = (mean, variance), 0
     while True:
-        begin = first // LANES + claim(counter, run)
-        if begin * LANES >= stop:
-            break
-        for tile in range(begin, min(begin + run, (stop + LANES - 1) // LANES)):
-            row, screened_count, direct_count = tile * LANES, 0, 0
-            real = bits_within(tile, first, stop) & (int(allowed[tile]) if len(allowed) else -1)
-            if not real:
-                continue
-            for q in range(count):
-                direct_left[q] -= 1
-                screened[np.uint64(screened_count)] = direct[np.uint64(direct_count)] = q
-                screened_count += direct_left[q] < 0
-                direct_count += direct_left[q] >= 0
-            blocked = screened_count - screened_count % BLOCK if screened_count >= 4 and length <= _WIDE else 0
-            if blocked:
-                widen(tiles, tile * length, length, wide)
-            for at in range(0, _EXTRAS, 16):
-                prefetch(location(extras, (tile + 1) * _EXTRAS + at))
-            for place in range(screened_count):
-                q = element(screened, place)
-                if place >= blocked:
-                    dot = to_float(one_product(tiles, tile * length, weights, q))
-                else:
-                    if place % BLOCK == 0:
-                        _multiply(wide, weights, screened[place:], dots)
-                    dot = load(dots, place % BLOCK * LANES)
-                if reduction.kind == COUNTS:
-                    over, under = _settle(dot, extras, tile * _EXTRAS, probes, q, element(reduction.thresholds, q))
-                else:
-                    lowest = score_of(element(tally, q * tally.shape[1]))
-                    over, under = 0, _settle(dot, extras, tile * _EXTRAS, probes, q, lowest)[1]
-                doubtful = real & ~(over | under)
-                budget[np.uint64(q)] += per_tile - count_bits(doubtful)
-                if doubtful:
-                    if budget[q] < 0:
-                        budget[q], direct_left[q] = _LATER_BUDGET, _DIRECT_TILES
-                        direct[direct_count], direct_count = q, direct_count + 1
-                        continue
-                    listed = lists[q]
-                    sizes[q] = _append(listed, sizes[q], table, row, doubtful)
-                    if sizes[q] >= LANES:
-                        sizes[q], scored = sizes[q] - LANES, scored + LANES
-                        _rescore(queries, q, table, listed[sizes[q] : sizes[q] + LANES], reduction, tally)
-                if reduction.kind == COUNTS:
-                    tally[np.uint64(q), 0] += count_bits(over & real)
-            if direct_count:
-                for i in range(STARTS):
-                    starts[i] = min(row + i, stop - 1) * mean.shape[1]
-                reduce_tile(queries, direct[:direct_count], table, starts, real, row, reduction, tally)
-                scored += direct_count * LANES
-    for q in range(count):
-        if sizes[q]:
-            scored += sizes[q]
-            _rescore(queries, q, table, lists[q][: sizes[q]], reduction, tally)
-    return scored
+        begin = first // LANES * LANES + claim(counter, run)
+        if begin >= stop:
+            return scored + empty_lists(queries, table, reduction, tally, lists)
+        low, high = max(begin, first), min(begin + run, stop)
+        scored += screen_slots(queries, which, table, operands, allowed, low, high, reduction, tally, lists)

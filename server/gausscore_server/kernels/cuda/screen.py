@@ -1,7 +1,6 @@
 """The screen's CUDA kernels: `mark` marks the pairs that their intervals leave in doubt, and `rescore` scores them.
 
-The marks are a bit for each pair, in words of 32 rows, and never leave the device. Tensor cores multiply
-bytes alone, so a probe's weights come as 128·high + low, and a tile takes two products with the same codes.
+The marks are a bit for each pair, in words of 32 rows, and never leave the device.
 
 Loads need no masks: lanes past the last query repeat it, and the table of codes has a tile of spare rows.
 """
@@ -25,7 +24,7 @@ from gausscore_server.kernels.cuda.jit import (
 )
 from gausscore_server.kernels.cuda.scans import COUNTS, NONE, PAIRS, allowed_keys, read_words
 from gausscore_server.kernels.cuda.tiles import as_bits, fma, score_tile
-from gausscore_server.kernels.screen import interval
+from gausscore_server.kernels.screen import EXACT_EXTRAS, LOWER, PROBE_EXTRAS, UPPER, exact_bound, with_remainders
 
 WORD = tl.constexpr(32)
 DEPTH = tl.constexpr(64)
@@ -39,7 +38,11 @@ ANY_FORM = WEIGHTED  # `mark` is the same for all
 MANY = Tile(layers=1, queries=64, lanes=128)
 FEW = Tile(layers=1, queries=16, lanes=128)  # the least that a tensor core takes; memory limits the speed
 
-_interval = inline(FunctionType(interval.__code__, {"__name__": interval.__module__, "Any": tl.tensor}))
+_EXACT_EXTRAS, _UPPER, _LOWER, _PROBE_EXTRAS = map(tl.constexpr, (EXACT_EXTRAS, UPPER, LOWER, PROBE_EXTRAS))
+_exact_bound, _with_remainders = (
+    inline(FunctionType(function.__code__, {"__name__": function.__module__, "Any": tl.tensor}))
+    for function in (exact_bound, with_remainders)
+)
 
 
 @inline
@@ -52,8 +55,13 @@ def _load(at: tl.tensor) -> tl.tensor:
 
 
 @inline
-def _five(at: tl.tensor) -> tl.tuple:
-    return _load(at), _load(at + 1), _load(at + 2), _load(at + 3), _load(at + 4)
+def _bound(dot: tl.tensor, row: tl.tensor, extras: tl.tensor, factors: tl.tensor) -> tl.tensor:
+    """A bound on a tile's scores, from pointers to its rows' `extras` numbers and to its queries' six factors."""
+    own = _load(factors), _load(factors + 1), _load(factors + 2), _load(factors + 3)
+    bound = _exact_bound(fma, dot, (_load(row), _load(row + 1), _load(row + 2)), own)
+    if extras > _EXACT_EXTRAS:
+        bound = _with_remainders(fma, bound, (_load(row + 3), _load(row + 4)), (_load(factors + 4), _load(factors + 5)))
+    return bound
 
 
 @inline
@@ -76,6 +84,7 @@ def mark(
     row_codes: BytePointer,
     row_extras: FloatPointer,
     pitch: tl.int32,
+    extras: tl.int32,
     weights: BytePointer,
     probe_extras: FloatPointer,
     width: tl.int32,
@@ -88,16 +97,17 @@ def mark(
     marks: WordPointer,
     words: tl.int32,
     tally: IntPointer,
+    reduction: tl.int32,
     FORM: tl.constexpr,
     LAYERS: tl.constexpr,
     QUERIES: tl.constexpr,
     LANES: tl.constexpr,
     CAREFUL: tl.constexpr,
 ) -> None:
-    """Tally the rows surely ABOVE a query's high threshold. Mark the rest as DOUBTFUL, unless surely below its low.
+    """Mark as DOUBTFUL the rows not surely below a query's threshold. COUNTS tallies those surely ABOVE instead.
 
-    `row_codes` is (rows, pitch · ALIGNMENT) and `row_extras` (rows, 5); `weights` is (width, 2, steps · DEPTH),
-    `probe_extras` (width, 10) and `thresholds` (2, width); `marks` is (width, words). The mask is as in `scans`.
+    `row_codes` is (rows, pitch · ALIGNMENT) and `row_extras` (rows, extras); `weights` is (width, steps · DEPTH),
+    `probe_extras` (width, PROBE_EXTRAS) and `marks` (width, words). The mask is as in `scans`.
     """
     query_tiles = (width + QUERIES - 1) // QUERIES  # programs that run together share their rows
     tile = tl.program_id(0) // query_tiles
@@ -106,17 +116,12 @@ def mark(
     rows = first.to(tl.int64) + tile * LANES + tl.arange(0, LANES)[None, :]
 
     code = row_codes + rows * (pitch * ALIGNMENT) + tl.arange(0, DEPTH)[:, None]
-    weight = weights + owners * (2 * steps * DEPTH) + tl.arange(0, DEPTH)[None, :]
-    high, low = tl.full((QUERIES, LANES), 0, tl.int32), tl.full((QUERIES, LANES), 0, tl.int32)
+    weight = weights + owners * (steps * DEPTH) + tl.arange(0, DEPTH)[None, :]
+    total = tl.full((QUERIES, LANES), 0, tl.int32)
     for step in range(loop_bound(steps)):
-        some = tl.load(code + step * DEPTH)
-        high = tl.dot(tl.load(weight + step * DEPTH), some, high, out_dtype=tl.int32)
-        low = tl.dot(tl.load(weight + (steps + step) * DEPTH), some, low, out_dtype=tl.int32)
-
-    dot, probe = ((high << 7) + low).to(tl.float32), probe_extras + owners * 10
-    lower, upper = _interval(fma, dot, _five(row_extras + rows * 5), _five(probe), _five(probe + 5))
-    above = _words(lower > _load(thresholds + width + owners), QUERIES, LANES)
-    below = _words(upper < _load(thresholds + owners), QUERIES, LANES)
+        total = tl.dot(tl.load(weight + step * DEPTH), tl.load(code + step * DEPTH), total, out_dtype=tl.int32)
+    dot, threshold = total.to(tl.float32), _load(thresholds + owners)
+    row, factors = row_extras + rows * extras, probe_extras + owners * _PROBE_EXTRAS
 
     slots = tile * (LANES // WORD) + tl.arange(0, LANES // WORD)[None, :]
     inside, left = (asked < width) & (slots < words), count - slots * WORD
@@ -124,9 +129,12 @@ def mark(
     word = allowed + (first // WORD + tl.minimum(slots, words - 1)) * masked  # the run may start within a word
     both = read_words(word + 1).to(tl.int64) << WORD | read_words(word).to(tl.uint32, bitcast=True).to(tl.int64)
     real &= (both >> first % WORD).to(tl.int32)
-    doubtful = real & ~(above | below)
+    doubtful = real & ~_words(_bound(dot, row, extras, factors + _UPPER) < threshold, QUERIES, LANES)
+    if reduction == COUNTS:
+        above = real & _words(_bound(dot, row, extras, factors + _LOWER) > threshold, QUERIES, LANES)
+        _add_bits(tally + owners * TALLIES + ABOVE, above)
+        doubtful &= ~above
     tl.store(marks + owners.to(tl.int64) * words + slots, doubtful, mask=inside)
-    _add_bits(tally + owners * TALLIES + ABOVE, real & above)
     _add_bits(tally + owners * TALLIES + DOUBTFUL, doubtful)
 
 
