@@ -70,7 +70,7 @@ class Inputs:
     def test(self, name="test", count=None):
         """Labelled triples, and their file."""
         triples = self.labelled(self.triples(count or self.size.queries))
-        return triples, self.file(name, triples.tolist())
+        return triples, self.file(f"{name}-{len(triples)}", triples.tolist())
 
     def graph_arguments(self, seed=0):
         return {

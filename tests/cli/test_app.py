@@ -8,10 +8,20 @@ import sys
 from tests.servers import COMMAND
 
 
-def test_help_and_calls_to_a_server_import_no_kernels(line):
-    without = "import sys; sys.modules.update(numba=None, torch=None); from gausscore.__main__ import main; main()"
-    for arguments, expected in ((["--help"], "evaluate"), (["models", *line[1:]], "line")):
-        assert expected in subprocess.check_output([sys.executable, "-c", without, *arguments], text=True)
+def imported_by(*arguments):
+    """The packages and modules that a command imports."""
+    ended = subprocess.run(
+        [sys.executable, "-X", "importtime", *COMMAND[1:], *arguments], capture_output=True, text=True
+    )
+    assert ended.returncode == 0, ended.stderr[-1000:]
+    return {line.rpartition("|")[2].strip() for line in ended.stderr.splitlines()}
+
+
+def test_help_and_calls_to_a_server_import_no_kernels(line, write):
+    assert not imported_by("--help") & {"numba", "torch"}
+    assert not imported_by("predict", *line, "--head", "a", "--tail", "b") & {"numba", "torch", "pyarrow"}
+    evaluating = imported_by("evaluate", *line, "--test", write("test.txt", "a\tnext\tb\n"))
+    assert "pyarrow" in evaluating and not evaluating & {"numba", "torch", "pandas.core"}
 
 
 def test_a_closed_pipe_ends_the_command_quietly(line):

@@ -75,6 +75,9 @@ def private_server(activity: str, **options: Any) -> Iterator[Client]:
     """`embedded`, with a progress bar while it starts. Importing it may compile the kernels."""
     with contextlib.ExitStack() as stack:
         with progress(activity):
+            # Numba comes first. Imported at the end of a long chain, it can straddle two chunks of Python's stack,
+            # and then spends a tenth of a second on allocating and freeing the second.
+            import gausscore_server.kernels.interface  # noqa: F401
             from gausscore_server.rpc.embedded import embedded
 
             client = stack.enter_context(embedded(**options))

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any
 
 import typer
+from rich.cells import cell_len
 
 from gausscore_server.formats.plurals import counted as counted
 
@@ -31,17 +32,21 @@ def print_json(value: Any) -> None:
 
 
 def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """A table that is never cut to fit. A column whose name starts with ">" is aligned to the right."""
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
+    """A table that is never cut to fit. A column whose name starts with ">" is aligned to the right.
 
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for name in columns:
-        table.add_column(name.removeprefix(">"), justify="right" if name.startswith(">") else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*(printable(str(cell)) for cell in row))
-    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 10_000).print(table)
+    Rich's own tables would take a second for every few thousand rows.
+    """
+    lines = [[name.removeprefix(">") for name in columns], *([printable(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(cell_len, cells)) for cells in zip(*lines, strict=True)]
+
+    def padded(text: str, name: str, width: int) -> str:
+        space = " " * (width - cell_len(text))
+        return space + text if name.startswith(">") else text + space
+
+    header, *body = ("  ".join(map(padded, line, columns, widths)) for line in lines)
+    rule = "─" if (sys.stdout.encoding or "utf").lower().startswith("utf") else "-"
+    typer.secho(header, bold=True)
+    typer.echo("\n".join([rule * cell_len(header), *body]))
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from gausscore import Model, ModelInfo
 from gausscore.errors import FailedPrecondition
 from gausscore_server.cli.options import panel
 from gausscore_server.cli.output import note
+from gausscore_server.process.arrow import start_arrow
 
 if TYPE_CHECKING:  # PyArrow is slow to import, and most commands read no file
     from gausscore_server.formats.tabular.lookup import Lookup
@@ -45,6 +46,7 @@ def reading(options: FileOptions, model: "Lookup | None" = None) -> Iterator["Re
     """A reader whose notes are printed at the end, also when an error follows, as they may explain it."""
     from gausscore_server.formats.tabular.reader import Layout, Reader
 
+    start_arrow()
     reader = Reader(Layout(**asdict(options)), model)
     try:
         yield reader
@@ -56,6 +58,8 @@ def reading(options: FileOptions, model: "Lookup | None" = None) -> Iterator["Re
 def model_lookup(model: Model, info: ModelInfo, labelled: bool | None = None) -> "Lookup":
     """Look-ups in a model on a server. Files hold labels if it is `labelled`; by default, if all its tables are."""
     from gausscore_server.formats.tabular.lookup import Lookup
+
+    start_arrow()
 
     def search(labels: Any) -> tuple[Any, Any]:
         found = model.look_up(labels)

@@ -1,1 +1,1 @@
-"""The server as a process: its signals, its log, torchrun, and the garbage collector's settings."""
+"""Matters of the whole process: signals, the log, torchrun, and settings of the allocator, the collector and Arrow."""
