@@ -1,5 +1,6 @@
 """A graph and a shop in three sizes, as arrays, as files and as models on the server. Each is made on first use."""
 
+import time
 from dataclasses import dataclass
 from functools import cache, cached_property
 
@@ -8,6 +9,7 @@ import numpy as np
 from benchmarks.tables import random_gaussians, towers
 
 RELATIONS, DIMENSION, ITEM_DIMENSION = 37, 72, 40
+_PATIENCE_SECONDS = 15
 
 
 @dataclass(frozen=True)
@@ -16,14 +18,14 @@ class Size:
 
     name: str
     entities: int
-    """The graph has five triples for each, and the shop twice as many items."""
+    """The graph has five triples for each, and the shop three times as many items."""
     queries: int
     """Of a batch that scans a whole table."""
     rows: int
     """Of work that does not grow with the table."""
 
 
-SIZES = [Size("tiny", 43, 3, 3), Size("usual", 23_000, 700, 6_000), Size("tenfold", 230_000, 700, 60_000)]
+SIZES = [Size("tiny", 43, 3, 3), Size("usual", 13_000, 400, 4_000), Size("tenfold", 130_000, 400, 40_000)]
 
 
 class Inputs:
@@ -31,7 +33,7 @@ class Inputs:
 
     def __init__(self, size, interfaces):
         self.size, self.interfaces, self.random = size, interfaces, np.random.default_rng(size.entities)
-        self.items = 2 * size.entities
+        self.items = 3 * size.entities
 
     def draw(self, count, shape):
         """Ids below `count`, of which a few are far more frequent than the rest, as in real data."""
@@ -85,7 +87,7 @@ class Inputs:
     @cache  # noqa: B019
     def graph(self, name="kg"):
         """The name of a model of the graph. Another `name` gives other values."""
-        return self.interfaces.client.put_model(f"{name}-{self.size.name}", **self.graph_arguments(len(name))).name
+        return self._serve(name, self.graph_arguments(len(name)), {"heads": range(16), "relations": [0]})
 
     @cached_property
     def item_labels(self):
@@ -106,7 +108,28 @@ class Inputs:
     @cache  # noqa: B019
     def shop(self, name="shop"):
         """The name of a model of the items. Another `name` gives other values."""
-        return self.interfaces.client.put_model(f"{name}-{self.size.name}", **self.shop_arguments(len(name))).name
+        return self._serve(name, self.shop_arguments(len(name)), {"items": range(16)})
 
     def users(self, count):
         return towers(count, 99, ITEM_DIMENSION)
+
+    def _serve(self, name, arguments, queries):
+        """Upload a model, and give the server time to build its screen, as a few queries make it do."""
+        model = self.interfaces.client.put_model(f"{name}-{self.size.name}", **arguments)
+        self._until_growth(lambda: model.top_k(**queries), "gausscore_model_bytes", model=model.name)
+        return model.name
+
+    def learn_recall(self, options):
+        """Send new queries with these options until the server answers them approximately, if it ever does."""
+        model = self.interfaces.client.model(self.shop())
+
+        def ask():
+            model.top_k(items=self.random.integers(self.items, size=256), **options)
+
+        self._until_growth(ask, "gausscore_recall_queries_total", search="approximate")
+
+    def _until_growth(self, work, metric, **labels):
+        server, deadline = self.interfaces.server, time.monotonic() + _PATIENCE_SECONDS * (self.size is not SIZES[0])
+        before = server.metric(metric, **labels)
+        while server.metric(metric, **labels) == before and time.monotonic() < deadline:
+            work()

@@ -22,10 +22,14 @@ FILTERS = {
 def add_searches(name, options, flags):
     @case(f"`top_k` of items, one query, {name}")
     def _(inputs):
+        if "recall" in options:
+            inputs.learn_recall(options)
         return top_k(inputs.shop(), {"items": inputs.users(1)}, **options)
 
     @case(f"`top_k` of items, a batch or `predict` from a file, {name}")
     def _(inputs):
+        if "recall" in options:
+            inputs.learn_recall(options)
         model, items = inputs.shop(), inputs.item_labels[inputs.draw(inputs.items, inputs.size.queries)]
         command = f"predict @{model} --queries {inputs.file('items', items[:, None])} --output out.csv --overwrite"
         return top_k(model, {"items": items}, f"{command} {flags}", **options)
@@ -117,7 +121,7 @@ def add_updates(amount, count):
 
 
 add_updates("one item", lambda size: 1)
-add_updates("an eighth of it", lambda size: size.rows)
+add_updates("a tenth of it", lambda size: size.rows)
 
 
 @case("`rollback`")

@@ -57,6 +57,16 @@ groups:
         annotations:
           summary: One query in a hundred waits {{ $value | humanizeDuration }} for the device of {{ $labels.instance }}; add replicas
 
+      - alert: GausscoreRecallLow
+        # The gauges keep their last values when the queries stop, so the server must still be checking some.
+        expr: |
+          gausscore_recall < gausscore_recall_target - 0.01
+            and on (instance, job) rate(gausscore_recall_queries_total{search="checked"}[5m]) > 0
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: Searches of {{ $labels.model }} on {{ $labels.instance }} find only {{ $value | humanizePercentage }} of the best answers
+
       - alert: GausscoreMemoryLow
         expr: |
           sum without (state) (gausscore_device_memory_bytes{state="free"})

@@ -25,16 +25,17 @@ PANELS = [
 ALERTS = {rule["alert"]: rule["expr"] for rule in GROUP["rules"]}
 
 
-@pytest.fixture
-def ask(client):
-    """Makes one call that is answered, and one that fails."""
-    model = client.put_model("monitored", **contents())
+@pytest.fixture(scope="module")
+def ask(server, client):
+    """Makes one call that is answered, and one that fails. The model is large enough to have its recall measured."""
+    model = client.put_model("monitored", **contents(40_000))
 
     def ask():
-        model.top_k(heads=[0], relations=[0], k=3)
+        model.top_k(heads=range(8), relations=[0], k=3, recall=0.9)
         with pytest.raises(gausscore.InvalidArgument):
-            model.score(0, 0, 99)
+            model.score(0, 9, 0)
 
+    eventually(lambda: ask() or server.metric("gausscore_recall_target", model="monitored"), 200)
     yield ask
     client.delete_model("monitored")
 
@@ -114,6 +115,9 @@ def test_every_alert_fires_on_its_trouble_in_one_replica_of_two(program, server,
         r'gausscore_queue_duration_seconds_bucket.*le="\+Inf".*"TopK"': "0+1x20",
         r'gausscore_device_memory_bytes.*"free"': "5x20",
         r'gausscore_device_memory_bytes.*"used"': "95x20",
+        r'gausscore_recall\{.*"monitored"': "0.95x20",
+        r'gausscore_recall_target.*"monitored"': "0.99x20",
+        r'gausscore_recall_queries_total.*"checked"': "0+1x20",
         r"gausscore_model_file_problems": "1x20",
         r'gausscore_journal_folds_total.*"failed"': "0+1x20",
         r'gausscore_model_info.*"monitored"': "1x20",
