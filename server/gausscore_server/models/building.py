@@ -15,7 +15,7 @@ from gausscore_server.kernels.keys import LAST_ID
 from gausscore_server.models import id_sets
 from gausscore_server.models.known import NO_KNOWN, Known
 from gausscore_server.models.labels import Labels
-from gausscore_server.models.model import Catalogue, Settings
+from gausscore_server.models.model import Catalogue, Settings, check_scores_are_finite
 from gausscore_server.models.pages import PAGE_ROWS, PageStats, TableStats
 from gausscore_server.models.tags import NO_TAGS, TagKeys, Tags, tag_sets
 from gausscore_server.models.triple_keys import TripleKeys, triple_ids
@@ -170,6 +170,7 @@ class Builder:
         else:
             tags = yield from NO_TAGS.changing((yield from tag_sets(tags, entities)), {}, id_sets.NO_IDS)
         page_stats = {table: TableStats.of(stats) for table, stats in self.page_stats.items()}
+        check_scores_are_finite(self.settings, page_stats)
         return Catalogue(self.settings, entities, relations, known, tags, page_stats)
 
 
@@ -180,12 +181,18 @@ def check_rows(
     if column.part == MEAN:
         return np.ascontiguousarray(to_mean(values, np.float32, column.field, first))
     variance = to_variance(values, "variance", np.float32, column.field, first)
-    needs_positive = settings.formula.positive == "both" or (settings.formula.positive and "relations" not in shapes)
-    if needs_positive and not variance.min() > 0:
-        rule = f"{settings.similarity} needs variances above zero in float32"
-        refuse(values, variance == 0, column.field, rule, first)
+    check_positive(settings, "relations" in shapes, values, variance, column.field, first)
     shape = len(values), shapes[column.table][1]
     return np.ascontiguousarray(np.broadcast_to(variance.reshape(len(values), -1), shape))
+
+
+def check_positive(
+    settings: Settings, has_relations: bool, given: Array, variance: Floats, field: str, first: int = 0
+) -> None:
+    """Refuse a zero variance, unless the similarity allows it or a relation's variance may make up for it."""
+    positive = settings.formula.positive
+    if (positive == "both" or (positive and not has_relations)) and not variance.min() > 0:
+        refuse(given, variance == 0, field, f"{settings.similarity} needs variances above zero in float32", first)
 
 
 def _vocabulary(noun: str, count: int, labels: Labels | None) -> Vocabulary:

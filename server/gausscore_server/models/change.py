@@ -3,6 +3,7 @@
 import itertools
 import json
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,16 +14,15 @@ from gausscore_server.index.changed import table as changed
 from gausscore_server.kernels.interface import Backend, Floats, Ints
 from gausscore_server.models import id_sets
 from gausscore_server.models.labels import Run
-from gausscore_server.models.model import Model
-from gausscore_server.models.pages import PAGE_ROWS
+from gausscore_server.models.model import Catalogue, Model, check_scores_are_finite
 from gausscore_server.models.tensor_file import pack_tensors, unpack_tensors
 from gausscore_server.models.versions import summary_bytes
 from gausscore_server.models.vocabulary import Vocabulary
-from gausscore_server.ops import lists
 from gausscore_server.ops.gaussians import Array
 from gausscore_server.ops.steps import Steps
 
 _TABLES = ("entities", "relations")
+_NO_ROWS: Ints = np.empty(0, np.int64)
 _ID_BYTES = 48  # an id, its page and their sorted copies
 
 
@@ -51,7 +51,7 @@ class Change:
     @property
     def nbytes(self) -> int:
         """About the length of `to_bytes`."""
-        arrays: list[Array] = [self.known, *(array for new in self.rows.values() for array in new._asdict().values())]
+        arrays: list[Array] = [self.known, *(array for new in self.rows.values() for array in new)]
         arrays += [array for run in self.labels.values() for array in (run.data, run.offsets)]
         tagged = sum(16 + len(name) + 4 * len(ids or ()) for name, ids in (*self.tag.items(), *self.untag.items()))
         return sum(array.nbytes for array in arrays) + 4 * len(self.removed) + tagged
@@ -90,56 +90,70 @@ class Change:
     def host_bytes(self, model: Model) -> int:
         """The most host memory that applying it takes, besides that of the tables."""
         catalogue = model.catalogue
-        size = catalogue.known.changing_bytes(len(self.known), id_sets.to_ids(self.removed))
-        size += catalogue.tags.changing_bytes(self.tag, self.untag, self.removed)
+        size = 0
+        if len(self.known) or self.removed:
+            size += catalogue.known.changing_bytes(len(self.known), id_sets.to_ids(self.removed))
+        if self.tag or self.untag or self.removed:
+            size += catalogue.tags.changing_bytes(self.tag, self.untag, self.removed)
         size += sum(getattr(catalogue, table).labels.growing_bytes(run) for table, run in self.labels.items())
         if catalogue.format == 1 and (len(self.known) or self.labels):  # these shift what the version's hash has kept
             size += summary_bytes(catalogue)
-        for table, count in self._changed_counts().items():
-            size += _ID_BYTES * count + catalogue.page_stats[table].changing_bytes(count)
+        for table, ids in self.changed_rows.items():
+            size += _ID_BYTES * len(ids) + catalogue.page_stats[table].changing_bytes(len(ids))
         return size
 
     def device_bytes(self, model: Model) -> int:
-        counts = {table: len(self.rows[table].rows) if table in self.rows else 0 for table in self._changed_counts()}
-        return sum(changed.change_bytes(model.tables[table], count) for table, count in counts.items())
+        return sum(changed.change_bytes(model.tables[table], len(new.rows)) for table, new in self.rows.items())
 
     def row_count(self, model: Model, table: str) -> int:
         """How many rows a table has after the change."""
-        return max(model.tables[table].shape[0], int(self.rows[table].rows.max()) + 1 if table in self.rows else 0)
+        return max(model.tables[table].shape[0], self._row_ends.get(table, 0))
 
-    def _changed_counts(self) -> dict[str, int]:
-        """For each table that changes, how many of its rows are set or removed."""
-        counts = {table: len(new.rows) for table, new in self.rows.items()}
-        return counts | {"entities": counts.get("entities", 0) + len(self.removed)} if self.removed else counts
+    @cached_property
+    def changed_rows(self) -> dict[str, Ints]:
+        """For each table that changes, its rows that are written or removed."""
+        rows = {table: new.rows for table, new in self.rows.items()}
+        if self.removed:
+            rows["entities"] = np.concatenate([rows.get("entities", _NO_ROWS), id_sets.to_ids(self.removed)])
+        return rows
+
+    @cached_property
+    def _row_ends(self) -> dict[str, int]:
+        return {table: int(new.rows.max()) + 1 for table, new in self.rows.items()}
 
 
 def apply(model: Model, change: Change, backend: Backend) -> Steps[Model]:
     """The next version. It shares with the old one, which stays valid, all that has not changed."""
-    catalogue, removed = model.catalogue, id_sets.to_ids(change.removed)
-    tables, page_stats = dict(model.tables), dict(catalogue.page_stats)
-    nothing = NewRows(removed[:0], *np.empty((2, 0, model.dimension), np.float32))
-    for name in change._changed_counts():
-        new, count = change.rows.get(name, nothing), change.row_count(model, name)
-        gone = removed if name == "entities" else removed[:0]
-        table = tables[name] = yield from changed.change(tables[name], backend, count, new.rows, new[1:], gone)
-        pages = lists.distinct(np.concatenate([new.rows, gone]) // PAGE_ROWS)
-        page_stats[name] = yield from page_stats[name].changing(pages, count, table.gather)
-    entities = _grown(catalogue.entities, change.row_count(model, "entities"), change.labels.get("entities"))
-    if entities.removed or change.removed:
-        restored = entities.removed & id_sets.to_set(change.rows.get("entities", nothing).rows)
-        entities = entities.toggling(restored | change.removed)
-    relations = catalogue.relations
+    old, removed = model.catalogue, id_sets.to_ids(change.removed)
+    tables, page_stats = dict(model.tables), dict(old.page_stats)
+    for name, rows in change.changed_rows.items():
+        new = change.rows.get(name) or NewRows(_NO_ROWS, *np.empty((2, 0, model.dimension), np.float32))
+        count, gone = change.row_count(model, name), removed if name == "entities" else _NO_ROWS
+        tables[name] = yield from changed.change(tables[name], backend, count, new.rows, new[1:], gone)
+        page_stats[name] = yield from page_stats[name].changing(rows, count, tables[name].gather)
+    if any(stats.extent.tobytes() != old.page_stats[name].extent.tobytes() for name, stats in page_stats.items()):
+        check_scores_are_finite(old.settings, page_stats)
+
+    entities, relations = (
+        _grown(old.entities, tables["entities"].shape[0], change.labels.get("entities")),
+        old.relations,
+    )
+    restored = id_sets.NO_IDS
+    if entities.removed and "entities" in change.rows:
+        restored = entities.removed & id_sets.to_set(change.rows["entities"].rows)
+    entities = entities.toggling(restored | change.removed)
     if "relations" in change.rows:
-        count = change.row_count(model, "relations") // catalogue.settings.rows_per_relation
+        count = tables["relations"].shape[0] // old.settings.rows_per_relation
         relations = _grown(relations, count, change.labels.get("relations"))
-    known = yield from (yield from catalogue.known.without(removed)).adding(change.known)
-    tags = yield from catalogue.tags.changing(change.tag, change.untag, change.removed)
-    parts = {"entities": entities, "relations": relations, "known": known, "tags": tags, "page_stats": page_stats}
-    return Model(replace(catalogue, **parts), tables)  # type: ignore[arg-type]
+
+    known = yield from old.known.without(removed)
+    known = yield from known.adding(change.known)
+    tags = yield from old.tags.changing(change.tag, change.untag, change.removed)
+    return Model(Catalogue(old.settings, entities, relations, known, tags, page_stats, old.hasher), tables)
 
 
 def _grown(vocabulary: Vocabulary, count: int, new: Run | None) -> Vocabulary:
-    labels = vocabulary.labels
-    return replace(
-        vocabulary, count=count, labels=labels.followed_by(new).folded_if_due() if labels and new else labels
-    )
+    if count == vocabulary.count:
+        return vocabulary
+    labels = vocabulary.labels.followed_by(new).folded_if_due() if vocabulary.labels and new else vocabulary.labels
+    return replace(vocabulary, count=count, labels=labels)

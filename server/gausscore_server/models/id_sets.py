@@ -60,7 +60,7 @@ def id_blocks(members: FrozenBitMap) -> Iterator[Ints]:
 
 
 def to_ids(members: FrozenBitMap) -> Ints:
-    return np.concatenate([np.empty(0, np.int64), *id_blocks(members)])
+    return np.concatenate(list(id_blocks(members))) if members else np.empty(0, np.int64)
 
 
 def contains(members: FrozenBitMap, ids: Ints) -> NDArray[np.bool_]:

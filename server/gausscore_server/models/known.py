@@ -60,6 +60,8 @@ class Known:
 
     def without(self, entities: Ints) -> Steps["Known"]:
         """This set without the triples that name any of these entities."""
+        if not len(entities):
+            return self
         found = [NO_TRIPLES]
         for side, index, starts, stops in self._runs_naming(entities):
             yield

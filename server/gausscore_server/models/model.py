@@ -50,9 +50,6 @@ class Catalogue:
     hasher: Hasher = field(default_factory=Hasher)
     """Passed on from each version of a model to the next."""
 
-    def __post_init__(self) -> None:
-        _check_scores_are_finite(self.settings, self.page_stats)
-
     @property
     def format(self) -> int:
         """The oldest format of model file that can hold it."""
@@ -64,7 +61,7 @@ class Catalogue:
         return self.hasher.version(self)
 
 
-def _check_scores_are_finite(settings: Settings, page_stats: dict[str, TableStats]) -> None:
+def check_scores_are_finite(settings: Settings, page_stats: dict[str, TableStats]) -> None:
     """Refuse a model in which some query could divide by zero, or leave float32's range."""
     entities = page_stats["entities"].extent.astype(np.float64)
     others = page_stats.get("relations", page_stats["entities"]).extent.astype(np.float64)

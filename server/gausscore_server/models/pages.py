@@ -4,6 +4,7 @@ Pages are recorded one by one. So a table is checked and hashed as it streams in
 that it changes. The result depends on the float32 values alone.
 """
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -12,8 +13,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from gausscore_server.kernels.cpu.overlays import join_extents
 from gausscore_server.kernels.interface import Floats, Ints
-from gausscore_server.kernels.ranges import Extent, empty_extent, widen
+from gausscore_server.kernels.ranges import Extent, widen
 from gausscore_server.ops.steps import Steps
 
 T = TypeVar("T", bound=np.generic)
@@ -46,8 +48,9 @@ class PageStats:
         for start in range(0, len(values), PAGE_ROWS):
             page, rows = (first_row + start) // PAGE_ROWS, values[start : start + PAGE_ROWS]
             self.digests[page, part] = digest_page(rows)
-            self.extents[page, part] = empty_extent(values.shape[1])[part]
-            widen(self.extents[page, part], rows)
+            bounds = self.extents[page, part]
+            bounds[:] = rows[0]
+            widen(bounds, rows)
 
     @property
     def extent(self) -> Extent:
@@ -70,17 +73,18 @@ class TableStats:
         group_extents = np.stack([_joined(group) for group in groups])
         return TableStats(stats.digests, groups, group_extents, _joined(group_extents))
 
-    def changing(self, pages: Ints, count: int, gather: Callable[[Ints], tuple[Floats, Floats]]) -> Steps["TableStats"]:
-        """The statistics of a table of `count` rows in which these sorted pages are changed or new."""
+    def changing(self, rows: Ints, count: int, gather: Callable[[Ints], tuple[Floats, Floats]]) -> Steps["TableStats"]:
+        """The statistics of a table of `count` rows in which these rows are changed or new."""
         digests = _resized(self.digests, -(-count // PAGE_ROWS))
         group_extents = _resized(self.group_extents, -(-len(digests) // _GROUP_PAGES))
         groups = self.groups + [self.groups[0][:0]] * (len(group_extents) - len(self.groups))
-        for members in np.split(pages, np.flatnonzero(np.diff(pages // _GROUP_PAGES)) + 1):
-            group = int(members[0]) // _GROUP_PAGES
+        pages = np.bincount(rows // PAGE_ROWS).nonzero()[0].tolist()
+        for group, members in itertools.groupby(pages, lambda page: page // _GROUP_PAGES):
             own = digests[group * _GROUP_PAGES :][:_GROUP_PAGES]
             stats = PageStats(own, _resized(groups[group], len(own)))
-            for first in (members * PAGE_ROWS).tolist():
+            for page in members:
                 yield
+                first = page * PAGE_ROWS
                 for part, values in enumerate(gather(np.arange(first, min(first + PAGE_ROWS, count)))):
                     stats.record(part, first % (_GROUP_PAGES * PAGE_ROWS), values)
             groups[group], group_extents[group] = stats.extents, stats.extent
@@ -94,9 +98,13 @@ class TableStats:
 
 
 def _joined(extents: Floats) -> Extent:
-    return np.stack([extents[:, :, 0].min(0), extents[:, :, 1].max(0)], axis=1)
+    joined: Extent = extents[0].copy()
+    join_extents(extents, joined)
+    return joined
 
 
 def _resized(values: NDArray[T], length: int) -> NDArray[T]:
     """A copy with space for more."""
-    return np.concatenate([values, np.empty((length - len(values), *values.shape[1:]), values.dtype)])
+    resized = np.empty((length, *values.shape[1:]), values.dtype)
+    resized[: len(values)] = values
+    return resized

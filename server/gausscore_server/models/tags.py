@@ -57,12 +57,10 @@ class Tags(Mapping[str, FrozenBitMap]):
         members, digest, nbytes = id_sets.NamedSets(self.members), self.digest, self.nbytes
         for name in names:
             yield
-            old, leaving = members.pop(name, None), untag.get(name, id_sets.NO_IDS)
-            new = None if old is None or leaving is None else old - leaving if leaving else old
-            if name in tag:
-                new = new | tag[name] if new else tag[name]
+            old = members.pop(name, None)
+            new = _changed(old, tag.get(name), untag.get(name, id_sets.NO_IDS), removed)
             if new is not None:
-                members[name] = new = new - removed if removed else new
+                members[name] = new
             digest ^= _digest_difference(name, old, new)
             nbytes += _memory(new) - _memory(old)
         if len(members) > MAX_TAGS:
@@ -79,6 +77,18 @@ class Tags(Mapping[str, FrozenBitMap]):
 
 
 NO_TAGS = Tags(id_sets.NamedSets(), 0, 0)
+
+
+def _changed(
+    members: FrozenBitMap | None, joining: FrozenBitMap | None, leaving: FrozenBitMap | None, removed: FrozenBitMap
+) -> FrozenBitMap | None:
+    """A tag after a change. Its `members` are None if it does not exist, and `leaving` is None if it is deleted."""
+    if members is None or leaving is None:
+        members = joining
+    else:
+        members = members - leaving if leaving else members
+        members = members | joining if joining else members
+    return members - removed if members and removed else members
 
 
 def _digest_difference(name: str, old: FrozenBitMap | None, new: FrozenBitMap | None) -> int:

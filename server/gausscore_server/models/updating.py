@@ -9,7 +9,7 @@ from pyroaring import FrozenBitMap
 from gausscore.errors import InvalidArgument, quote
 from gausscore_server.kernels.interface import Ints
 from gausscore_server.models import id_sets
-from gausscore_server.models.building import Column, check_rows, label_bytes
+from gausscore_server.models.building import check_positive, label_bytes
 from gausscore_server.models.change import Change, NewRows
 from gausscore_server.models.labels import Labels, Run
 from gausscore_server.models.model import Model, relation_rows
@@ -27,11 +27,13 @@ _TWICE = "it is given twice, and a row can take only one value"
 
 @dataclass(frozen=True)
 class Update:
-    """What a caller asks for. `rows` has keys and their new values for each table, and `add` lets keys be new."""
+    """What a caller asks for."""
 
     rows: dict[str, tuple[Array, Gaussians]]
+    """For each table, some keys and their new values, as `check_gaussians` returns them in float32."""
     known: Sequence[TripleKeys]
     add: bool
+    """Whether the rows' keys may be new."""
     key_bytes: int
     """The size of the rows' keys as they were sent."""
     remove: Array = field(default_factory=lambda: np.empty(0, np.int64))
@@ -60,15 +62,14 @@ def resolve(model: Model, update: Update) -> Steps[Change]:
             raise InvalidArgument("the model has no relations to update", table)
         if not (keys.size or values.mean.size):
             continue
-        keys = _as_list(keys, name, 1)
+        keys = _as_list(keys, name)
         if update.add:
             vocabularies[table], new = _grow(vocabularies[table], keys, name)
             labels |= {table: new} if new else {}
         rows[table] = _check_rows(model, table, _distinct_ids(vocabularies[table], keys, name), values)
-    entities, remove = vocabularies["entities"], _as_list(update.remove, "remove", 0)
-    removed = id_sets.to_set(ids := entities.resolve(remove, "remove"))
-    if removed and "entities" in rows:
-        refuse(remove, np.isin(ids, rows["entities"].rows), "remove", "the same update also gives it new values")
+    entities, removed = vocabularies["entities"], id_sets.NO_IDS
+    if update.remove.size:
+        removed = _ids_to_remove(entities, _as_list(update.remove, "remove"), rows.get("entities"))
     untag: dict[str, FrozenBitMap | None] = dict((yield from tag_sets(update.untag, entities)))
     untag |= dict.fromkeys(update.delete_tags)
     _check_tags_exist(catalogue.tags, list(untag))
@@ -77,33 +78,38 @@ def resolve(model: Model, update: Update) -> Steps[Change]:
     return Change(rows, labels, known, removed, (yield from tag_sets(update.tag, entities)), untag)
 
 
-def _as_list(keys: Array, name: str, fewest: int) -> Array:
-    if keys.ndim > 1 or keys.size < fewest:
+def _as_list(keys: Array, name: str) -> Array:
+    if keys.ndim > 1 or not keys.size:
         raise InvalidArgument(f"{name} has shape {keys.shape}; it must be a list of one key or more", name)
     return keys.reshape(-1)
 
 
 def _distinct_ids(vocabulary: Vocabulary, keys: Array, name: str) -> Ints:
     ids = vocabulary.resolve(keys, name)
-    repeated = np.ones(len(ids), bool)
-    repeated[np.unique(ids, return_index=True)[1]] = False
-    refuse(keys, repeated, name, _TWICE)
+    if len(ids) > 1:
+        repeated = np.ones(len(ids), bool)
+        repeated[np.unique(ids, return_index=True)[1]] = False
+        refuse(keys, repeated, name, _TWICE)
     return ids
+
+
+def _ids_to_remove(entities: Vocabulary, keys: Array, written: NewRows | None) -> FrozenBitMap:
+    ids = entities.resolve(keys, "remove")
+    if written:
+        refuse(keys, np.isin(ids, written.rows), "remove", "the same update also gives it new values")
+    return id_sets.to_set(ids)
 
 
 def _check_rows(model: Model, table: str, ids: Ints, values: Gaussians) -> NewRows:
     settings = model.catalogue.settings
     rows = relation_rows(settings, ids) if table == "relations" else ids
-    if np.atleast_2d(values.mean).shape != (len(rows), model.dimension):
+    mean, variance = (np.ascontiguousarray(np.atleast_2d(part)) for part in values)
+    if mean.shape != (len(rows), model.dimension):
         raise InvalidArgument(
             f"{table}.mean has shape {values.mean.shape}; its keys need {(len(rows), model.dimension)}", table
         )
-    shapes = {name: each.shape for name, each in model.tables.items()}
-    checked = (
-        check_rows(settings, shapes, Column(table, name, part.dtype, part.shape), np.atleast_2d(part), 0)
-        for name, part in values._asdict().items()
-    )
-    return NewRows(np.ascontiguousarray(rows), *checked)
+    check_positive(settings, "relations" in model.tables, variance, variance, f"{table}.variance")
+    return NewRows(np.ascontiguousarray(rows), mean, variance)
 
 
 def _grow(vocabulary: Vocabulary, keys: Array, name: str) -> tuple[Vocabulary, Run | None]:

@@ -9,6 +9,7 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
+from gausscore_server.kernels.cpu.overlays import look_up, overlay
 from gausscore_server.kernels.interface import Backend, DeviceTable, Floats, Ints, Table
 from gausscore_server.ops.steps import Steps, parts, pause
 
@@ -63,10 +64,9 @@ class Changes:
 
     def slots_of(self, ids: Ints) -> Ints:
         """Each row's slot, or REMOVED, or UNCHANGED."""
-        if not len(self.ids):
-            return np.full(len(ids), UNCHANGED)
-        places = self.ids.searchsorted(ids)
-        return np.where(self.ids.take(places, mode="clip") == ids, self.slots.take(places, mode="clip"), UNCHANGED)
+        found = np.empty(len(ids), np.int64)
+        look_up(self.ids, self.slots, np.ascontiguousarray(ids, np.int64), UNCHANGED, found)
+        return found
 
     def select(self, kept: NDArray[np.bool_]) -> "Changes":
         slots = self.slots[kept]
@@ -78,7 +78,8 @@ class Changes:
 
     def has_space(self, added: int) -> bool:
         """Whether the log can take more rows. One that a fold has left mostly unused is replaced, to free it."""
-        return bool(self.log and self.log.used + added <= self.log.table.shape[0] <= 4 * self.capacity(added))
+        most = 4 * (2 * len(self.ids) + added + _SPARE_SLOTS)
+        return bool(self.log and self.log.used + added <= self.log.table.shape[0] <= most)
 
     def write(self, backend: Backend, ids: Ints, values: tuple[Floats, Floats]) -> Steps["Changes"]:
         """These changes, and then new values for some distinct rows."""
@@ -107,14 +108,9 @@ class Changes:
         return replace(self, slots=slots, log=log)
 
     def _with(self, ids: Ints, slots: Ints) -> "Changes":
-        order, stamp = ids.argsort(), next(_stamps)
-        ids, slots = ids[order], slots[order]
-        fresh = ids[self.slots_of(ids) == UNCHANGED]
-        places = self.ids.searchsorted(fresh)
-        all_ids, all_slots, stamps = (np.insert(each, places, fresh) for each in (self.ids, self.slots, self.stamps))
-        places = all_ids.searchsorted(ids)
-        all_slots[places], stamps[places] = slots, stamp
-        return Changes(all_ids, all_slots, stamps, self.log)
+        order, merged = ids.argsort(), np.empty((3, len(self.ids) + len(ids)), np.int64)
+        size = overlay(self.ids, self.slots, self.stamps, ids[order], slots[order], next(_stamps), merged)
+        return Changes(merged[0, :size], merged[1, :size], merged[2, :size], self.log)
 
 
 NO_CHANGES = Changes(_NO_IDS, _NO_IDS, _NO_IDS, None)
