@@ -47,11 +47,15 @@ class Run(NamedTuple):
     def size(self) -> int:
         return len(self.offsets) - 1
 
-    def followed_by(self, other: "Run") -> "Run":
-        if not (self.size and other.size):
-            return self if self.size else other
-        offsets = np.concatenate([self.offsets, len(self.data) + other.offsets[1:]])
-        return Run.of(np.concatenate([self.data, other.data]), offsets, "labels")
+    @staticmethod
+    def joined(runs: Iterable["Run"]) -> "Run":
+        """The labels of some runs, one after another."""
+        filled = [run for run in runs if run.size]
+        if len(filled) < 2:
+            return filled[0] if filled else _NO_RUN
+        starts = itertools.accumulate(len(run.data) for run in filled[:-1])
+        offsets = [filled[0].offsets, *(start + run.offsets[1:] for start, run in zip(starts, filled[1:], strict=True))]
+        return Run.of(np.concatenate([run.data for run in filled]), np.concatenate(offsets), "labels")
 
 
 _NO_RUN = Run.of(np.empty(0, np.uint8), np.zeros(1, np.int64), "labels")
@@ -65,6 +69,7 @@ class Labels:
     added: Run
     base_digest: str
     """A hash of the labels in `base`."""
+    is_ascii: bool
     _hashes: tuple[xxhash.xxh3_128, xxhash.xxh3_128]  # of the bytes so far, and of where each label ends
 
     @staticmethod
@@ -72,7 +77,7 @@ class Labels:
         hashes = xxhash.xxh3_128(), xxhash.xxh3_128()
         hashes[0].update(data.data)
         hashes[1].update(offsets[1:].data)
-        return Labels(Run.of(data, offsets, field), _NO_RUN, _joined(hashes), hashes)
+        return Labels(Run.of(data, offsets, field), _NO_RUN, _joined(hashes), _is_ascii(data), hashes)
 
     @staticmethod
     def of(texts: Iterable[str], field: str) -> "Labels":
@@ -109,7 +114,8 @@ class Labels:
         hashes = self._hashes[0].copy(), self._hashes[1].copy()
         hashes[0].update(new.data.data)
         hashes[1].update((len(self.base.data) + len(self.added.data) + new.offsets[1:]).data)
-        return Labels(self.base, self.added.followed_by(new), self.base_digest, hashes)
+        is_ascii = self.is_ascii and _is_ascii(new.data)
+        return Labels(self.base, Run.joined([self.added, new]), self.base_digest, is_ascii, hashes)
 
     def growing_bytes(self, new: Run) -> int:
         """The most memory that `followed_by` and then `folded_if_due` take."""
@@ -120,7 +126,7 @@ class Labels:
         """The same labels, in one run if many have been added."""
         if not self._is_due_to_fold(_NO_RUN):
             return self
-        return Labels(self.base.followed_by(self.added), _NO_RUN, self.digest, self._hashes)
+        return Labels(Run.joined([self.base, self.added]), _NO_RUN, self.digest, self.is_ascii, self._hashes)
 
     def _is_due_to_fold(self, new: Run) -> bool:
         is_many = self.added.size + new.size > min(_MOST_ADDED, self.base.size // 4)
@@ -129,7 +135,8 @@ class Labels:
     def find(self, texts: NDArray[np.object_] | Texts) -> Ints:
         """The ids of labels, in their shape; −1 for an unknown one.
 
-        A label that the table lacks also matches its own composed (NFC) or decomposed (NFD) spelling.
+        A label that the table lacks also matches its own composed (NFC) or decomposed (NFD) spelling, unless
+        the whole table is ASCII.
         """
         flat, ids = texts.reshape(-1), np.empty(texts.size, np.int64)
         for start in range(0, len(ids), _AT_ONCE):
@@ -138,7 +145,8 @@ class Labels:
             if self._find_exactly(encoded, found):
                 accented = np.flatnonzero((found < -1) & (encoded.lengths() <= _LONGEST_NORMALISED))
                 np.maximum(found, -1, out=found)
-                found[accented] = self._find_respelled(list(encoded[accented]))
+                if not self.is_ascii:
+                    found[accented] = self._find_respelled(list(encoded[accented]))
         return ids.reshape(texts.shape)
 
     def _find_exactly(self, texts: Texts, ids: Ints) -> int:
@@ -195,6 +203,10 @@ def _appended(array: Array, used: int, more: Array) -> Array:
         array[:used] = old[:used]
     array[used : used + len(more)] = more
     return array
+
+
+def _is_ascii(data: Bytes) -> bool:
+    return bool(data.max(initial=0) < 128)
 
 
 def _joined(hashes: Iterable[xxhash.xxh3_128]) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from gausscore_server.engine.scheduling.workers import Lane, Workers, until_done
-from gausscore_server.engine.store.budget import Claim
+from gausscore_server.engine.store.budget import MemoryBudget
 from gausscore_server.engine.store.warming import warm
 from gausscore_server.index.changed.table import with_removed
 from gausscore_server.kernels.interface import Backend, Table
@@ -87,8 +87,11 @@ class Draft:
             self.writer.add(column, stored)
 
 
-def loaded_model(path: Path, claim: Claim) -> Steps[Model]:
-    return (yield from _served((yield from load_model(path, claim.allocate)), claim.backend))
+def loaded_model(path: Path, budget: MemoryBudget) -> Steps[Model]:
+    """The model in a file, without the updates in its journal."""
+    with budget.claims() as claim:
+        model = yield from load_model(path, claim.allocate)
+        return (yield from _served(model, claim.backend))
 
 
 def _served(model: Model, backend: Backend) -> Steps[Model]:
@@ -98,16 +101,22 @@ def _served(model: Model, backend: Backend) -> Steps[Model]:
     return warm(Model(model.catalogue, {**model.tables, "entities": table}))
 
 
-def resolved_change(old: Model, update: Update, claim: Claim) -> Steps[Change]:
-    claim.take_host(update.host_bytes, "the update")
-    return (yield from resolve(old, update))
+def updated_model(old: Model, update: Update, budget: MemoryBudget) -> Steps[tuple[Model, Change]]:
+    """The next version of a model, and the change that makes it."""
+    with budget.claims() as claim:
+        claim.take_host(update.host_bytes, "the update")
+        change = yield from resolve(old, update)
+    model = yield from changed_model(old, change, budget)
+    return model, change
 
 
-def changed_model(old: Model, change: Change, claim: Claim) -> Steps[Model]:
-    """The next version of a model. Its `version` is yet to be hashed."""
-    if change.rows:
-        claim.check_tables(sum(8 * change.row_count(old, table) * old.dimension for table in old.tables))
-    claim.take_host(change.host_bytes(old), "the update")
-    if size := change.device_bytes(old):
-        claim.take(size, "the changed rows")
-    return (yield from apply(old, change, claim.backend))
+def changed_model(old: Model, change: Change, budget: MemoryBudget) -> Steps[Model]:
+    with budget.claims() as claim:
+        if change.rows:
+            claim.check_tables(sum(8 * change.row_count(old, table) * old.dimension for table in old.tables))
+        claim.take_host(change.host_bytes(old), "the update")
+        if size := change.device_bytes(old):
+            claim.take(size, "the changed rows")
+        model = yield from apply(old, change, claim.backend)
+        _ = model.version  # it is hashed on first use, which must not be on the event loop
+        return model

@@ -19,11 +19,11 @@ from gausscore.errors import FailedPrecondition, ResourceExhausted, quote
 from gausscore_server.engine.scheduling.workers import Lane, Workers
 from gausscore_server.engine.store.budget import MemoryBudget
 from gausscore_server.engine.store.disk.folder import Folder
-from gausscore_server.engine.store.drafts import Draft
-from gausscore_server.engine.store.journal import append, replay
-from gausscore_server.engine.store.journal.replay import Stored
+from gausscore_server.engine.store.drafts import Draft, updated_model
+from gausscore_server.engine.store.journal import replay
+from gausscore_server.engine.store.journal.stored import Stored
+from gausscore_server.engine.store.persistence import kept_versions
 from gausscore_server.engine.store.persistence.follower import Follower
-from gausscore_server.engine.store.persistence.journal_folding import JournalFolding
 from gausscore_server.engine.store.persistence.polling import Polling
 from gausscore_server.engine.store.persistence.publisher import Publisher, to_the_end
 from gausscore_server.engine.store.registry import Registry, Resident, check_name, is_valid_name
@@ -45,13 +45,11 @@ class Store:
     def __init__(
         self, registry: Registry, budget: MemoryBudget, workers: Workers, folder: Folder | None, telemetry: Telemetry
     ) -> None:
-        self._registry, self._budget, self._workers = registry, budget, workers
+        self._registry, self._budget, self._workers, self._telemetry = registry, budget, workers, telemetry
         self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
-        self._files = self._folding = self._upkeep = None
+        self._files = None
         if folder:
             self._files = Publisher(Follower(folder, registry, budget, workers, telemetry, self._check_place))
-            self._folding = JournalFolding(self._files, self._lock, telemetry)
-            self._upkeep = Polling(self._files, self._folding, self._lock)
 
     @property
     def stored(self) -> dict[str, Stored]:
@@ -61,13 +59,8 @@ class Store:
     @asynccontextmanager
     async def following(self) -> AsyncIterator[None]:
         """Load the folder's models, and follow it within the block."""
-        if self._upkeep:
-            await self._upkeep.start()
-        try:
+        async with Polling(self._files, self._lock, self._telemetry) if self._files else nullcontext():
             yield
-        finally:
-            if self._upkeep:
-                await self._upkeep.stop()
 
     async def load(self, name: str, path: Path) -> None:
         """Serve a file from anywhere, with its updates. Later changes are made in memory alone."""
@@ -106,7 +99,7 @@ class Store:
             if not await to_the_end(files.publish(name, draft.writer, model, replaces is not None)):
                 await self._refuse_overtaken(name, replaces, files)
             resident = self._registry.get(name)
-        await files.trim()
+        await kept_versions.trim(files)
         return resident
 
     async def put_tables(
@@ -131,14 +124,11 @@ class Store:
 
     async def update(self, name: str, version: str, update: Update) -> Resident:
         async with self._lock(name):
-            if self._folding and (files := await self._files_of(name)):
-                try:
-                    await files.update(name, version, update)
-                finally:  # an update that is cancelled may have been written all the same
-                    self._folding.note_update(name)
+            if files := await self._files_of(name):
+                await files.update(name, version, update)
                 return self._registry.get(name)
             old = self._registry.get(name, version)
-            model = await self._workers.run_steps(append.updated(old.model, update, self._budget), Lane.STORE)
+            model, _ = await self._workers.run_steps(updated_model(old.model, update, self._budget), Lane.STORE)
             return self._registry.install(name, model, old.storage, is_update=True)
 
     async def delete(self, name: str, version: str) -> None:
@@ -155,24 +145,22 @@ class Store:
                     self._registry.check_file(name)
                 if not await to_the_end(files.remove(name, bool(version))):
                     await self._refuse_overtaken(name, version, files)
-        await files.trim()
+        await kept_versions.trim(files)
 
     async def rollback(self, name: str, replaces: str | None) -> Resident:
         """Serve the kept version again. The one that it displaces is kept in its turn."""
         check_name(name)
-        if not (self._files and self._folding):
+        if not (files := self._files):
             raise FailedPrecondition("only a server with a models folder keeps earlier versions to roll back to")
-        files = self._files
         async with self._lock(name), files.locked(name):
             await files.open_journal(name)
             self._registry.check_replaces(name, replaces)
             self._check_place(name)
-            journal, stored = await files.load_kept(name)
-            self._folding.note_update(name)
-            if not await to_the_end(files.restore(name, journal, stored)):
+            journal, stored = await kept_versions.load(files, name)
+            if not await to_the_end(kept_versions.restore(files, name, journal, stored)):
                 await self._refuse_overtaken(name, replaces, files)
             resident = self._registry.get(name)
-        await files.trim()
+        await kept_versions.trim(files)
         return resident
 
     async def _check_replaces(self, name: str, replaces: str | None, files: Publisher | None) -> None:
@@ -189,8 +177,8 @@ class Store:
         """The folder's publisher if this model has a file there, even one that has not been loaded."""
         if resident := self._registry.residents.get(name):
             return self._files if resident.storage == "disk" else None
-        if name in self._registry.problems or (
-            self._files and is_valid_name(name) and await self._files.signature(name)
+        if self._files and (
+            name in self._registry.problems or (is_valid_name(name) and await self._files.has_file(name))
         ):
             return self._files
         return None

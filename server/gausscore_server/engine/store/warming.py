@@ -3,13 +3,11 @@
 import numpy as np
 
 from gausscore.errors import Internal
-from gausscore_server.engine.kernel_check import check_kernels as check_kernels
 from gausscore_server.index.table import indexable
 from gausscore_server.kernels.interface import Queries
 from gausscore_server.models.model import Model
 from gausscore_server.models.queries import QueryBatch
 from gausscore_server.ops import scan as scans
-from gausscore_server.ops.similarities import SIMILARITIES as SIMILARITIES
 
 _TYPICAL = 256  # queries that a screen is tuned for
 

@@ -8,6 +8,7 @@ import os
 import pytest
 
 from gausscore_server.engine.store.disk import swap
+from gausscore_server.engine.store.disk.status import identity_of
 
 
 class Killed(BaseException):
@@ -56,7 +57,7 @@ def test_the_newest_published_file_survives_any_interleaving_and_any_crash(tmp_p
     for publish_at, kill_at in schedules:
         path.write_text("old")
         ours.write_text("ours")
-        expected, done = swap.identity_of(path.stat()), None
+        expected, done = identity_of(path.stat()), None
         with pytest.MonkeyPatch.context() as patch:
             others = Disturbances(patch, path, system, publish_at, kill_at)
             with contextlib.suppress(Killed):
@@ -79,7 +80,7 @@ def test_a_file_system_without_exchange_or_hard_links_still_takes_changes(tmp_pa
     monkeypatch.setattr(os, "link", refuse)
     (path := tmp_path / "m").write_text("old")
     (ours := tmp_path / "ours").write_text("ours")
-    assert swap.replace_if(path, swap.identity_of(path.stat()), ours)
+    assert swap.replace_if(path, identity_of(path.stat()), ours)
     assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("m", "ours")]
 
 
@@ -92,6 +93,6 @@ def test_a_change_that_failed_is_not_finished_later(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(swap, "_rename", fail)
         with pytest.raises(OSError, match="Input/output"):
-            swap.replace_if(path, swap.identity_of(path.stat()), ours)
+            swap.replace_if(path, identity_of(path.stat()), ours)
     swap.recover(path)
     assert [(each.name, each.read_text()) for each in tmp_path.iterdir()] == [("m", "old")]

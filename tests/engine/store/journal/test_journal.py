@@ -39,16 +39,6 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def no_folds(monkeypatch):
-    """A server then leaves its folder as a killed one would."""
-
-    async def never(*_):
-        return False
-
-    monkeypatch.setattr(journal_folding.JournalFolding, "_fold", never)
-
-
-@pytest.fixture
 def versions(folder, no_folds):
     """The versions of a model "m": in its file, and after each of the three updates in its journal."""
     with embedded(folder, device="cpu") as client:
@@ -98,6 +88,15 @@ def test_an_update_syncs_once_and_leaves_the_file_alone(folder, versions, monkey
         client.model("m").update(entities=([5], row(5)))
         assert len(syncs) == 1
     assert file_version(folder / "m.safetensors") == versions[0]
+
+
+def test_an_update_syncs_the_file_that_it_follows_if_someone_else_published_that(folder, monkeypatch):
+    Graph.random().save(saved := folder / ".saved")
+    path, synced, fsync = shutil.copy(saved, folder / "m.safetensors"), set(), os.fsync
+    monkeypatch.setattr(os, "fsync", lambda file: synced.add(os.fstat(file).st_ino) or fsync(file))
+    with embedded(folder, device="cpu") as client:
+        client.model("m").update(entities=([0], row(0)))
+        assert path.stat().st_ino in synced
 
 
 def test_every_reader_of_a_folder_sees_its_updates(folder, versions, tmp_path):
@@ -235,10 +234,10 @@ def test_a_reader_finds_the_old_version_or_the_new_between_any_two_steps(folder,
 def test_a_rollback_that_was_killed_happened_whole_or_not_at_all(folder, versions, is_published):
     with embedded(folder, device="cpu") as client:
         uploaded = Graph.random(1).put(client, "m").version
-    keeper = HistoryWriter(folder / "m.safetensors")
-    journal, _ = keeper.kept(view := keeper.look())
-    with keeper.copy_of_file(journal) as file:
-        keeper.prepare(file.stat(), journal.base.version, journal, 0)
+    history = HistoryWriter(folder / "m.safetensors")
+    journal, _ = history.kept(view := history.look())
+    with history.copy_of_file(journal) as file:
+        history.prepare(file.stat(), journal.base.version, journal, 0)
         assert not is_published or Folder(folder).replace("m", file, view.file)
     with embedded(folder, device="cpu") as client:
         found = served(client)["m"], client.models().kept["m"].version

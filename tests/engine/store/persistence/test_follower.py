@@ -27,6 +27,16 @@ def test_a_file_refused_for_lack_of_memory_is_loaded_once_there_is_enough(tmp_pa
         assert not client.models().problems
 
 
+def test_a_refused_file_that_is_removed_is_no_longer_a_problem(tmp_path):
+    with embedded(tmp_path, device="cpu") as client:
+        version = Graph.random().put(client, "m", temporary=True).version
+        (tmp_path / "m.safetensors").write_text("junk")
+        eventually(lambda: client.models().problems)
+        (tmp_path / "m.safetensors").unlink()
+        eventually(lambda: not client.models().problems)
+        assert _versions(client) == {"m": version}
+
+
 def test_a_link_that_cannot_be_followed_is_refused_alone(tmp_path):
     version, link = Graph.random().save(tmp_path / "sound.safetensors"), tmp_path / "loop.safetensors"
     link.symlink_to(link)

@@ -51,7 +51,7 @@ def test_updates_have_not_paused_while_another_server_makes_them(path, monkeypat
     clock, looks, is_due = [0.0], [], JournalFolding._is_due
 
     def look(self, name, stored):
-        looks.append((name in self._own, stored.model.version, is_due(self, name, stored)))
+        looks.append((name in self._files.to_fold, stored.model.version, is_due(self, name, stored)))
         return False
 
     monkeypatch.setattr(journal_folding, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))

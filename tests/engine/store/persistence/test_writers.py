@@ -13,6 +13,7 @@ from gausscore_server import embedded
 from gausscore_server.engine.store.disk import swap
 from gausscore_server.engine.store.disk.folder import Folder
 from gausscore_server.engine.store.disk.lock import FileLock
+from gausscore_server.engine.store.disk.status import identity_of
 from gausscore_server.engine.store.journal.records import Journal
 from gausscore_server.engine.store.persistence import follower, journal_folding
 from gausscore_server.models import rewriting
@@ -118,7 +119,7 @@ def test_a_change_waits_for_another_writer_s_lock_and_queries_do_not(second, fol
 @pytest.mark.parametrize("step", ["_settle", "_restore"])
 def test_a_file_that_a_killed_writer_had_displaced_is_put_back_and_served(second, folder, monkeypatch, step):
     Graph.random(0).save(path := folder / f"{step}.safetensors")
-    expected, lock = swap.identity_of(path.stat()), FileLock(path)
+    expected, lock = identity_of(path.stat()), FileLock(path)
     version = Graph.random(1).save(theirs := folder / ".theirs")
     Graph.random(2).save(ours := folder / ".ours")
     eventually(lock.try_acquire)
@@ -132,6 +133,19 @@ def test_a_file_that_a_killed_writer_had_displaced_is_put_back_and_served(second
     lock.release()
     eventually(lambda: version in [info.version for info in second.models() if info.name == step])
     eventually(lambda: not list(folder.glob(f".{step}*")))
+
+
+def test_a_killed_writer_s_upload_cannot_land_after_a_later_update(unwatched, folder, monkeypatch):
+    model, path = Graph.random(0).put(unwatched, "late"), folder / "late.safetensors"
+    Graph.random(1).save(theirs := folder / ".theirs")
+    model.update(entities=([0], ONES))
+    eventually((lock := FileLock(path)).try_acquire)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(swap, "_rename", lambda *_: sys.exit())
+        swap.replace_if(path, identity_of(path.stat()), theirs)
+    lock.pause()
+    updated = unwatched.model("late").update(entities=([1], ONES))
+    assert updated.version == Graph.random(1).put(unwatched, "same").update(entities=([1], ONES)).version
 
 
 @pytest.mark.parametrize("code", [errno.EMFILE, errno.EIO])

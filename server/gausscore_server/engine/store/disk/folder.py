@@ -7,24 +7,16 @@ and through the symbolic links that Kubernetes swaps.
 import contextlib
 import os
 from pathlib import Path
-from typing import NamedTuple
 
 from gausscore.errors import FailedPrecondition, quote
 from gausscore_server.engine.store.disk import swap
 from gausscore_server.engine.store.disk.lock import LOCK_SUFFIX, FileLock
+from gausscore_server.engine.store.disk.status import Signature, signature_of
 from gausscore_server.models.file import SUFFIX
 from gausscore_server.models.tensor_file import remove_abandoned, sync_folder
 
-
-class Signature(NamedTuple):
-    """What changes when a file does. `changed` also shows a change of its permissions."""
-
-    identity: str
-    changed: int
-
-    @staticmethod
-    def of(status: os.stat_result) -> "Signature":
-        return Signature(swap.identity_of(status), status.st_ctime_ns)
+WRITE = "write to the models folder"
+"""The action that an error of the disk names."""
 
 
 class Folder:
@@ -37,7 +29,7 @@ class Folder:
 
     def signature(self, name: str) -> Signature | None:
         """The signature of a model's file, or None if it has none."""
-        return Signature.of(status) if (status := swap.status_of(self.file(name))) else None
+        return signature_of(self.file(name))
 
     def is_writable(self) -> bool:
         return os.access(self.path, os.W_OK)

@@ -11,7 +11,7 @@ import os
 import re
 from pathlib import Path
 
-import xxhash
+from gausscore_server.engine.store.disk.status import identity_of, status_of
 
 _LEFTOVER = re.compile(
     r"\.(?P<file>.+)\.(?:moved|(?P<expected>[0-9a-f]{16})\.(?P<incoming>[0-9a-f]{16})\.swap)", re.DOTALL
@@ -19,21 +19,6 @@ _LEFTOVER = re.compile(
 _AT_FDCWD, _RENAME_NOREPLACE, _RENAME_EXCHANGE = -100, 1, 2
 _UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EPERM)
 _renameat2 = getattr(ctypes.CDLL(None, use_errno=True), "renameat2", None)  # only Linux has it
-
-
-def identity_of(status: os.stat_result) -> str:
-    """What tells one file's contents from another's, and stays the same when the file is renamed."""
-    return xxhash.xxh3_64_hexdigest(f"{status.st_ino} {status.st_size} {status.st_mtime_ns}".encode())
-
-
-def status_of(path: Path) -> os.stat_result | None:
-    """A file's status, or None if there is no such file."""
-    try:
-        return path.stat()
-    except FileNotFoundError:
-        return None
-    except OSError:  # a link that cannot be followed is a file to refuse, and must not hide the others
-        return path.lstat()
 
 
 def replace_if(path: Path, expected: str, source: Path) -> bool:

@@ -11,10 +11,10 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from gausscore.errors import InvalidArgument
-from gausscore_server.engine.store.disk.folder import Signature
-from gausscore_server.engine.store.disk.swap import identity_of, status_of
+from gausscore_server.engine.store.disk.status import Signature, identity_of, signature_of, status_of
 from gausscore_server.engine.store.journal.records import DamagedJournal, Journal
 from gausscore_server.engine.store.registry import Kept
 from gausscore_server.models.file import SUFFIX
@@ -24,6 +24,16 @@ HISTORY = ".gausscore"
 _JOURNAL, _VERSION = re.compile(r"([0-9]+)\.journal"), re.compile(r"[0-9a-f]{24}")
 
 Run = list[Journal]
+
+
+class State(NamedTuple):
+    """What changes whenever a history does, and is cheap to poll."""
+
+    numbers: list[int]
+    newest: Signature | None
+
+
+NO_HISTORY = State([], None)
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,15 @@ class View:
     """Why the newest journal cannot be read, so that nobody can tell which file it follows."""
     is_settled: bool
     """Whether the file has a journal that can be appended to, and no change is unfinished."""
+
+    @property
+    def identity(self) -> str:
+        """That of the file, or "" if there is none."""
+        return self.file.identity if self.file else ""
+
+    def journal_of(self, identity: str) -> Journal | None:
+        """The journal to append to, if the history is settled and the model's file has this identity."""
+        return self.current[0] if self.is_settled and self.identity == identity else None
 
 
 class History:
@@ -68,19 +87,9 @@ class History:
         """What no copy of the folder can preserve: the inode and change time of a file that is never written to."""
         return f"{status.st_ino} {status.st_ctime_ns}" if (status := status_of(self.stamp_file)) else ""
 
-    def pulse(self) -> tuple[int, ...]:
-        """A value that changes whenever the history does, and is cheap to poll."""
+    def state(self) -> State:
         numbers = self.numbers()
-        status = status_of(self.journal(numbers[0])) if numbers else None
-        return (*numbers, status.st_size, status.st_mtime_ns) if status else ()
-
-    def fingerprint(self, journal: Journal) -> tuple[object, ...] | None:
-        """A value that changes whenever the history does. None if the journal's file no longer has the model's name."""
-        file, *others = (
-            each and Signature.of(each) for each in map(status_of, (self.file, self.stamp_file, journal.path))
-        )
-        is_current = file and file.identity == journal.base.identity
-        return (*others, sorted(os.listdir(self.path))) if is_current else None  # noqa: PTH208
+        return State(numbers, signature_of(self.journal(numbers[0])) if numbers else None)
 
     def look(self) -> View:
         """Read the file's header and the journals', again if a writer renames one of them meanwhile."""
@@ -93,7 +102,7 @@ class History:
                 if numbers == self.numbers():
                     raise
             else:
-                if view.file == (Signature.of(now) if (now := status_of(self.file)) else None):
+                if view.file == signature_of(self.file):
                     return view
 
     def has_file(self, journal: Journal) -> bool:
@@ -104,14 +113,15 @@ class History:
     def kept(self, view: View) -> tuple[Journal, Kept] | None:
         """What a rollback would restore: the last version displaced, unless that is just the current one again."""
         found, displaced_at = [], view.current[0].base.run if view.current else None
-        for run in view.displaced:
-            if self.has_file(journal := run[0]):
+        for journal, *_ in view.displaced:
+            if self.has_file(journal):
                 status = journal.path.stat()
                 size, since = journal.base.size + status.st_size, (displaced_at or status.st_mtime_ns) / 1e9
                 found.append((journal, Kept(_last_version(journal), size, since)))
             displaced_at = journal.base.run
-        current = _last_version(view.current[0]) if view.current else None
-        return min(found, key=lambda each: each[1].version == current, default=None)
+        current = _last_version(view.current[0]) if view.current and found else None
+        others = [(journal, kept) for journal, kept in found if kept.version != current]
+        return next(iter(others or found), None)
 
     def _upcoming(self) -> Journal | None:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -126,32 +136,46 @@ class History:
                 journals.append(Journal.open(self.journal(number)))
             except DamagedJournal as error:
                 damage = str(error) if number == numbers[0] else damage
-
-        # In a copy of the folder every file has a new identity, so there the version has to decide.
-        candidates = [each for each in [upcoming, *([] if damage else journals[:1])] if each and each.base.identity]
-        alike = [each for each in candidates if file and version in (each.base.version, None)]
-        exact = [each for each in alike if file and each.base.identity == file.identity]
-        restored = self._restored(journals, status, version) if status and not (damage or exact) else []
-        copied = (each for each in reversed(alike) if each.base.stamp != stamp)
-        head = next(itertools.chain(exact, restored, copied), None)
-        if upcoming and head is upcoming:
+        head = self._journal_of_file(status, version, upcoming, [] if damage else journals) if status else None
+        if upcoming and head is upcoming:  # it may have been numbered meanwhile, and must not be listed twice
             journals = [upcoming, *(each for each in journals if each.base != upcoming.base)]
-        is_newest = bool(head) and head is journals[0]
-        others = journals if is_newest else [each for each in journals if each is not head]
-        runs = [list(run) for _, run in itertools.groupby(others, lambda each: each.base.run)]
-        is_settled = not upcoming and head is not None and head in exact and head.base.stamp == stamp
-        current = runs.pop(0) if is_newest else [head] if head else []
-        return View(file, status.st_size if status else 0, version, current, runs, damage, is_settled)
+        if head and head is journals[0]:
+            current, *displaced = _runs(journals)
+        else:
+            current, displaced = [head] if head else [], _runs([each for each in journals if each is not head])
+        is_own = (
+            head is not None and file is not None and (head.base.identity, head.base.stamp) == (file.identity, stamp)
+        )
+        is_settled = is_own and not upcoming
+        return View(file, status.st_size if status else 0, version, current, displaced, damage, is_settled)
 
-    def _restored(self, journals: list[Journal], status: os.stat_result, version: str | None) -> list[Journal]:
+    def _journal_of_file(
+        self, status: os.stat_result, version: str | None, upcoming: Journal | None, journals: list[Journal]
+    ) -> Journal | None:
+        """The journal that follows the model's file, if there is one."""
+        newest = [each for each in (upcoming, *journals[:1]) if each and each.base.identity]
+        alike = [each for each in newest if version in (each.base.version, None)]
+        for each in alike:
+            if each.base.identity == identity_of(status):
+                return each
+        if restored := self._restored(journals, status, version):
+            return restored
+        # In a copy of the folder every file has a new identity, so there the version has to decide.
+        return next((each for each in reversed(alike) if each.base.stamp != self.stamp()), None)
+
+    def _restored(self, journals: list[Journal], status: os.stat_result, version: str | None) -> Journal | None:
         """The earlier journal that came back linked to the file, if a backup has been copied over the folder."""
         for each in journals:
             link = status_of(self.link(each.base.identity))
             if link and os.path.samestat(link, status) and each.base.version == version:
                 # A restored file may get its old inode again, so only the stamp tells it from one that was moved back.
                 was_moved_back = each.base.identity == identity_of(status) and each.base.stamp == self.stamp()
-                return [] if each is journals[0] or was_moved_back else [each]
-        return []
+                return None if each is journals[0] or was_moved_back else each
+        return None
+
+
+def _runs(journals: list[Journal]) -> list[Run]:
+    return [list(run) for _, run in itertools.groupby(journals, lambda each: each.base.run)]
 
 
 def _last_version(journal: Journal) -> str:

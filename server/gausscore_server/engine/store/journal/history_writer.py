@@ -9,13 +9,13 @@ import contextlib
 import logging
 import os
 import shutil
-import stat
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from gausscore_server.engine.store.disk.swap import identity_of
+from gausscore_server.engine.store.disk.sharing import share
+from gausscore_server.engine.store.disk.status import identity_of
 from gausscore_server.engine.store.journal.history import History, Run, View
 from gausscore_server.engine.store.journal.records import Base, Journal
 from gausscore_server.models.file import SUFFIX
@@ -31,7 +31,10 @@ _MOST_FOLDED = 3  # a replica that is further behind than this many folds loads 
 
 class HistoryWriter(History):
     def prepare(self, status: os.stat_result, version: str, source: Journal | None, start: int, run: int = 0) -> None:
-        """Write the next journal, for the file with this status. It takes the records of `source` from `start` on."""
+        """Write the next journal, for the file with this status. It takes the records of `source` from `start` on.
+
+        It continues the given `run`, or begins a new one.
+        """
         self._make_folder()
         base = Base(version, identity_of(status), status.st_size, start, self.stamp(), run or time.time_ns())
         self._write(self.next, base, source)
@@ -40,6 +43,7 @@ class HistoryWriter(History):
         """Number the next journal if its file was published, and remove it if not."""
         view = self.look()
         if view.current and view.current[0].path == self.next:
+            sync_folder(self.file.parent)  # its writer may have been killed before it did this
             self.next.rename(self._new_journal())
             sync_folder(self.path)
         elif self.next.exists():
@@ -55,12 +59,13 @@ class HistoryWriter(History):
             start, run = (source.base.start, source.base.run) if source else (0, time.time_ns())
             self._make_folder()
             base = Base(view.version, view.file.identity, view.size, start, self.stamp(), run)
+            self._sync_file()
             self._hold(base.identity)
             self._write(self._new_journal(), base, source)
         return self.look()
 
-    def close(self) -> None:
-        """Record that the model was deleted, so that its journal stays displaced even if the same file comes back."""
+    def record_deletion(self) -> None:
+        """Begin a journal that follows no file, so that the last stays displaced even if its file comes back."""
         if self.numbers():
             self._write(self._new_journal(), Base("0" * 24, "", 0, 0, "", time.time_ns()), None)
 
@@ -97,22 +102,16 @@ class HistoryWriter(History):
         """Leave the current journal, those that replicas may still need, and one displaced version if it fits."""
         if view.damage or not self.path.is_dir():
             return
-        journals = view.current[:1]
         if view.current:
             self._hold(view.current[0].base.identity)
-        if (kept := self.kept(view)) and kept[1].bytes <= most_kept_bytes:
-            journals += [kept[0], *(run[0] for run in view.displaced[:1] if not (view.current or run[0].base.identity))]
-        elif kept:
-            log.info("a displaced version does not fit --max-kept-bytes", extra=self._facts(kept[1].version))
-        if view.displaced and (last := view.displaced[0][0]).base.identity and not self.has_file(last):
-            log.warning("a displaced version cannot be kept, as its file is gone", extra=self._facts(last.base.version))
-        needed = {path for each in journals for path in (each.path, self.link(each.base.identity))}
+        journals = [*view.current[:1], *self._displaced_to_keep(view, most_kept_bytes)]
+        needed = {path for each in journals for path in (each.path, self.link(each.base.identity), self.stamp_file)}
         folded = view.current[1 : 1 + _MOST_FOLDED]
         needed |= {each.path for each in folded if time.time() - each.path.stat().st_mtime < FOLDED_SECONDS}
         # The oldest go first, so that a crash cannot make an old journal the newest.
         others = [self.path / _INCOMING, self.path / _PARTIAL, *self.path.glob(f"*{SUFFIX}"), self.stamp_file]
         for path in [*map(self.journal, reversed(self.numbers())), *others]:
-            if path not in needed and not (needed and path == self.stamp_file):
+            if path not in needed:
                 path.unlink(missing_ok=True)
         if not needed:
             with contextlib.suppress(OSError):  # NFS renames a removed file that is still open
@@ -121,8 +120,29 @@ class HistoryWriter(History):
     def drop_displaced(self) -> None:
         self.prune(self.settle(), 0)
 
+    def _displaced_to_keep(self, view: View, most_bytes: int) -> list[Journal]:
+        """The journal of the kept version if it fits, with the record of its deletion if the model has no file."""
+        if not view.displaced:
+            return []
+        last = view.displaced[0][0]
+        if last.base.identity and not self.has_file(last):
+            log.warning("a displaced version cannot be kept, as its file is gone", extra=self._facts(last.base.version))
+        if not (found := self.kept(view)):
+            return []
+        journal, kept = found
+        if kept.bytes > most_bytes:
+            log.info("a displaced version does not fit --max-kept-bytes", extra=self._facts(kept.version))
+            return []
+        return [journal] if view.current or last.base.identity else [journal, last]
+
     def _facts(self, version: str) -> dict[str, str]:
         return {"model": self.path.name, "version": version}
+
+    def _sync_file(self) -> None:
+        """An update is only as durable as the file that it follows, which whoever published it may not have synced."""
+        with contextlib.suppress(FileNotFoundError), self.file.open("rb") as file:
+            os.fsync(file.fileno())
+        sync_folder(self.file.parent)
 
     def _hold(self, identity: str) -> None:
         """Link the model's file, so that it outlives its name. Where that is not allowed, `rescue` has to keep it."""
@@ -138,7 +158,7 @@ class HistoryWriter(History):
         partial = self.path / _PARTIAL
         partial.unlink(missing_ok=True)
         with partial.open("xb") as file:
-            self._share(partial, 0o666)
+            share(partial, self.file.parent)
             Journal.write(file, base, source)
         partial.replace(path)
         sync_folder(self.path)
@@ -147,19 +167,7 @@ class HistoryWriter(History):
         for folder in (self.path.parent, self.path):
             with contextlib.suppress(FileExistsError):
                 folder.mkdir()
-                self._share(folder, 0o777)
+                share(folder, self.file.parent)
                 sync_folder(folder.parent)
         with contextlib.suppress(FileExistsError):
             self.stamp_file.touch(exist_ok=False)
-
-    def _share(self, path: Path, allowed: int) -> None:
-        """Let those who may replace the folder's models write here too, as servers may run as different users."""
-        folder = self.file.parent.stat()
-        if folder.st_mode & stat.S_ISVTX:  # as in /tmp, where they may not
-            return
-        with contextlib.suppress(OSError):
-            if folder.st_mode & stat.S_IWOTH:
-                path.chmod(path.stat().st_mode | 0o077 & allowed)
-            elif folder.st_mode & stat.S_IWGRP:
-                os.chown(path, -1, folder.st_gid)
-                path.chmod(path.stat().st_mode | 0o070 & allowed)

@@ -1,49 +1,23 @@
 """Bringing a model up to date with its journals, after loading its file or from the version that is being served."""
 
 import contextlib
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from gausscore.errors import Error, FailedPrecondition
 from gausscore_server.engine.store.budget import MemoryBudget
 from gausscore_server.engine.store.drafts import changed_model, loaded_model
 from gausscore_server.engine.store.journal.history import History, Run, View
-from gausscore_server.engine.store.journal.records import DamagedJournal, Journal
+from gausscore_server.engine.store.journal.records import DamagedJournal, Journal, Record
+from gausscore_server.engine.store.journal.stored import ModelFile, Stored
 from gausscore_server.models.change import Change
+from gausscore_server.models.change_batch import ChangeBatch
 from gausscore_server.models.file import disk_errors
 from gausscore_server.models.model import Model
 from gausscore_server.ops.steps import Steps
 
 _ATTEMPTS = 3  # at loading a file that keeps being replaced, or folded
-
-
-@dataclass(frozen=True)
-class Stored:
-    """A version of a model, and where it is on the disk: a file, and that file's journal up to `offset`."""
-
-    model: Model
-    identity: str
-    file_version: str
-    file_bytes: int
-    start: int = 0
-    offset: int = 0
-    records: int = 0
-    """How many records have been applied since that file took the model's name."""
-    damage: str | None = None
-    """Why there may be acknowledged updates that `model` lacks."""
-    appended_to: tuple[Journal, object] | None = None
-    """If this server has just appended this version: the journal, and the history's fingerprint after that."""
-
-    @property
-    def journal_bytes(self) -> int:
-        return self.offset - self.start
-
-    def after(self, model: Model, offset: int) -> "Stored":
-        return replace(self, model=model, offset=offset, records=self.records + 1, appended_to=None)
-
-    def in_file(self, identity: str) -> "Stored":
-        """The same, where the file is a copy."""
-        return replace(self, identity=identity)
 
 
 def look(history: History) -> View:
@@ -56,17 +30,17 @@ def load(history: History, budget: MemoryBudget) -> Steps[tuple[Stored, View]]:
     for _ in range(_ATTEMPTS):
         before = look(history)
         try:
-            with budget.claims() as claim:
-                model = yield from loaded_model(history.file, claim)
+            model = yield from loaded_model(history.file, budget)
         except Error:
-            if _identity(look(history)) == _identity(before):
+            if look(history).identity == before.identity:
                 raise
             continue
-        start = before.current[0].base.start if before.current else 0
-        stored = Stored(model, _identity(before), model.version, before.size, start, start)
-        view = look(history)
-        if model.version == before.version and (newest := (yield from follow(stored, view, budget))):
-            return newest, view
+        if model.version == before.version:
+            start = before.current[0].base.start if before.current else 0
+            stored = Stored(model, ModelFile(before.identity, model.version, before.size, start), start)
+            newest, view = yield from follow(history, stored, budget)
+            if newest:
+                return newest, view
     raise FailedPrecondition(f"cannot load {history.file.name!r}: it keeps being replaced while it is read")
 
 
@@ -80,10 +54,10 @@ def load_whole(path: Path, budget: MemoryBudget) -> Steps[Model]:
 
 
 def load_displaced(history: History, journal: Journal, budget: MemoryBudget) -> Steps[Stored]:
+    """The last version of a journal that is no longer current."""
     base = journal.base
-    with budget.claims() as claim:
-        model = yield from loaded_model(history.link(base.identity), claim)
-    stored = Stored(model, base.identity, base.version, base.size, base.start, base.start)
+    model = yield from loaded_model(history.link(base.identity), budget)
+    stored = Stored(model, ModelFile(base.identity, base.version, base.size, base.start), base.start)
     newest = yield from replay(stored, [journal], budget)
     if newest is None or newest.damage:
         reason = newest.damage if newest else "its file has been overwritten"
@@ -91,22 +65,39 @@ def load_displaced(history: History, journal: Journal, budget: MemoryBudget) -> 
     return newest
 
 
-def follow(stored: Stored, view: View, budget: MemoryBudget) -> Steps[Stored | None]:
-    """The newest version, from the journals alone. None if the model's file is not one that `stored` leads to."""
-    is_same_file = _identity(view) == stored.identity and view.version in (stored.file_version, None)
+def follow(history: History, stored: Stored | None, budget: MemoryBudget) -> Steps[tuple[Stored | None, View]]:
+    """The newest version, from the journals alone. None if the model's file is not one that `stored` leads to.
+
+    A reader takes no lock, so a writer may rename or remove a journal between the look and the reading. A journal that
+    is missing or damaged therefore counts only if a second look finds the same ones.
+    """
+    view = look(history)
+    while stored:
+        try:
+            newest = yield from _follow_view(view, stored, budget)
+        except FailedPrecondition:
+            if (again := look(history)).current == view.current:
+                raise
+        else:
+            if not (newest and newest.damage) or (again := look(history)).current == view.current:
+                return newest, view
+        view = again
+    return None, view
+
+
+def _follow_view(view: View, stored: Stored, budget: MemoryBudget) -> Steps[Stored | None]:
+    file = stored.file
+    is_same_file = view.identity == file.identity and view.version in (file.version, None)
     if view.current:
-        is_folded = any(
-            (each.base.identity, each.base.version) == (stored.identity, stored.file_version) for each in view.current
-        )
-        newest = (yield from replay(stored, view.current, budget)) if is_same_file or is_folded else None
-        if newest is None or (is_same_file and newest.start == view.current[0].base.start):
-            return newest
         base = view.current[0].base
-        return Stored(
-            newest.model, _identity(view), base.version, view.size, base.start, newest.offset, 0, newest.damage
-        )
-    if is_same_file and stored.model.version == stored.file_version:
-        return Stored(stored.model, stored.identity, stored.file_version, view.size, damage=view.damage)
+        is_in_run = any((each.base.identity, each.base.version) == file[:2] for each in view.current)
+        newest = (yield from replay(stored, view.current, budget)) if is_same_file or is_in_run else None
+        if newest is None or (is_same_file and file.start == base.start):
+            return newest
+        folded = ModelFile(view.identity, base.version, view.size, base.start)
+        return Stored(newest.model, folded, newest.offset, damage=newest.damage)
+    if is_same_file and stored.model.version == file.version:
+        return Stored(stored.model, file._replace(start=0), 0, damage=view.damage)
     if is_same_file and (view.damage or not view.displaced):
         return replace(stored, damage=view.damage or "its journal has been removed, and only memory has its updates")
     return None
@@ -115,26 +106,47 @@ def follow(stored: Stored, view: View, budget: MemoryBudget) -> Steps[Stored | N
 def replay(stored: Stored, run: Run, budget: MemoryBudget) -> Steps[Stored | None]:
     """Apply the records of a run that come after `stored`. None if that version is not in the run."""
     first = next((i for i, each in enumerate(run) if each.base.start <= stored.offset), None)
-    stored, version = replace(stored, damage=None), stored.model.version
+    progress = _Progress(stored, budget)
     try:
         with disk_errors("read its journal"):
-            if first is None or run[first].version_at(stored.offset) != version:
+            if first is None or run[first].version_at(stored.offset) != stored.model.version:
                 return None
             for journal in reversed(run[: first + 1]):
-                if journal.base.start > stored.offset:
+                if journal.base.start > progress.offset:
                     return None
-                with contextlib.closing(journal.records(stored.offset)) as records:
-                    for record in records:
-                        with budget.claims() as claim:
-                            model = yield from changed_model(stored.model, Change.from_bytes(record.change), claim)
-                        stored, version = stored.after(model, record.end), record.version
-                        yield
+                with contextlib.closing(journal.records(progress.offset)) as records:
+                    yield from progress.read(records)
+        damage = None
     except DamagedJournal as error:
-        stored = replace(stored, damage=str(error))
-    if stored.model.version != version:  # only the last version is hashed
-        raise DamagedJournal(run[0].path, f"its updates do not lead to version {version}")
-    return stored
+        damage = str(error)
+    if progress.offset == stored.offset:
+        return replace(stored, damage=damage)
+    yield from progress.apply()
+    if progress.model.version != progress.version:
+        raise DamagedJournal(run[0].path, f"its updates do not lead to version {progress.version}")
+    return Stored(progress.model, stored.file, progress.offset, progress.records, damage)
 
 
-def _identity(view: View) -> str:
-    return view.file.identity if view.file else ""
+class _Progress:
+    """A model while records are applied to it. Records are gathered into batches, and each batch is one change."""
+
+    def __init__(self, stored: Stored, budget: MemoryBudget) -> None:
+        self.model, self._budget, self._batch = stored.model, budget, ChangeBatch()
+        self.offset, self.version, self.records = stored.offset, stored.model.version, stored.records
+        """The end, the version and the number of the last record that was read."""
+
+    def read(self, records: Iterable[Record]) -> Steps[None]:
+        for record in records:
+            yield
+            with self._budget.claims() as claim:
+                claim.take_host(len(record.change), "an update in its journal")
+                change = Change.from_bytes(record.change)
+            if not self._batch.try_add(change):
+                yield from self.apply()
+                self._batch.try_add(change)
+            self.offset, self.version, self.records = record.end, record.version, self.records + 1
+
+    def apply(self) -> Steps[None]:
+        """Bring `model` up to the last record that was read."""
+        batch, self._batch = self._batch, ChangeBatch()
+        self.model = yield from changed_model(self.model, batch.joined(), self._budget)

@@ -5,19 +5,21 @@ import logging
 import os
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from gausscore.errors import Error, InvalidArgument
 from gausscore_server.engine.scheduling.workers import Lane, Workers
 from gausscore_server.engine.store.budget import MemoryBudget
-from gausscore_server.engine.store.disk.folder import Folder, Signature
+from gausscore_server.engine.store.disk.folder import Folder
+from gausscore_server.engine.store.disk.status import Signature
 from gausscore_server.engine.store.journal import replay
-from gausscore_server.engine.store.journal.history import HISTORY, History, View
-from gausscore_server.engine.store.journal.replay import Stored
+from gausscore_server.engine.store.journal.history import HISTORY, NO_HISTORY, History, State, View
+from gausscore_server.engine.store.journal.stored import Stored
 from gausscore_server.engine.store.registry import Kept, Registry
 from gausscore_server.engine.telemetry import Telemetry
 from gausscore_server.ops.steps import Steps
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 1.0, 10.0
 
@@ -39,46 +41,55 @@ class Follower:
         telemetry: Telemetry,
         check_place: Callable[[str], None],
     ) -> None:
-        self.folder, self.registry, self.budget, self.workers = folder, registry, budget, workers
+        self.folder, self.registry, self.budget, self._workers = folder, registry, budget, workers
         self.handled: dict[str, Signature] = {}
         """Each file as it was when it was last loaded, refused or written."""
         self.stored: dict[str, Stored] = {}
         """The served version of each model whose file was not refused."""
-        self.pulses: dict[str, tuple[int, ...]] = {}
+        self._states: dict[str, State] = {}
         """Each history as it was when it was last followed."""
         self._telemetry, self._check_place = telemetry, check_place
         self._retries: dict[str, _Retry] = {}
 
-    async def stale_names(self) -> list[str]:
+    async def run(self, work: Callable[[], T]) -> T:
+        return await self._workers.run(work, Lane.STORE)
+
+    async def run_steps(self, steps: Steps[T]) -> T:
+        return await self._workers.run_steps(steps, Lane.STORE)
+
+    async def changed_files(self) -> list[str]:
         """The models whose files have changed, and those whose failed loads are due to be tried again."""
         handled = dict(self.handled)
-        changed = await self.workers.run(lambda: self.folder.changes(handled), Lane.STORE)
+        changed = await self.run(lambda: self.folder.changes(handled))
         return sorted({*changed, *(name for name, retry in self._retries.items() if retry.due <= time.monotonic())})
 
-    async def changed_histories(self) -> dict[str, tuple[int, ...]]:
-        """The pulse of each history that has changed since it was last followed."""
-        names = set(self.pulses)
+    async def changed_histories(self) -> dict[str, State]:
+        """The state of each history that has changed since it was last followed."""
+        names = set(self._states)
 
-        def read() -> dict[str, tuple[int, ...]]:
+        def read() -> dict[str, State]:
             with contextlib.suppress(OSError):
                 names.update(os.listdir(self.folder.path / HISTORY))  # noqa: PTH208
-            pulses = {}
+            states = {}
             for name in names:
                 with contextlib.suppress(OSError):  # loading the model reports a history that cannot be read
-                    pulses[name] = History(self.folder.file(name)).pulse()
-            return pulses
+                    states[name] = History(self.folder.file(name)).state()
+            return states
 
-        pulses = await self.workers.run(read, Lane.STORE)
-        return {name: pulse for name, pulse in pulses.items() if pulse != self.pulses.get(name, ())}
+        states = await self.run(read)
+        return {name: state for name, state in states.items() if state != self._states.get(name, NO_HISTORY)}
 
-    async def follow_history(self, name: str, pulse: tuple[int, ...]) -> None:
-        """Apply a model's new records. A new file is left to `stale_names`, which waits until it stops changing."""
-        if name in self.stored and name not in self._retries:
-            await self.catch_up(name, may_load=False)
-        await self.find_kept(name)
-        self.pulses[name] = pulse
-        if not pulse:
-            del self.pulses[name]
+    async def follow_history(self, name: str, state: State) -> None:
+        """Apply a model's new records. A new file is left to `changed_files`, which waits until it stops changing."""
+        stored, earlier = self.stored.get(name), self._states.get(name, NO_HISTORY)
+        is_own_update = stored and stored.last_append and state == (earlier.numbers, stored.last_append.signature)
+        if not is_own_update:
+            if stored and name not in self._retries:
+                await self.catch_up(name, may_load=False)
+            await self.find_kept(name)
+        self._states[name] = state
+        if state == NO_HISTORY:
+            del self._states[name]
 
     async def find_kept(self, name: str) -> None:
         def read() -> Kept | None:
@@ -87,7 +98,7 @@ class Follower:
             return None
 
         history = History(self.folder.file(name))
-        if kept := await self.workers.run(read, Lane.STORE):
+        if kept := await self.run(read):
             self.registry.kept[name] = kept
         else:
             self.registry.kept.pop(name, None)
@@ -98,7 +109,8 @@ class Follower:
         self._retries.pop(name, None)
         self.handled[name], self.stored[name] = signature, stored
         if not resident or resident.model is not stored.model:
-            self.registry.install(name, stored.model, "disk", is_update=bool(old and old.identity == stored.identity))
+            is_update = old is not None and old.file.identity == stored.file.identity
+            self.registry.install(name, stored.model, "disk", is_update)
         self.registry.problems.pop(name, None)
         if stored.damage:
             self.registry.problems[name] = stored.damage
@@ -107,7 +119,7 @@ class Follower:
 
     def forget(self, name: str, reason: str) -> None:
         """Stop serving a model whose file is gone."""
-        for each in (self._retries, self.handled, self.stored):
+        for each in (self._retries, self.handled, self.stored, self.registry.problems):
             each.pop(name, None)
         resident = self.registry.residents.get(name)
         if not resident or resident.storage == "disk":
@@ -116,13 +128,8 @@ class Follower:
     async def catch_up(self, name: str, may_load: bool = True) -> View | None:
         """Serve what a model's file and journal now hold. If that fails, say why, and keep the last version."""
         history, signature, is_loading = History(self.folder.file(name)), self.handled.get(name), False
-
-        def read_on(stored: Stored | None) -> Steps[tuple[Stored | None, View]]:
-            view = replay.look(history)
-            return (yield from replay.follow(stored, view, self.budget)) if stored else None, view
-
         try:
-            stored, view = await self.workers.run_steps(read_on(self.stored.get(name)), Lane.STORE)
+            stored, view = await self.run_steps(replay.follow(history, self.stored.get(name), self.budget))
             is_same_file, signature = view.file == signature, view.file
             was_refused = is_same_file and name not in self.stored and name not in self._retries
             if not stored and not was_refused and (may_load or is_same_file):
@@ -131,7 +138,7 @@ class Follower:
                     return view
                 is_loading = True
                 self._check_place(name)
-                stored, view = await self.workers.run_steps(replay.load(history, self.budget), Lane.STORE)
+                stored, view = await self.run_steps(replay.load(history, self.budget))
                 self._telemetry.loads.labels("ok").inc()
         except Exception as error:  # no one file may stop the server, or the loading of the others
             if is_loading:

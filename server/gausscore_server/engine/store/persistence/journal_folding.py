@@ -6,16 +6,20 @@ The file of one version is written while updates go on. They wait only while it 
 import asyncio
 import contextlib
 import logging
+import math
 import os
 import shutil
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from gausscore.errors import Error, ResourceExhausted
-from gausscore_server.engine.scheduling.workers import Lane
 from gausscore_server.engine.store.journal.history_writer import FOLDED_SECONDS
-from gausscore_server.engine.store.journal.replay import Stored
+from gausscore_server.engine.store.journal.records import Journal
+from gausscore_server.engine.store.journal.stored import Stored
 from gausscore_server.engine.store.persistence.publisher import Publisher, to_the_end
 from gausscore_server.engine.telemetry import Telemetry
 from gausscore_server.models.file import ModelWriter, disk_errors
@@ -49,105 +53,114 @@ class _SyncingWriter(ModelWriter):
             os.fsync(self._file.fileno())
 
 
+@dataclass
+class _Timing:
+    """What decides when one model's journal is folded."""
+
+    end: int = -1
+    grown_at: float = 0.0
+    """When the journal reached that `end`, whichever server wrote to it."""
+    not_before: float = 0.0
+    tidy_at: float = math.inf
+    """When the replicas can do without the journal that was last folded."""
+    is_failing: bool = False
+
+
 class JournalFolding:
-    """Folds journals one at a time. Only the event loop calls it."""
+    """Folds journals one at a time."""
 
     def __init__(self, files: Publisher, lock: Callable[[str], asyncio.Lock], telemetry: Telemetry) -> None:
-        self._files, self._lock, self._telemetry = files, lock, telemetry
-        self._own: set[str] = set()
-        """The models that this server has updated or loaded since it last folded them."""
-        self._grown: dict[str, tuple[int, float]] = {}
-        """Where each journal ends, and since when, whichever server writes to it."""
-        self._unfolded: dict[str, float] = {}
-        """When the last attempt ended, if it folded nothing."""
-        self._failing: set[str] = set()
-        self._folded: dict[str, float] = {}
-
-    def note_update(self, name: str) -> None:
-        self._own.add(name)
+        self._files, self._follower, self._lock, self._telemetry = files, files.follower, lock, telemetry
+        self._timings = defaultdict[str, _Timing](_Timing)
 
     async def fold_due(self) -> None:
-        for name in list(self._files.follower.stored):
+        for name in {*self._timings, *self._files.to_fold} - self._follower.stored.keys():
+            self._timings.pop(name, None)
+            self._files.to_fold.discard(name)
+        for name in list(self._follower.stored):
             if (stored := self._foldable(name)) and self._is_due(name, stored):
                 await self._try_to_fold(name, stored)
-        for name in self._grown.keys() - self._files.follower.stored.keys():
-            self._own.discard(name)
-            del self._grown[name]
-        for name in [name for name, then in self._folded.items() if time.monotonic() - then > FOLDED_SECONDS + 1]:
-            del self._folded[name]
-            with contextlib.suppress(Error):  # whoever holds the lock tidies too
-                async with self._lock(name), self._files.locked(name, _LOCK_SECONDS):
-                    await self._files.tidy(name, self._files.follower.stored.get(name))
+            if self._timings[name].tidy_at < time.monotonic():
+                self._timings[name].tidy_at = math.inf
+                with contextlib.suppress(Error):  # whoever holds the lock tidies too
+                    async with self._lock(name), self._files.locked(name, _LOCK_SECONDS):
+                        await self._files.try_tidy(name, self._follower.stored.get(name))
 
     async def fold_all(self) -> None:
-        for name in list(self._files.follower.stored):
+        for name in list(self._follower.stored):
             if (stored := self._foldable(name)) and not await self._try_to_fold(name, stored):
                 rest = self._foldable(name)
-                if rest and rest.identity != stored.identity:  # another server has folded the first part
+                if rest and rest.file != stored.file:  # another server has folded the first part
                     await self._try_to_fold(name, rest)
 
     def _foldable(self, name: str) -> Stored | None:
-        stored = self._files.follower.stored.get(name)
+        stored = self._follower.stored.get(name)
         return stored if stored and stored.journal_bytes and not stored.damage else None
 
     def _is_due(self, name: str, stored: Stored) -> bool:
-        now = time.monotonic()
-        if name not in self._grown or self._grown[name][0] != stored.offset:
-            self._grown[name] = stored.offset, now
-        if name in self._unfolded and now < self._unfolded[name] + _RETRY_SECONDS:
+        timing, now = self._timings[name], time.monotonic()
+        if timing.end != stored.offset:
+            timing.end, timing.grown_at = stored.offset, now
+        if now < timing.not_before:
             return False
-        quiet, pause = now - self._grown[name][1], max(_PAUSE_SECONDS, stored.file_bytes / _BYTES_A_SECOND_OF_PAUSE)
-        if name not in self._own:
+        quiet, pause = now - timing.grown_at, max(_PAUSE_SECONDS, stored.file.size / _BYTES_A_SECOND_OF_PAUSE)
+        if name not in self._files.to_fold:
             return quiet >= pause + _OTHERS_SECONDS
         size = stored.journal_bytes + _RECORD_BYTES * stored.records
-        return quiet >= pause or size >= max(_LARGE_BYTES, stored.file_bytes / 4)
+        return quiet >= pause or size >= max(_LARGE_BYTES, stored.file.size / 4)
 
     async def _try_to_fold(self, name: str, stored: Stored) -> bool:
-        start, is_own, is_folded = time.monotonic(), name in self._own, False
-        self._own.discard(name)
+        timing, start, is_own, is_folded = self._timings[name], time.monotonic(), name in self._files.to_fold, False
+        self._files.to_fold.discard(name)  # an update that comes during the fold adds it again
         try:
-            if is_own or await self._files.follower.workers.run(self._files.folder.is_writable, Lane.STORE):
-                is_folded = await self._fold(name, stored)
+            is_folded = (is_own or await self._files.is_writable()) and await self._fold(name, stored)
         except Exception as error:  # nothing is lost, since the journal stays
             self._telemetry.folds.labels("failed").inc()
-            if name not in self._failing:
+            if not timing.is_failing:
                 facts, trace = {"model": name, "reason": str(error)}, not isinstance(error, Error)
                 log.warning("cannot fold a model's journal into its file; it stays", extra=facts, exc_info=trace)
-            self._failing.add(name)
-        if not is_folded:
-            self._unfolded[name] = time.monotonic()
-            self._own.update([name] if is_own else [])
-            return False
-        self._unfolded.pop(name, None)
-        self._failing.discard(name)
-        self._folded[name] = time.monotonic()
-        self._telemetry.folds.labels("ok").inc()
-        self._telemetry.fold_seconds.inc(time.monotonic() - start)
-        log.info("folded a model's journal into its file", extra={"model": name, "version": stored.model.version})
-        return True
+            timing.is_failing = True
+        now = time.monotonic()
+        if is_folded:
+            timing.is_failing, timing.tidy_at = False, now + FOLDED_SECONDS + 1
+            self._telemetry.folds.labels("ok").inc()
+            self._telemetry.fold_seconds.inc(now - start)
+            log.info("folded a model's journal into its file", extra={"model": name, "version": stored.model.version})
+        else:
+            timing.not_before = now + _RETRY_SECONDS
+            if is_own:
+                self._files.to_fold.add(name)
+        return is_folded
 
     async def _fold(self, name: str, stored: Stored) -> bool:
         """False if another server has folded the journal meanwhile, or another file has come."""
-        files, workers = self._files, self._files.follower.workers
+        files, run = self._files, self._follower.run
         with disk_errors("read the model's file"):
-            await workers.run(lambda: _check_space(files.folder.path, stored), Lane.STORE)
-            source = await workers.run(lambda: files.folder.file(name).open("rb"), Lane.STORE)
+            await run(lambda: _check_space(files.folder.path, stored))
+            source = await run(lambda: files.folder.file(name).open("rb"))
         try:
             async with files.writing(name, _SyncingWriter) as writer:
                 await files.write(writer, stored.model, source)
                 async with self._lock(name), files.locked(name, _LOCK_SECONDS):
                     journal = await files.open_journal(name)
-                    if not journal or journal.base.identity != stored.identity:
+                    if not journal or journal.base.identity != stored.file.identity:
                         return False
-                    if await workers.run(lambda: journal.version_at(stored.offset), Lane.STORE) != stored.model.version:
+                    if await run(lambda: journal.version_at(stored.offset)) != stored.model.version:
                         return False
-                    return await to_the_end(files.replace_by_fold(name, writer.hidden_path, journal, stored))
+                    return await to_the_end(self._publish(name, writer.hidden_path, journal, stored))
         finally:  # closing it frees the old file's blocks, which is slow, so it comes after the locks
-            await to_the_end(workers.run(source.close, Lane.STORE))
+            await to_the_end(run(source.close))
+
+    async def _publish(self, name: str, file: Path, journal: Journal, folded: Stored) -> bool:
+        """Publish the file of the `folded` version, with a journal of the records that have come since."""
+        switch = partial(self._files.switch, name, file, folded.model.version, journal, folded.offset, journal.base.run)
+        signature = await self._follower.run(switch)
+        await self._files.open_journal(name)
+        return signature is not None
 
 
 def _check_space(folder: Path, stored: Stored) -> None:
     """A fold that filled the disk would fail the updates that came meanwhile, so it does not begin."""
-    disk, needed = shutil.disk_usage(folder), stored.file_bytes + stored.journal_bytes + _SPARE_BYTES
+    disk, needed = shutil.disk_usage(folder), stored.file.size + stored.journal_bytes + _SPARE_BYTES
     if disk.total and disk.free < needed:  # some network file systems give no figures
         raise ResourceExhausted(f"it needs {needed:,} free bytes, and the disk has {disk.free:,}")
