@@ -1,1 +1,1 @@
-"""Readers of the files that users have: triples, labels, candidates, tables and PyKEEN runs."""
+"""Readers of the files that users have: `tabular/` for rows of labels and ids, and `tensors/` for Gaussians."""

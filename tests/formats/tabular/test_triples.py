@@ -341,3 +341,13 @@ def test_whatever_a_csv_writer_writes_is_read_back(read, rows, delimiter, quotin
     csv.writer(text, delimiter=delimiter, quoting=quoting).writerows(rows)
     labels = sorted({label for row in rows for label in row})
     assert read(text.getvalue(), entities=labels, relations=labels) == rows
+
+
+def test_a_parquet_file_takes_a_few_look_ups_and_not_one_for_each_cell(reader_for, tmp_path):
+    entities = [f"entity {i}" for i in range(200)]
+    pd.DataFrame({"a": entities, "b": entities[::-1], "c": "in"}).to_parquet(tmp_path / "test")
+    reader, batches = reader_for(entities, ["in"], columns="htr"), []
+    search = reader.lookup.search
+    reader.lookup.search = lambda labels: batches.append(labels) or search(labels)
+    assert read_triples(reader, tmp_path / "test").ids.tolist() == [[i, 0, 199 - i] for i in range(200)]
+    assert len(batches) <= 3

@@ -33,7 +33,7 @@ def import_pykeen(
     training = model.with_name(_TRAINING) if model.name == _MODEL and model.with_name(_TRAINING).is_dir() else None
     output = ModelOutput(out, [model, *(training.glob("*.*") if training else ())], overwrite)
     with output.writing() as path, progress(f"Writing {out}"):
-        from gausscore_server.formats import pykeen
+        from gausscore_server.formats.tensors import pykeen
 
         catalogue = pykeen.import_pykeen(model, training, path, note)
     if not training:

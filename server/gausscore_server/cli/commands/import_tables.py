@@ -75,7 +75,7 @@ def import_tables(
     """Make a model file from tables of means and spreads. Without relations, it is a table of items."""
     sources, out = _source_files(paths[:-1], names), paths[-1]
     output = ModelOutput(out, [*sources, entities, relations, *(known or ()), *(tags or ())], overwrite)
-    from gausscore_server.formats.tables import open_tables
+    from gausscore_server.formats.tensors.tables import open_tables
     from gausscore_server.models.building import Builder
     from gausscore_server.models.file import columns_of, save_model
     from gausscore_server.models.known import NO_TRIPLES

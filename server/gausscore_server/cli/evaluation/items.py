@@ -13,11 +13,11 @@ from gausscore.results import write_csv
 from gausscore_server.cli.options import panel, tag_groups
 from gausscore_server.cli.output import counted, note, print_table, progress, say
 from gausscore_server.cli.reading import FileOptions, check_labels_kept, model_lookup, reading
-from gausscore_server.formats.tables import read_gaussians
 from gausscore_server.formats.tabular.label_maps import read_labels
 from gausscore_server.formats.tabular.lookup import Lookup
 from gausscore_server.formats.tabular.pairs import Pairs, read_pairs
 from gausscore_server.formats.tabular.reader import Reader
+from gausscore_server.formats.tensors.tables import read_gaussians
 
 _option = panel("For a table of items")
 Ids = NDArray[np.int64]

@@ -17,12 +17,11 @@ import pyarrow.compute as pc
 
 from gausscore.errors import InvalidArgument
 from gausscore_server.formats.tabular.lookup import Lookup
-from gausscore_server.formats.tabular.sheet import as_mask, show, usual_width
+from gausscore_server.formats.tabular.sheet import TOP_COLUMNS, as_mask, show, usual_width
 
 DELIMITERS = {"tab": "\t", "comma": ",", "semicolon": ";", "pipe": "|", "space": " "}
 """In order of preference, where several make equal sense."""
 QUOTED = r'"(?:[^"]|"")*"'
-_VOTING_CELLS = 16  # of each row
 
 Reading = list[list[str] | None]
 """The cells of some lines in one dialect, with None for a line that breaks its rules of quoting."""
@@ -91,7 +90,7 @@ def choose_dialect(
     """The best of `dialects` for a file whose rows have `width` cells or more, from some lines by their numbers."""
     readings = {dialect: dialect.read(list(sample.values())) for dialect in dialects}
     if lookup:
-        cells = [cell for rows in readings.values() for row in rows for cell in (row or ())[:_VOTING_CELLS]]
+        cells = [cell for rows in readings.values() for row in rows for cell in (row or ())[:TOP_COLUMNS]]
         # The words of the first lines may be needed to tell a title from a triple, and one call fetches them too.
         words = [word for line in list(sample.values())[:10] for word in first_words(line)]
         lookup.prefetch([*cells, *(cell.strip(" \t") for cell in cells), *words])
@@ -114,10 +113,10 @@ def _count_keys(rows: Reading, width: int, lookup: Lookup) -> tuple[int, int]:
     """How good a reading is: first how many of the needed cells are keys, then how few other cells there are."""
     usual, keys, others = usual_width(filter(None, rows), width), 0, 0
     for row in rows:
-        cells = (row or [])[:_VOTING_CELLS]
+        cells = (row or [])[:TOP_COLUMNS]
         known = sum(lookup.knows(cell) or lookup.knows(cell.strip(" \t")) for cell in cells)
         keys += min(known, width) if row and width <= len(row) <= usual else 0
-        others += _VOTING_CELLS if row is None else len(cells) - known
+        others += TOP_COLUMNS if row is None else len(cells) - known
     return keys, -others
 
 
@@ -138,7 +137,8 @@ def _choose_by_shape(
             is_open = best.delimiter in ("tab", "space") and not _looks_like_csv(list(sample.values()))
         else:
             is_open = best.delimiter != "tab" and other.delimiter != "space"
-        for number, ours, theirs in _differences(sample, readings[best], readings[other], width) if is_open else ():
+        if is_open and (differences := _differences(sample, readings[best], readings[other], width)):
+            number, ours, theirs = differences[0]
             raise _ambiguous(path, number, {best: ours, other: theirs}, "there is no model to tell by")
     return best
 

@@ -77,19 +77,20 @@ def _merge(reader: Reader, files: list[Cells]) -> tuple[pa.Array, list[Integers]
 
 
 def _drop_headers(reader: Reader, files: list[Cells], codes: list[Integers], count: int) -> list[Integers]:
-    """Pass each file's first line if it is the only kind of row that shares no label with any other row.
+    """Take a file's first line for a header if it shares no label with any other row, while all other rows do.
 
-    This is how a header shows, whatever its words, when the other rows stand in for a model.
+    That finds a header whatever its words, as the other rows stand in for a model.
     """
     uses = sum(np.bincount(each[1:].ravel(), minlength=count) for each in codes) + np.zeros(count, np.int64)
     suspects = [i for i, each in enumerate(codes) if len(each) and files[i].unit == "line" and not uses[each[0]].any()]
-    if not suspects or any((uses[each[1:]] == 1).all(axis=1).any() for each in codes):
+    rows = sum(map(len, codes))
+    if rows <= 2 or not suspects or any((uses[each[1:]] == 1).all(axis=1).any() for each in codes):
         return codes
     kept = list(codes)
-    for i in suspects if sum(map(len, codes)) > 2 else ():
+    for i in suspects:
         cells = files[i]
         line = f"line {cells.lines[0]}, {show([cells.text(0, column) for column in range(3)])},"
-        if sum(map(len, codes)) >= _ENOUGH_ROWS and not reader.layout.skip_lines:
+        if rows >= _ENOUGH_ROWS and not reader.layout.skip_lines:
             kept[i] = codes[i][1:]
             reader.note(cells.path, f"took {line} for a header, as no other line has any of its words")
         else:

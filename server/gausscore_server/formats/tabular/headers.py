@@ -8,7 +8,7 @@ from gausscore.errors import InvalidArgument, quote
 from gausscore_server.formats.tabular.dialects import first_words
 from gausscore_server.formats.tabular.lookup import ENTITY, RELATION, Lookup
 from gausscore_server.formats.tabular.reader import Reader
-from gausscore_server.formats.tabular.sheet import Row, Sheet, show, usual_width
+from gausscore_server.formats.tabular.sheet import TOP_COLUMNS, Row, Sheet, show, usual_width
 
 TABLES = (ENTITY, RELATION, ENTITY)
 _VAGUE_NAME = re.compile(r"\W*(source|src|from|target|to|destination|property|edge)s?\W*", re.IGNORECASE)
@@ -79,9 +79,10 @@ def find_header(reader: Reader, sheet: Sheet, columns: Columns, lookup: Lookup |
     else:  # with no triple in sight, nothing says that the rest is a title
         passed = [row for row in passed if row.number <= skip]
         header = header if header in passed else None
-    for row in passed[:1] if len(passed) == 1 else ():
+    if len(passed) == 1:
+        (row,) = passed
         reader.note(sheet.path, f"took line {row.number}, {quote(row.text)}, for a {'header' if header else 'title'}")
-    if len(passed) > 1:
+    elif passed:
         reader.note(sheet.path, f"took the text up to line {passed[-1].number} for a title or header")
     return passed[-1].number if passed else 0, header
 
@@ -96,7 +97,7 @@ def _is_title(row: Row, width: int, lookup: Lookup | None) -> bool:
 
 
 def _has_key(row: Row, lookup: Lookup) -> bool:
-    return any(map(lookup.knows, row.cells[:16]))
+    return any(map(lookup.knows, row.cells[:TOP_COLUMNS]))
 
 
 def choose_columns(reader: Reader, sheet: Sheet, header: Row | None, rows: list[Row], lookup: Lookup | None) -> Columns:
@@ -111,9 +112,8 @@ def choose_columns(reader: Reader, sheet: Sheet, header: Row | None, rows: list[
     guessed = Columns(tuple(each[0] for each in named), width, truth) if all(len(each) == 1 for each in named) else None
     if given:
         # One option serves all files of a command, and it may be meant for the others, which have no header.
-        is_wrong_here = lookup is not None and not given.count_triples(rows, lookup)
         if guessed and (
-            (lookup and is_wrong_here and guessed.count_triples(rows, lookup))
+            (lookup and not given.count_triples(rows, lookup) and guessed.count_triples(rows, lookup))
             or (guessed.places == given.places and given.width < width)
         ):
             reader.note(sheet.path, f"followed its header, as --columns {given} does not fit this file")
@@ -145,7 +145,9 @@ def choose_columns(reader: Reader, sheet: Sheet, header: Row | None, rows: list[
 def _usual_columns(rows: list[Row], lookup: Lookup | None) -> Columns:
     """Head, relation and tail; and further columns too, if the model's labels are in none but the first three."""
     width = usual_width((row.cells for row in rows), 3)
-    if not (lookup and lookup.search and 3 < width <= 16 and 2 * Columns().count_triples(rows, lookup) > len(rows)):
+    if not (lookup and lookup.search and 3 < width <= TOP_COLUMNS):
+        return Columns()
+    if 2 * Columns().count_triples(rows, lookup) <= len(rows):
         return Columns()
     has_more = any(holds_keys(rows, place, lookup, table) for place in range(3, width) for table in (ENTITY, RELATION))
     return Columns() if has_more else Columns(width=width)
@@ -172,8 +174,9 @@ def _check_vague_names(where: str, header: Row, columns: Columns, rows: list[Row
     head, relation, tail = columns.places
     if not (rows and relation < tail < head and _VAGUE_NAME.fullmatch(header.cells[head])):
         return
+    numbers = Lookup((1 << 62, 0))  # without a model, any column may hold the heads unless it holds numbers
     for other in range(relation):
-        if holds_keys(rows, other, lookup, ENTITY) if lookup else not holds_keys(rows, other, Lookup((1 << 62, 0)), 0):
+        if holds_keys(rows, other, lookup, ENTITY) if lookup else not holds_keys(rows, other, numbers, ENTITY):
             rival = Columns((other, relation, tail), columns.width)
             raise InvalidArgument(
                 f"{where}: the head may be the column {quote(header.cells[other])} or {quote(header.cells[head])};"

@@ -14,7 +14,7 @@ from gausscore_server.formats.tabular.delimited import DelimitedSheet, top_lines
 from gausscore_server.formats.tabular.dialects import DELIMITERS, Dialect
 from gausscore_server.formats.tabular.headers import COMMENT
 from gausscore_server.formats.tabular.reader import Reader
-from gausscore_server.formats.tabular.sheet import Cells, Integers, as_mask, parse_ids, usual_width
+from gausscore_server.formats.tabular.sheet import TOP_COLUMNS, Cells, Integers, as_mask, parse_ids, usual_width
 from gausscore_server.formats.tabular.source import Block
 
 _LABEL = r"(entity|entities|relation|item|node|label|name)s?"
@@ -128,7 +128,9 @@ def _split_columns(
 def _has_ids(rows: pa.ListArray, width: int) -> bool:
     """Whether some column numbers the rows. Numbers from 1 count too, so that they are refused and not read as text."""
     offsets, cells = rows.offsets.to_numpy(), rows.values.fill_null("")
-    columns = (cells.take(np.minimum(offsets[:-1] + place, offsets[1:] - 1)) for place in range(min(width, 16)))
+    columns = (
+        cells.take(np.minimum(offsets[:-1] + place, offsets[1:] - 1)) for place in range(min(width, TOP_COLUMNS))
+    )
     numbers = (parse_ids(pc.ascii_trim(column, " \t")) for column in columns)
     return any(_order_of(ids - first) is not None for ids in numbers for first in ((0, 1) if len(ids) > 2 else (0,)))
 

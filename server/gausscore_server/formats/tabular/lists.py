@@ -13,7 +13,7 @@ from gausscore_server.formats.tabular.delimited import DelimitedSheet
 from gausscore_server.formats.tabular.headers import COMMENT, holds_keys
 from gausscore_server.formats.tabular.lookup import ENTITY, NOUNS, RELATION
 from gausscore_server.formats.tabular.reader import Keys, Reader, require_rows
-from gausscore_server.formats.tabular.sheet import Cells, Row, Sheet, usual_width
+from gausscore_server.formats.tabular.sheet import TOP_COLUMNS, Cells, Row, Sheet, usual_width
 
 SIDES = ("both", "head", "tail")
 _WORD = r"(candidate|entity|entities|relation|item|node|head|tail|label|name|id|index|key)s?"
@@ -36,12 +36,12 @@ def find_list(reader: Reader, sheet: Sheet, table: int) -> tuple[int, int, list[
     path = sheet.path
     if isinstance(sheet, ArraySheet) and sheet.ids.itemsize == 1 and sheet.ids.size and sheet.ids.max() <= 1:
         raise InvalidArgument(f"{path} holds a mask of 0s and 1s; save the ids, numpy.flatnonzero(mask)")
-    start, _, rows = pass_title(reader, sheet, lambda row: any(map(_HEADING.fullmatch, row.cells[:16])))
+    start, _, rows = pass_title(reader, sheet, lambda row: any(map(_HEADING.fullmatch, row.cells[:TOP_COLUMNS])))
     width = len(sheet.names) if sheet.names else usual_width(row.cells for row in rows) or 1
     place, advice = 0, f"the file must have one {NOUNS[table]} a line"
     if width > 1:
         lookup = reader.lookup or reader.by_id
-        places = [each for each in range(min(width, 16)) if holds_keys(rows, each, lookup, table)]
+        places = [each for each in range(min(width, TOP_COLUMNS)) if holds_keys(rows, each, lookup, table)]
         if len(places) != 1:
             first = f"{path}, {'row' if sheet.names else 'line'} {rows[0].number}" if rows else path
             raise InvalidArgument(f"{first}: {len(places) or 'none'} of its {width} columns hold keys; {advice}")
@@ -128,10 +128,11 @@ def pass_title(reader: Reader, sheet: Sheet, is_header: Callable[[Row], bool]) -
     A title and a header hold no key, and there is one in the line below them.
     """
     lookup, last, headers = reader.lookup or reader.by_id, None, 0
-    for row in sheet.top if sheet.top and sheet.top[0].text else ():
+    lines = [row for row in sheet.top if row.text]  # the rows of a binary file have no text, and no title
+    for row in lines:
         if COMMENT.match(row.text) and not lookup.knows(row.cells[0] if row.cells else ""):
             last = row
-        elif any(map(lookup.knows, row.cells[:16])):
+        elif any(map(lookup.knows, row.cells[:TOP_COLUMNS])):
             break
         elif row.number <= reader.layout.skip_lines:
             last = row

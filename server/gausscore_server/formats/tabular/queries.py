@@ -26,12 +26,13 @@ def read_queries(reader: Reader, path: Path, skip_unknown: bool = False) -> Iter
 
     The roles are two parts of a triple, in its order, or "item" if the model has no relations.
     """
-    has_relations, own, skipped, first_skipped = bool(reader.by_id.counts[RELATION]), reader, list[int](), ""
+    has_relations, part_reader = bool(reader.by_id.counts[RELATION]), reader
+    skipped, first_skipped = list[int](), ""  # the number in each part, and the place of the first
     with reader.stream(path, 1 + has_relations) as sheet:
         roles, parts = _of_triples(reader, sheet) if has_relations else _of_items(reader, sheet)
         tables = [RELATION if role == "relation" else ENTITY for role in roles]
         for cells in filter(len, parts):
-            keys = own.resolve(own.trim(cells), tables, roles, skip_unknown)
+            keys = part_reader.resolve(part_reader.trim(cells), tables, roles, skip_unknown)
             skipped.append(len(keys.skipped))
             if len(keys.skipped) and not first_skipped:
                 first_skipped = f"{cells.unit} {cells.lines[keys.skipped[0]]}"
@@ -39,7 +40,7 @@ def read_queries(reader: Reader, path: Path, skip_unknown: bool = False) -> Iter
             # Later parts hold labels if the first did, and each gets a new look-up, which remembers only its own.
             lookup = reader.lookup or reader.by_id
             lookup = Lookup(lookup.counts, lookup.search, lookup.suggest)
-            own = Reader(replace(reader.layout, ids=not keys.is_labelled), lookup)
+            part_reader = Reader(replace(reader.layout, ids=not keys.is_labelled), lookup)
     if not skipped:
         raise InvalidArgument(f"{path} is empty")
     if any(skipped[1:]):

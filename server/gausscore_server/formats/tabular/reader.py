@@ -16,11 +16,12 @@ from gausscore_server.formats.tabular import binary
 from gausscore_server.formats.tabular.delimited import DelimitedSheet, quoted_lines, top_lines
 from gausscore_server.formats.tabular.dialects import DELIMITERS, Dialect, choose_dialect
 from gausscore_server.formats.tabular.lookup import NOUNS, Lookup
-from gausscore_server.formats.tabular.sheet import TOP_ROWS, Cells, Row, Sheet, as_mask, first_true
-from gausscore_server.formats.tabular.source import Block, open_source, read_blocks
+from gausscore_server.formats.tabular.sheet import TOP_COLUMNS, TOP_ROWS, Cells, Row, Sheet, as_mask, first_true
+from gausscore_server.formats.tabular.source import Block, Source, open_source, read_blocks
 from gausscore_server.models.unknown import unknown_label
 
 _ANY_IDS = (1 << 31, 1 << 31)
+_LONG_CELL = 1000  # characters; a column of such cells is probably a description, and no key
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,14 @@ class Reader:
     def load(self, path: Path) -> Sheet | list[Block]:
         """A binary file as a sheet, or the lines of a text file. The content tells which it is."""
         with open_source(path) as source:
-            return binary.open_sheet(source) or list(read_blocks(source, self.layout.encoding))
+            return self._open_binary(source) or list(read_blocks(source, self.layout.encoding))
+
+    def _open_binary(self, source: Source) -> Sheet | None:
+        """Its first rows are looked up in one call, as choosing a dialect does for text, and not one cell at a time."""
+        if (sheet := binary.open_sheet(source)) and self.lookup:
+            cells = (cell for row in sheet.top for cell in row.cells[:TOP_COLUMNS])
+            self.lookup.prefetch(cell for cell in cells if len(cell) < _LONG_CELL)
+        return sheet
 
     def open(self, path: Path, width: int) -> Sheet:
         """A file whose rows have `width` cells or more."""
@@ -85,7 +93,7 @@ class Reader:
     def stream(self, path: Path, width: int) -> Iterator[Sheet]:
         """Like `open`, for a file that is read with `cell_parts` and never held whole."""
         with open_source(path) as source:
-            if not (sheet := binary.open_sheet(source)):
+            if not (sheet := self._open_binary(source)):
                 blocks = read_blocks(source, self.layout.encoding)
                 sheet = self.split(path, first := list(itertools.islice(blocks, 1)), width)
                 is_settled = self.layout.quotes is not None or bool(quoted_lines(first, [sheet.dialect.delimiter]))

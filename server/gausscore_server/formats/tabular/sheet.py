@@ -15,8 +15,8 @@ from gausscore.errors import InvalidArgument, quote
 from gausscore_server.formats.tabular import distinct
 
 Integers = NDArray[np.integer[Any]]
-TOP_ROWS = 128
-"""How many of a file's first rows are looked at before the rest is read."""
+TOP_ROWS, TOP_COLUMNS = 128, 16
+"""How many of a file's first rows, and of the cells in each, are looked at before the rest is read."""
 ID_PATTERN = r"^([0-9]{1,18}|[0-9]{1,15}\.0|[0-9](\.[0-9]{1,18})?[eE]\+?0?[0-9])$"
 """An id as text: digits, or a whole number as pandas, R and `numpy.savetxt` write floats."""
 
@@ -66,11 +66,8 @@ class Cells:
         codes = pa.array(self.codes[:, column])
         return codes.cast(pa.string()) if self.texts is None else self.texts.take(codes)
 
-    def where(self, row: int) -> str:
-        return f"{self.path}, {self.unit} {self.lines[row]}"
-
     def error(self, row: int, problem: str) -> InvalidArgument:
-        return InvalidArgument(f"{self.where(row)}: {problem}")
+        return InvalidArgument(f"{self.path}, {self.unit} {self.lines[row]}: {problem}")
 
     def numbers(self) -> NDArray[np.int64]:
         """Each cell as an id, or as a negative number if it is none."""

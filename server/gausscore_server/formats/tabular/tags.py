@@ -13,7 +13,7 @@ from gausscore_server.formats.tabular.headers import holds_keys
 from gausscore_server.formats.tabular.lists import pass_title
 from gausscore_server.formats.tabular.lookup import ENTITY
 from gausscore_server.formats.tabular.reader import Reader, require_rows
-from gausscore_server.formats.tabular.sheet import Row, as_mask, usual_width
+from gausscore_server.formats.tabular.sheet import TOP_COLUMNS, Row, as_mask, usual_width
 
 _TAG_HEADING = re.compile(r"\W*(tags?|categor(y|ies))([\W_]+(name|label))?\W*", re.IGNORECASE)
 _ADVICE = "a row is an entity and one tag"
@@ -30,7 +30,9 @@ class TagLists(NamedTuple):
 def read_tags(reader: Reader, path: Path, skip_unknown: bool) -> TagLists:
     """A row with an empty tag says nothing."""
     sheet = reader.open(path, 2)
-    start, names, rows = pass_title(reader, sheet, lambda row: any(map(_TAG_HEADING.fullmatch, row.cells[:16])))
+    start, names, rows = pass_title(
+        reader, sheet, lambda row: any(map(_TAG_HEADING.fullmatch, row.cells[:TOP_COLUMNS]))
+    )
     width = len(names) if len(names) > 1 else usual_width((row.cells for row in rows), 2) or 2
     columns = _choose_columns(reader, path, names, rows, width)
     reader.note_ignored(path, set(range(width)) - set(columns), names)
@@ -52,7 +54,7 @@ def _choose_columns(reader: Reader, path: Path, names: list[str], rows: list[Row
     """The places of the entity and of the tag. Unless the header or the keys say otherwise, the entity comes first."""
     named = [place for place, name in enumerate(names) if _TAG_HEADING.fullmatch(name)]
     named = [place for place in named if "tag" in names[place].lower()] or named
-    others = [place for place in range(min(width, 16)) if place not in named]
+    others = [place for place in range(min(width, TOP_COLUMNS)) if place not in named]
     keyed = [place for place in others if holds_keys(rows, place, reader.lookup or reader.by_id, ENTITY)]
     if width == 2 and len(named) < 2:
         entity = (keyed or others)[0]

@@ -14,8 +14,8 @@ from typing import IO, BinaryIO
 from numpy.lib import format as npy
 
 from gausscore.errors import InvalidArgument
-from gausscore_server.formats.checkpoint import LEGACY_MAGIC, MALFORMED, ZIP_ERRORS, ZIP_MAGIC, Checkpoint
-from gausscore_server.formats.strided import LazyTensor, StridedTensor, dense_strides
+from gausscore_server.formats.tensors.checkpoint import LEGACY_MAGIC, MALFORMED, ZIP_ERRORS, ZIP_MAGIC, Checkpoint
+from gausscore_server.formats.tensors.strided import LazyTensor, StridedTensor, dense_strides
 from gausscore_server.models.tensor_file import Sliceable, read_header
 
 _KINDS = {

@@ -15,7 +15,7 @@ from typing import IO, Any, ClassVar
 
 import numpy as np
 
-from gausscore_server.formats.strided import StridedTensor
+from gausscore_server.formats.tensors.strided import StridedTensor
 from gausscore_server.ops.gaussians import BFLOAT16
 
 MAX_PICKLE_BYTES = 1 << 28  # the tensors are stored beside it, and do not count

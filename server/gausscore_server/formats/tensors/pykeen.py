@@ -12,10 +12,10 @@ import numpy as np
 
 from gausscore import _kg2e
 from gausscore.errors import InvalidArgument, quote
-from gausscore_server.formats.checkpoint import MALFORMED, ZIP_ERRORS, Checkpoint, Stub
-from gausscore_server.formats.pykeen_representations import Representations, class_name, pykeen_class
-from gausscore_server.formats.strided import LazyTensor
-from gausscore_server.formats.tensor_files import FileError, FileTensor, naming_file
+from gausscore_server.formats.tensors.checkpoint import MALFORMED, ZIP_ERRORS, Checkpoint, Stub
+from gausscore_server.formats.tensors.files import FileError, FileTensor, naming_file
+from gausscore_server.formats.tensors.pykeen_representations import Representations, class_name, pykeen_class
+from gausscore_server.formats.tensors.strided import LazyTensor
 from gausscore_server.kernels.interface import Ints
 from gausscore_server.models.file import save_model
 from gausscore_server.models.known import NO_TRIPLES

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gausscore.errors import InvalidArgument, quote
-from gausscore_server.formats.checkpoint import Checkpoint, Stub
+from gausscore_server.formats.tensors.checkpoint import Checkpoint, Stub
 from gausscore_server.models.tensor_file import Sliceable
 from gausscore_server.ops.gaussians import Array
 

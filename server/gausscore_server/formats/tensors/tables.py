@@ -9,8 +9,8 @@ import numpy as np
 
 from gausscore.errors import InvalidArgument, quote
 from gausscore.gaussian import Gaussian
-from gausscore_server.formats.strided import LazyTensor
-from gausscore_server.formats.tensor_files import FileError, FileTensor, read_tensors
+from gausscore_server.formats.tensors.files import FileError, FileTensor, read_tensors
+from gausscore_server.formats.tensors.strided import LazyTensor
 from gausscore_server.models.tensor_file import Sliceable
 from gausscore_server.ops.gaussians import Array, to_variance
 
