@@ -5,13 +5,14 @@ from numba import float32, int32, int64, uint64
 from numpy.typing import NDArray
 
 from gausscore_server.kernels.cpu.lanes import load_first, store_first
-from gausscore_server.kernels.cpu.memory import location, prefetch
+from gausscore_server.kernels.cpu.memory import location, prefetch, stack
 from gausscore_server.kernels.cpu.vector import LANES
 from gausscore_server.kernels.interface import Floats
 from gausscore_server.kernels.jit import inline, kernel, reads, writes
 from gausscore_server.kernels.trainable import Ids
 
 _AHEAD = 8  # triples between a prefetch and its use
+_TOGETHER = 256
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -26,16 +27,25 @@ def shuffled(triples: Ids, keys: NDArray[np.uint64], first: int, out: Ids) -> No
     while 1 << (2 * half) < len(triples):
         half += np.uint64(1)
     low = (np.uint64(1) << half) - np.uint64(1)
-    for i in range(len(out)):
-        place = np.uint64(first + i)
-        while True:
-            left, right = place >> half, place & low
+    places, waiting = stack(np.uint64, _TOGETHER), stack(np.int64, _TOGETHER)
+    for start in range(0, len(out), _TOGETHER):
+        count = min(_TOGETHER, len(out) - start)
+        for i in range(count):
+            places[i], waiting[i] = first + start + i, start + i
+        while count:
             for key in keys:
-                mixed = (right ^ key) * _ODD
-                left, right = right, left ^ (((mixed ^ (mixed >> np.uint64(32))) * _ODD) >> (np.uint64(64) - half))
-            place = (left << half) | right
-            if place < np.uint64(len(triples)):
-                break
+                for i in range(count):  # one round for many places at once, which vectorises
+                    right = places[i] & low
+                    mixed = (right ^ key) * _ODD
+                    mixed = ((mixed ^ (mixed >> np.uint64(32))) * _ODD) >> (np.uint64(64) - half)
+                    places[i] = (right << half) | ((places[i] >> half) ^ mixed)
+            left = np.uint64(0)
+            for i in range(count):  # no branch, as it could not be predicted
+                out[np.uint64(waiting[i]), 0], places[left], waiting[left] = places[i], places[i], waiting[i]
+                left += np.uint64(places[i] >= np.uint64(len(triples)))
+            count = np.int64(left)
+    for i in range(len(out)):
+        place = np.uint32(out[i, 0])
         for column in range(3):
             out[i, column] = triples[place, column]
 

@@ -1,8 +1,7 @@
-"""The arrays that the training kernels share, and their Numba types.
+"""The arrays that the training kernels share, their Numba types, and how their rows are read.
 
-One table holds the entities and then the relations, each row as its mean beside its variance. A step copies the rows
-that it needs into arrays whose width D is d rounded up to whole vectors. The extra dimensions have zero means, and
-variances that add the same to every score.
+One table holds the entities and then the relations, each row as its mean beside its variance. A step's own arrays
+have the width D, which is d rounded up to whole vectors. A *tile* is up to LANES queries, one in each lane.
 """
 
 from typing import NamedTuple
@@ -13,23 +12,22 @@ from numpy.typing import NDArray
 
 from gausscore_server.kernels import arithmetic
 from gausscore_server.kernels.adam import adam
+from gausscore_server.kernels.arithmetic import Lanes
 from gausscore_server.kernels.cpu import vector
-from gausscore_server.kernels.cpu.lanes import fast_reciprocal
+from gausscore_server.kernels.cpu.lanes import fast_reciprocal, load_first
+from gausscore_server.kernels.cpu.memory import location, prefetch
+from gausscore_server.kernels.cpu.tiles import LINE
 from gausscore_server.kernels.interface import Floats
 from gausscore_server.kernels.jit import inline, writes
 from gausscore_server.kernels.trainable import Ids, Objective, Optimiser, Rates
 
-ENTITY_PADDING, RELATION_PADDING = 0.25, 0.5
-"""With these variances, an extra dimension adds 1 to the KL divergence's sum and 0 to the expected likelihood's."""
-
 CHUNK = 128
 """The most queries in a task."""
 
-POSITIVE, TOP, MASS, COUNT, ABOVE, LEVEL, SCORE_SUM, LOSS, KEPT = range(9)
-"""A query's statistics: its answer's score, the highest score, the sum of its negatives' weights before normalisation,
-their number, how many are above and level with the answer, the sum of their scores, its loss, and the sum of the
-weights whose gradients were taken."""
-STATISTICS = KEPT + 1
+POSITIVE, TOP, MASS, COUNT, PLACES, SCORE_SUM, LOSS, KEPT, STATISTICS = range(0, 9 * vector.LANES, vector.LANES)
+"""Where a tile's statistics lie, and their length. A query has its answer's score, the highest score, the sum of its
+negatives' weights before normalisation, their number, how many places they move the answer down, the sum of their
+scores, BPR's sum of losses, and the sum of the weights whose gradients were taken."""
 
 
 class Work(NamedTuple):
@@ -42,27 +40,64 @@ class Work(NamedTuple):
 
     rows: Ids  # (uses,)
     signs: Floats  # (Q,)
-    variances: Floats  # (Q, 2·D); the anchor's and the relation's
-    listed: Floats  # (Q, 1 + J, rounded up to whole vectors); scores, and later the loss's derivatives by their sums
+    queries: Floats  # (Q, 3·D); the mean, the anchor's variance and the relation's
+    relation_uses: Ids  # (Q,); the use that takes the gradient of each query's relation
+    weights: Floats  # (Q, 1 + J); the loss's derivatives by the divergences of the listed entities
     gradients: Floats  # (uses but the listed, 2·D); by the mean and by the variance
-    statistics: NDArray[np.float64]  # (Q, STATISTICS)
-    width: int  # 1 + J
+    statistics: Floats  # (chunks, CHUNK / LANES, STATISTICS)
+    totals: NDArray[np.float64]  # (chunks, the fields of `Totals`)
 
 
-class Block(NamedTuple):
-    """One thread's copy of a block of entities, and the scores of a chunk of queries with them."""
+class Scratch(NamedTuple):
+    """One thread's arrays for a tile. Each has a vector for each of the things listed."""
 
-    ids: Ids  # (block,)
-    mean: Floats  # (block, D)
-    variance: Floats  # (block, D)
-    scores: Floats  # (block / LANES, CHUNK, LANES), flat
+    queries: Floats  # the d means, the d values of a, and the d of w
+    entities: Floats  # the d means and the d variances of a listed entity
+    scores: Floats  # the task's listed entities, and then its shared negatives
 
 
 MATRIX = writes(float32, 2)
-WORK = types.NamedTuple((writes(int32), writes(float32), MATRIX, MATRIX, MATRIX, writes(float64, 2), int64), Work)
-BLOCK = types.NamedTuple((writes(int32), MATRIX, MATRIX, writes(float32)), Block)
+WORK = types.NamedTuple(
+    (writes(int32), writes(float32), MATRIX, writes(int32), MATRIX, MATRIX, writes(float32, 3), writes(float64, 2)),
+    Work,
+)
+SCRATCH = types.NamedUniTuple(writes(float32), 3, Scratch)
 OBJECTIVE = types.NamedTuple((int64, float64, float64, int64, boolean, float64, float64, float64), Objective)
 OPTIMISER = types.NamedTuple((*[types.NamedUniTuple(float64, 3, Rates)] * 2, *[float64] * 5), Optimiser)
 
 _primitives = {name: getattr(vector, name) for name in arithmetic.PRIMITIVES}
 bound = arithmetic.bind(inline, _primitives | {"reciprocal": fast_reciprocal}, [adam])
+_split, _logarithm = bound.split, bound.logarithm
+
+
+@inline
+def log(value: Lanes) -> Lanes:
+    exponent, unit = _split(value)
+    return _logarithm(value * unit, exponent)
+
+
+@inline
+def fetch(array: Floats, row: int) -> None:
+    """Start reading a row."""
+    first = location(array, row * array.shape[1])
+    for offset in range(0, 4 * array.shape[1], LINE):
+        prefetch(first + offset)
+
+
+@inline
+def load_row(values: Floats, row: int, j: int) -> tuple[Lanes, Lanes]:
+    """A row's means and variances from dimension j on. Past the last dimension, they are 0 and 1."""
+    d = values.shape[1] // 2
+    return load_first(values, 2 * d * row + j, d - j, 0.0), load_first(values, 2 * d * row + d + j, d - j, 1.0)
+
+
+@inline
+def load_query(queries: Floats, q: int, j: int) -> tuple[Lanes, Lanes, Lanes]:
+    """The three parts of a row of `Work.queries`, from dimension j on."""
+    at, padded = q * queries.shape[1] + j, queries.shape[1] // 3
+    return vector.load(queries, at), vector.load(queries, at + padded), vector.load(queries, at + 2 * padded)
+
+
+@inline
+def add_to(array: Floats, at: int, lanes: Lanes) -> None:
+    vector.store(array, at, vector.load(array, at) + lanes)

@@ -1,128 +1,125 @@
-"""From a query's scores to its loss, its rank, and the weight of each negative in its gradient.
+"""From a tile's scores to each query's loss and rank, and to the weight of each entity in its gradient.
 
-Scores come as `tiles` vectors, `stride` floats apart, with −∞ in the lanes that hold no negative. A query's negatives
-may come in any number of such blocks: `observe` sees them all first, and `weigh` then turns each into weights.
+`scores` has a vector for each negative, with −∞ for the queries that it is no negative of. A query's negatives may come
+in any number of such blocks: `observe` sees them all first, and `weigh` then turns each into weights.
 """
 
-import math
-
 import numpy as np
-from numba import float64
 from numpy.typing import NDArray
 
 from gausscore_server.kernels.arithmetic import Lanes
-from gausscore_server.kernels.cpu.lanes import exp, lane_max, lane_sum, maximum, minimum, select
+from gausscore_server.kernels.cpu.lanes import exp, maximum, minimum, select
+from gausscore_server.kernels.cpu.memory import stack
+from gausscore_server.kernels.cpu.scalars import add
 from gausscore_server.kernels.cpu.training.layout import (
-    ABOVE,
     COUNT,
     KEPT,
-    LEVEL,
     LOSS,
     MASS,
+    PLACES,
     POSITIVE,
     SCORE_SUM,
+    STATISTICS,
     TOP,
-    bound,
+    add_to,
+    log,
 )
-from gausscore_server.kernels.cpu.vector import LANES, above, at_least, count_bits, floats, load, store
+from gausscore_server.kernels.cpu.vector import LANES, above, at_least, floats, load, store
 from gausscore_server.kernels.interface import Floats
-from gausscore_server.kernels.jit import inline, kernel, reads, subroutine, writes
+from gausscore_server.kernels.jit import inline, subroutine
 from gausscore_server.kernels.trainable import HITS, Objective
 
-Doubles = NDArray[np.float64]
-split, logarithm = bound.split, bound.logarithm
+_FIRST_K, _SECOND_K, _THIRD_K = HITS
 
 
 @inline
-def log(value: Lanes) -> Lanes:
-    exponent, unit = split(value)
-    return logarithm(value * unit, exponent)
+def _flag(mask: int) -> Lanes:
+    return select(mask, floats(1), floats(0))
 
 
 @inline
-def _logistic(margin: Lanes) -> tuple[Lanes, Lanes]:
-    """σ(margin), and 1 + exp(−|margin|)."""
-    small = exp(minimum(margin, 0.0 - margin))
-    return select(above(margin, 0), floats(1), small) / (small + 1.0), small + 1.0
+def begin(positive: Lanes, statistics: Floats) -> None:
+    """Start the statistics from the answers' scores."""
+    for at in range(0, STATISTICS, LANES):
+        store(statistics, at, positive if at in (POSITIVE, TOP) else floats(0))
 
 
 @subroutine
-def observe(objective: Objective, scores: Floats, start: int, stride: int, tiles: int, statistics: Doubles) -> None:
-    """Add a block of negatives to a query's statistics. A score that is NaN makes its loss NaN."""
-    positive, top, total = np.float32(statistics[POSITIVE]), floats(statistics[TOP]), floats(0)
-    count = higher = reaching = 0
-    for tile in range(tiles):
-        score = load(scores, start + tile * stride)
-        absent = at_least(-np.inf, score)
-        top, total = maximum(top, score), total + select(absent, floats(0), score)
-        count += LANES - count_bits(absent)
-        higher += count_bits(above(score, positive))
-        reaching += count_bits(at_least(score, positive))
-    statistics[COUNT] += count
-    statistics[ABOVE] += higher
-    statistics[LEVEL] += reaching - higher
-    statistics[SCORE_SUM] += lane_sum(total)
-    mass = floats(0)
-    if objective.bpr:
-        loss = floats(0)
-        for tile in range(tiles):
-            margin = load(scores, start + tile * stride) - positive
-            weight, divisor = _logistic(margin)
-            mass, loss = mass + weight, loss + maximum(0, margin) + log(divisor)
-        statistics[LOSS] += lane_sum(loss)
-    else:
-        best, sharpness = lane_max(top), 1 / objective.temperature
-        for tile in range(tiles):
-            mass = mass + exp((load(scores, start + tile * stride) - best) * sharpness)
-        if best > statistics[TOP] and statistics[MASS]:
-            statistics[MASS] *= math.exp((statistics[TOP] - best) * sharpness)
-        statistics[TOP] = best
-    statistics[MASS] += lane_sum(mass)
-
-
-@inline
-def conclude(objective: Objective, statistics: Doubles) -> None:
-    """Take a query's loss, once all its negatives are observed."""
-    if objective.bpr:
-        statistics[LOSS] /= max(1.0, statistics[COUNT])
-    else:
-        behind = (statistics[TOP] - statistics[POSITIVE]) / objective.temperature
-        mass = statistics[MASS]
-        statistics[LOSS] = behind + math.log(mass + math.exp(-behind)) if behind else math.log1p(mass)
+def exponentiate(objective: Objective, scores: Floats, statistics: Floats) -> tuple[Lanes, Lanes]:
+    """Replace scores by their weights before normalisation. Returns the sums of those, and of BPR's losses."""
+    positive, top, mass, loss = load(statistics, POSITIVE), load(statistics, TOP), floats(0), floats(0)
+    for at in range(0, len(scores), LANES):
+        if objective.bpr:
+            margin = load(scores, at) - positive
+            small = exp(minimum(margin, 0.0 - margin))
+            weight = select(above(margin, 0), floats(1), small) / (small + 1.0)
+            loss = loss + (maximum(0, margin) + log(small + 1.0))
+        else:
+            weight = exp((load(scores, at) - top) * (1 / objective.temperature))
+        store(scores, at, weight)
+        mass = mass + weight
+    return mass, loss
 
 
 @subroutine
-def weigh(objective: Objective, scores: Floats, start: int, stride: int, tiles: int, statistics: Doubles) -> None:
-    """Replace a block's scores by the derivatives of the loss by their divergences, or by 0 where that is negligible.
+def observe(objective: Objective, scores: Floats, statistics: Floats) -> None:
+    """Add a block of negatives to the statistics, and `exponentiate` it. A score that is NaN makes the loss NaN."""
+    positive, before = load(statistics, POSITIVE), load(statistics, TOP)
+    top, count, places, total = before, floats(0), floats(0), floats(0)
+    for at in range(0, len(scores), LANES):
+        score = load(scores, at)
+        present = ~at_least(-np.inf, score)
+        top, count, total = maximum(top, score), count + _flag(present), total + select(present, score, floats(0))
+        places = places + (_flag(above(score, positive)) + _flag(at_least(score, positive)))
+    store(statistics, TOP, top)
+    if not objective.bpr:
+        store(statistics, MASS, load(statistics, MASS) * exp((before - top) * (1 / objective.temperature)))
+    mass, loss = exponentiate(objective, scores, statistics)
+    for at, lanes in ((MASS, mass), (COUNT, count), (PLACES, places * 0.5), (SCORE_SUM, total), (LOSS, loss)):
+        add_to(statistics, at, lanes)
+
+
+@inline
+def _behind(objective: Objective, statistics: Floats) -> Lanes:
+    """How far the answer is behind the highest score, in units of the temperature."""
+    return (load(statistics, TOP) - load(statistics, POSITIVE)) * (1 / objective.temperature)
+
+
+@subroutine
+def weigh(objective: Objective, scores: Floats, statistics: Floats) -> None:
+    """Turn exponentiated scores into the derivatives of the loss by their divergences, or 0 where that is negligible.
 
     Each dropped weight is under `negligible` times the mean weight, so together they are under that share of the sum.
     """
-    count, sharpness, kept = max(1.0, statistics[COUNT]), 1 / objective.temperature, floats(0)
-    least = objective.negligible * statistics[MASS] / count
-    total = (
-        count if objective.bpr else statistics[MASS] + math.exp((statistics[POSITIVE] - statistics[TOP]) * sharpness)
-    )
-    scale = objective.factor * sharpness / total
-    for tile in range(tiles):
-        score = load(scores, start + tile * stride)
-        if objective.bpr:
-            weight = _logistic(score - statistics[POSITIVE])[0]
-        else:
-            weight = exp((score - statistics[TOP]) * sharpness)
-        weight = select(above(weight, least), weight * scale, floats(0))
-        store(scores, start + tile * stride, weight)
+    count, mass, kept = maximum(load(statistics, COUNT), 1), load(statistics, MASS), floats(0)
+    least = mass * objective.negligible / count
+    total = count if objective.bpr else mass + exp(0.0 - _behind(objective, statistics))
+    scale = (objective.factor / objective.temperature) / total
+    for at in range(0, len(scores), LANES):
+        weight = select(above(load(scores, at), least), load(scores, at) * scale, floats(0))
+        store(scores, at, weight)
         kept = kept + weight
-    statistics[KEPT] += lane_sum(kept)
+    add_to(statistics, KEPT, kept)
 
 
-@kernel(reads(float64, 2), writes(float64))
-def add_up(statistics: Doubles, totals: Doubles) -> None:
-    """Add the queries' statistics, in order, to the fields of `Totals`."""
-    for each in statistics:
-        rank = 1 + each[ABOVE] + each[LEVEL] / 2
-        for field, value in enumerate((each[LOSS], rank, 1 / rank)):
-            totals[field] += value
-        for field, k in enumerate(HITS):
-            totals[3 + field] += rank <= k
-        for field, value in enumerate((each[POSITIVE], each[COUNT], each[SCORE_SUM])):
-            totals[6 + field] += value
+@subroutine
+def conclude(objective: Objective, statistics: Floats, queries: int, totals: NDArray[np.float64]) -> Lanes:
+    """Add the first `queries` lanes to the fields of `Totals`, once all is weighed. Returns the answers' weights."""
+    count, mass, rank = load(statistics, COUNT), load(statistics, MASS), load(statistics, PLACES) + 1.0
+    if objective.bpr:
+        loss = load(statistics, LOSS) / maximum(count, 1)
+    else:
+        behind = _behind(objective, statistics)
+        own = exp(0.0 - behind)
+        total = own + mass
+        loss = behind + log(total) + (mass - (total - own)) / total  # the last term restores what the sum rounded away
+    hits = _flag(at_least(_FIRST_K, rank)), _flag(at_least(_SECOND_K, rank)), _flag(at_least(_THIRD_K, rank))
+    fields = loss, rank, 1.0 / rank, *hits, load(statistics, POSITIVE), count, load(statistics, SCORE_SUM)
+    each = stack(np.float32, LANES)
+    for field, lanes in enumerate(fields):
+        store(each, 0, lanes)
+        whole = totals[field]
+        for i in range(queries):
+            whole = add(whole, each[i])
+        totals[field] = whole
+    return -objective.pull * objective.factor / objective.temperature - load(statistics, KEPT)
