@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Sequence
-from functools import partial
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -13,6 +12,8 @@ from gausscore_server.kernels.scan import Pace
 from gausscore_server.ops import products
 from gausscore_server.ops.gaussians import Array, Gaussians, locate, sum_to
 from gausscore_server.ops.operands import Block, Comparison, Operand, Shape, cut, first_not_finite
+from gausscore_server.ops.products import Products
+from gausscore_server.ops.similarities import Scoring
 from gausscore_server.ops.steps import Steps, pause
 
 Part: TypeAlias = tuple[str, str]
@@ -59,23 +60,33 @@ class GradientSums:
 
     def add(self, comparison: Comparison, weights: Array, rows: Block = ()) -> Steps[None]:
         """Add the gradients of the weighted scores of a comparison, or of some of its rows."""
-        targets = {}
-        for operand in comparison.operands:
-            if (total := self._totals.get((operand.field, "mean"))) is not None:
-                targets[operand.field, "mean"] = total.reshape(operand.gaussians.mean.shape)
-            if (total := self._totals.get((operand.field, "spread"))) is not None:
-                targets[operand.field, "spread"] = operand.spread_view(total)
+        comparison, targets = comparison.take(rows), _cut(self._targets(comparison), rows)
         if not targets:
             return
-        comparison, targets = comparison.take(rows), _cut(targets, rows)
-        if not products.applies(KINDS.index(comparison.scoring.similarity), comparison):
+        if not products.applies(comparison):
             return (yield from self._add_by_terms(comparison, weights, targets))
         side = products.tile_side(comparison.dimension)
         for block in comparison.blocks(side * side, side):
             yield from pause(*block)
-            tile = comparison.take(block), weights[block], _cut(targets, block)
-            if not self._add_block(partial(products.differentiate, pace=self._pace), *tile):
-                yield from self._add_by_terms(*tile)
+            tile, own = comparison.take(block), _cut(targets, block)
+            if expanded := (yield from self.expand(tile)):
+                yield from expanded.add(weights[block], slice(0, tile.shape[0]))
+                yield from self.collect(expanded, own)
+            else:
+                yield from self._add_by_terms(tile, weights[block], own)
+
+    def expand(self, comparison: Comparison, scored: bool = False) -> Steps[Products | None]:
+        """A comparison as matrix products, if it can be. Its weights are added to those, and `collect` then ends it."""
+        return Products.of(comparison, self._dtype, self._pace, scored)
+
+    def collect(self, expanded: Products, targets: Gradients | None = None) -> Steps[None]:
+        comparison = expanded.comparison
+        targets = self._targets(comparison) if targets is None else targets
+        for side, block, found in expanded.gradients():
+            operand = comparison.operands[side].take(block)
+            shaped = [part.reshape(operand.gaussians.mean.shape) for part in found]
+            self._add_operand(comparison.scoring, operand, shaped, _cut(targets, block))
+            yield
 
     def finish(self) -> Steps[Gradients]:
         for (field, part), total in self._totals.items():
@@ -89,43 +100,45 @@ class GradientSums:
                 )
         return self._totals
 
+    def _targets(self, comparison: Comparison) -> Gradients:
+        """The totals that a comparison adds to, in shapes that broadcast to its operands."""
+        targets = {}
+        for operand in comparison.operands:
+            if (total := self._totals.get((operand.field, "mean"))) is not None:
+                targets[operand.field, "mean"] = total.reshape(operand.gaussians.mean.shape)
+            if (total := self._totals.get((operand.field, "spread"))) is not None:
+                targets[operand.field, "spread"] = operand.spread_view(total)
+        return targets
+
     def _add_by_terms(self, comparison: Comparison, weights: Array, targets: Gradients) -> Steps[None]:
-        rows = sum(math.prod(operand.rows) for operand in comparison.operands)
+        rows, kind = sum(math.prod(each.rows) for each in comparison.operands), comparison.scoring.similarity
         for block in comparison.blocks(self._way.cells_a_slice(comparison.dimension, rows / weights.size)):
             yield from pause(*block)
-            self._add_block(self._way.differentiate, comparison.take(block), weights[block], _cut(targets, block))
+            operands, own = comparison.take(block).operands, _cut(targets, block)
+            with np.errstate(all="ignore"):
+                inputs = [operand.converted(self._dtype) for operand in operands]
+                some = weights[block].astype(self._dtype, copy=False)
+            for operand, found in zip(operands, self._way.differentiate(KINDS.index(kind), inputs, some), strict=True):
+                self._add_operand(comparison.scoring, operand, found, own)
 
     @np.errstate(all="ignore")
-    def _add_block(self, differentiate: Any, comparison: Comparison, weights: Array, targets: Gradients) -> bool:
-        """Add a block's gradients to `targets`, unless `differentiate` declines it."""
-        scoring, inputs = comparison.scoring, [_convert(operand, self._dtype) for operand in comparison.operands]
-        found = differentiate(KINDS.index(scoring.similarity), inputs, weights.astype(self._dtype, copy=False))
-        if found is None:
-            return False
+    def _add_operand(self, scoring: Scoring, operand: Operand, found: Sequence[Array], targets: Gradients) -> None:
+        """Add the gradients of a sum of divergences by an operand's means and variances."""
         factor = scoring.scale * scoring.formula.factor
-        for operand, given, (mean, variance) in zip(comparison.operands, inputs, found, strict=True):
-            if (target := targets.get((operand.field, "mean"))) is not None:
-                target += factor * mean
-            if (target := targets.get((operand.field, "spread"))) is not None:
-                target += factor * sum_to(_by_spread(operand.form, given.variance, variance), target.shape)
-        return True
+        if (target := targets.get((operand.field, "mean"))) is not None:
+            target += factor * found[0]
+        if (target := targets.get((operand.field, "spread"))) is not None:
+            target += factor * sum_to(_by_spread(operand, found[1], self._dtype), target.shape)
 
 
 def _cut(targets: Gradients, block: Block) -> Gradients:
     return {part: cut(target, block) for part, target in targets.items()}
 
 
-def _convert(operand: Operand, dtype: np.dtype[Any]) -> Gaussians:
-    mean, variance = (part.astype(dtype, copy=False) for part in operand.gaussians)
-    if operand.has_zero and operand.form != "variance" and dtype == np.float64:
-        # At zero the derivative of √v is infinite and that of v = std² is zero, but their product has a limit.
-        variance = np.where(variance == 0, 1e-300, variance)
-    return Gaussians(mean, variance)
-
-
-def _by_spread(form: str, variance: Array, gradient: Array) -> Array:
+def _by_spread(operand: Operand, gradient: Array, dtype: np.dtype[Any]) -> Array:
     """From a gradient with respect to the variances to one with respect to the spread."""
-    if form == "variance":
+    if operand.form == "variance":
         return gradient
-    by_spread: Array = gradient * (variance if form == "log_variance" else 2 * np.sqrt(variance))
+    variance = operand.converted(dtype).variance
+    by_spread: Array = gradient * (variance if operand.form == "log_variance" else 2 * np.sqrt(variance))
     return by_spread

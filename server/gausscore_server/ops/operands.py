@@ -109,6 +109,14 @@ class Operand:
         gaussians = Gaussians(cut(mean, block), cut(variance, block))
         return Operand(self.field, gaussians, self.form, self.sent_shapes, self.has_zero)
 
+    def converted(self, dtype: np.dtype[Any]) -> Gaussians:
+        """The Gaussians in the type that their gradients are taken in."""
+        mean, variance = (part.astype(dtype, copy=False) for part in self.gaussians)
+        if self.has_zero and self.form != "variance" and dtype == np.float64:
+            # At zero the derivative of √v is infinite and that of v = std² is zero, but their product has a limit.
+            variance = np.where(variance == 0, 1e-300, variance)
+        return Gaussians(mean, variance)
+
     def spread_view(self, values: Array) -> Array:
         """Reshape an array that has the shape of the spread as it was sent, so that it broadcasts to `gaussians`."""
         own = _own_shape(self.field, *self.sent_shapes)

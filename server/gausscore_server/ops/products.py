@@ -9,124 +9,156 @@ and v belong to the side whose variance divides. If that ratio is too large, the
 or the work is done term by term.
 """
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
-from gausscore_server.kernels.arithmetic import KINDS, KL, REVERSE_KL, WASSERSTEIN
 from gausscore_server.kernels.cpu.matmul import multiply
 from gausscore_server.kernels.scan import Pace
-from gausscore_server.ops.comparing import Scorer
 from gausscore_server.ops.gaussians import Array, Gaussians
-from gausscore_server.ops.operands import Comparison
-from gausscore_server.ops.steps import Steps, pause
+from gausscore_server.ops.operands import Block, Comparison
+from gausscore_server.ops.steps import Steps, parts, pause
 
-_Sums = Callable[[Array, Array], tuple[Array, Array, Array]]  # `_weighted_sums`, with its weights
+_ITEM = {"kl": 1, "reverse_kl": 0, "wasserstein": 1}  # the reverse is the KL divergence with the roles exchanged
 _LEAST_ROWS = 32  # on each side; with fewer, making the tables costs more than the products save
 _LARGEST_RATIO = 256  # of μ²/v, for the products to be taken in the operands' own type
 _LARGEST_MEAN_RATIO = 6  # of its mean over a row's dimensions, for the scores to keep the accuracy of a scan
 _LARGEST_FACTOR = 1e15  # so that no sum of products overflows float32
+_SLICE_NUMBERS, _SLICE_TERMS = 1 << 17, 1 << 27  # the means that NumPy takes in a slice, and the terms of a product
 
 
-def applies(kind: int, comparison: Comparison) -> bool:
+def applies(comparison: Comparison) -> bool:
     """Whether a comparison is of many queries with many items, under a similarity that has these products."""
-    if kind not in (KL, REVERSE_KL, WASSERSTEIN) or len(comparison.shape) != 2:
+    if comparison.scoring.similarity not in _ITEM or len(comparison.shape) != 2:
         return False
     height, width = comparison.shape
     is_outer = sorted(operand.rows for operand in comparison.operands) == [(1, width), (height, 1)]
-    return is_outer and min(height, width, tile_side(comparison.dimension)) >= _LEAST_ROWS
+    return is_outer and min(height, width, _SLICE_NUMBERS // comparison.dimension) >= _LEAST_ROWS
 
 
 def tile_side(dimension: int) -> int:
-    """The side of a square of weights whose products take about a slice."""
-    return min(1024, int((2**26 / dimension) ** 0.5), max(1, (1 << 17) // dimension))
+    """The side of a square of weights whose tables are too small to need reserving."""
+    return min(4096, _SLICE_NUMBERS // dimension)
 
 
-def scores(otherwise: Scorer, pace: Pace, comparison: Comparison, role: int | None) -> Steps[Array]:
-    """The scores of (n, 1) queries with (1, m) items: by products where they keep their accuracy, else `otherwise`.
+def working_bytes(comparison: Comparison) -> int:
+    """The memory of a comparison's `Products`: a table and its sums for each side, in float64 at worst."""
+    return 2 * sum(comparison.shape) * (2 * comparison.dimension + 2) * 8 if applies(comparison) else 0
 
-    Equal items tie, but the last bits differ from those of a scan. So these scores must be compared with no others.
+
+class Products:
+    """A table for each operand, with a row for each Gaussian, and its sums of the other table under the weights so far.
+
+    A row has d numbers, d more, a 1, and the sum of the Gaussian's own terms in the divergence.
     """
-    kind, side = KINDS.index(comparison.scoring.similarity), tile_side(comparison.dimension)
-    if kind not in (KL, REVERSE_KL) or comparison.dtype != np.float32 or not applies(kind, comparison):
-        return (yield from otherwise(comparison, role))
-    found = np.empty(comparison.shape, np.float32)
-    with np.errstate(all="ignore"):
-        centre = comparison.operands[0].gaussians.mean[:side, 0].mean(0)
-    for block in comparison.blocks(side * side, side):
-        yield from pause(*block)
-        if not _score_tile(kind, comparison.take(block), centre, found[block], pace):
-            del found
-            return (yield from otherwise(comparison, role))
-    return found
+
+    def __init__(self, comparison: Comparison, dtype: np.dtype[Any], centre: Array, pace: Pace) -> None:
+        """Use `of`, which also fills the tables."""
+        self.comparison, self._centre, self._pace = comparison, centre, pace
+        self.has_scores = False
+        """Whether `scores` has the accuracy of a scan."""
+        counts, columns = [max(operand.rows) for operand in comparison.operands], 2 * comparison.dimension + 2
+        self._tables = [np.empty((count, columns), dtype) for count in counts]
+        self._sums = [np.zeros((columns - 1, count), dtype) for count in counts]
+        self._order = slice(None, None, 1 if comparison.operands[0].rows[1] == 1 else -1)  # puts the rows' side first
+
+    @staticmethod
+    def of(comparison: Comparison, dtype: np.dtype[Any], pace: Pace, scored: bool = False) -> Steps["Products | None"]:
+        """None if there are no such products, or if they would lose too many digits even in float64."""
+        if not applies(comparison):
+            return None
+        similarity, centre, ratio, row_ratio = comparison.scoring.similarity, None, 0.0, 0.0
+        for rows, block in _parts(comparison, _ITEM[similarity]):
+            yield from pause(rows)
+            mean, variance = comparison.operands[_ITEM[similarity]].take(block).converted(dtype)
+            with np.errstate(all="ignore"):
+                centre = mean.mean((0, 1)) if centre is None else centre
+                ratios = np.square(mean - centre) / variance
+                ratio, row_ratio = np.maximum(ratio, ratios.max()), np.maximum(row_ratio, ratios.sum(-1).max())
+        if centre is None or not ratio <= _LARGEST_RATIO * float(np.finfo(dtype).eps / np.finfo(np.float64).eps):
+            return None
+        products = Products(comparison, dtype if ratio <= _LARGEST_RATIO else np.dtype(np.float64), centre, pace)
+        scored &= similarity != "wasserstein" and products._tables[0].dtype == np.float32
+        products.has_scores = scored and row_ratio <= _LARGEST_MEAN_RATIO * comparison.dimension
+        for side in range(2):
+            for rows, block in _parts(comparison, side):
+                yield from pause(rows)
+                products._fill(side, rows, block)
+        return products
+
+    def scores(self, rows: slice) -> Steps[Array]:
+        """Equal items tie, but the last bits differ from those of a scan, so compare these scores with no others."""
+        (down, across), scoring, d = self._tables[self._order], self.comparison.scoring, self.comparison.dimension
+        factors = np.repeat(np.float32([1, -2, 1]), [d, d, 2]) * np.float32(scoring.scale * scoring.formula.factor)
+        left, found = down[rows] * factors, np.empty((rows.stop - rows.start, len(across)), np.float32)
+        left[:, -2:] = left[:, :-3:-1]  # each side's own terms meet the other's 1
+        for columns in self._column_parts(len(left)):
+            yield from pause(columns)
+            multiply(left, across[columns].T, found[:, columns], self._pace)
+        return found
+
+    def add(self, weights: Array, rows: slice) -> Steps[None]:
+        """Add the weights of some rows' scores."""
+        (down, across), (by_rows, by_columns) = self._tables[self._order], self._sums[self._order]
+        for columns in self._column_parts(len(weights)):
+            some = weights[:, columns].astype(down.dtype, copy=False)
+            for table, right, sums in (
+                (across[columns], some.T, by_rows[:, rows]),
+                (down[rows], some, by_columns[:, columns]),
+            ):
+                yield
+                if down.dtype == np.float32:
+                    multiply(table[:, :-1].T, right, sums, self._pace, adds=True)
+                else:
+                    with np.errstate(all="ignore"):
+                        sums += table[:, :-1].T @ right
+
+    def gradients(self) -> Iterator[tuple[int, Block, Gaussians]]:
+        """Those of the weighted sum of the divergences, a slice at a time, with the operand and block of each."""
+        for side in range(2):
+            for rows, block in _parts(self.comparison, side):
+                yield side, block, self._differentiate(side, rows, block)
+
+    def _column_parts(self, height: int) -> Iterator[slice]:
+        return parts(self.comparison.shape[1], _SLICE_TERMS // (height * self.comparison.dimension))
+
+    def _centred(self, side: int, block: Block) -> Gaussians:
+        mean, variance = self.comparison.operands[side].take(block).converted(self._centre.dtype)
+        dtype, d = self._tables[0].dtype, self.comparison.dimension
+        mean = np.subtract(mean, self._centre, dtype=dtype)
+        return Gaussians(mean.reshape(-1, d), variance.astype(dtype, copy=False).reshape(-1, d))
+
+    @np.errstate(all="ignore")
+    def _fill(self, side: int, rows: slice, block: Block) -> None:
+        (mean, variance), table, scoring = self._centred(side, block), self._tables[side][rows], self.comparison.scoring
+        d, is_item = mean.shape[1], side == _ITEM[scoring.similarity]
+        if scoring.similarity == "wasserstein":
+            first = np.sqrt(variance)
+        else:
+            first = 1 / variance if is_item else np.square(mean) + variance
+        second = mean * first if is_item and scoring.similarity != "wasserstein" else mean
+        table[:, :d], table[:, d:-2], table[:, -2] = first, second, 1
+        if self.has_scores:
+            logs = np.log(variance).sum(1)
+            table[:, -1] = np.einsum("ij,ij->i", mean, second) + logs if is_item else scoring.constant(d) - logs
+            self.has_scores = bool(max(table.max(), -table.min()) <= _LARGEST_FACTOR)
+
+    @np.errstate(all="ignore")
+    def _differentiate(self, side: int, rows: slice, block: Block) -> Gaussians:
+        (mean, variance), similarity = self._centred(side, block), self.comparison.scoring.similarity
+        sums, d = self._sums[side][:, rows], mean.shape[1]
+        first, second, total = (np.ascontiguousarray(part.T) for part in (sums[:d], sums[d:-1], sums[-1:]))
+        if similarity == "wasserstein":  # the sums are of √v and μ
+            return Gaussians(2 * (total * mean - second), total - first / np.sqrt(variance))
+        if side != _ITEM[similarity]:  # of 1/v and μ/v
+            return Gaussians(2 * (mean * first - second), first - total / variance)
+        offset = total * mean - second  # of μ² + v and μ
+        squares = first + mean * (offset - second)  # the weighted sum of x² + the query's variance
+        return Gaussians(2 * offset / variance, (total - squares / variance) / variance)
 
 
-@np.errstate(all="ignore")
-def _score_tile(kind: int, comparison: Comparison, centre: Array, out: Array, pace: Pace) -> bool:
-    scoring, order = comparison.scoring, -1 if kind == REVERSE_KL else 1
-    query, item = (_as_rows(operand.gaussians) for operand in comparison.operands[::order])
-    query_mean, item_mean, precision = query.mean - centre, item.mean - centre, 1 / item.variance
-    scaled_mean = item_mean * precision
-    ratios = np.einsum("ij,ij->i", item_mean, scaled_mean)
-    query_own = scoring.constant(comparison.dimension) - np.log(query.variance).sum(1)
-    item_own = ratios + np.log(item.variance).sum(1)
-    tables = (
-        np.column_stack([np.square(query_mean) + query.variance, query_mean, query_own, np.ones_like(query_own)]),
-        np.column_stack([precision, -2 * scaled_mean, np.ones_like(item_own), item_own]),
-    )[::order]
-    is_bounded = all(np.abs(table).max() <= _LARGEST_FACTOR for table in tables)
-    if not (is_bounded and ratios.max() <= _LARGEST_MEAN_RATIO * comparison.dimension):
-        return False
-    multiply(tables[0] * (scoring.scale * scoring.formula.factor), tables[1].T, out, pace)
-    return True
-
-
-def _as_rows(gaussians: Gaussians) -> Gaussians:
-    return Gaussians(*(part.reshape(-1, part.shape[-1]) for part in gaussians))
-
-
-def differentiate(kind: int, operands: Sequence[Gaussians], weights: Array, pace: Pace) -> list[Sequence[Array]] | None:
-    """As `Plain.differentiate`, or None if the products would lose too many digits even in float64."""
-    order = -1 if kind == REVERSE_KL else 1  # which is the KL divergence with the roles exchanged
-    query, item = operands[::order]
-    weights = weights if query.mean.shape[:2] == (len(weights), 1) else weights.T
-    query, item = _as_rows(query), _as_rows(item)
-    centre = item.mean.mean(0)
-    ratio = (np.square(item.mean - centre) / item.variance).max() * np.finfo(np.float64).eps
-    if not ratio <= _LARGEST_RATIO * np.finfo(weights.dtype).eps:
-        return None
-    dtype = weights.dtype if ratio <= _LARGEST_RATIO * np.finfo(np.float64).eps else np.dtype(np.float64)
-    query, item = (Gaussians(np.subtract(m, centre, dtype=dtype), np.asarray(v, dtype)) for m, v in (query, item))
-    weights = weights.astype(dtype, copy=False)
-    by_query, by_item = (_wasserstein, _wasserstein) if kind == WASSERSTEIN else (_kl_by_query, _kl_by_item)
-    found = [
-        by_query(query, item, partial(_weighted_sums, weights, pace)),
-        by_item(item, query, partial(_weighted_sums, weights.T, pace)),
-    ]
-    return [[part.reshape(operands[i].mean.shape) for part in parts] for i, parts in enumerate(found[::order])]
-
-
-def _weighted_sums(weights: Array, pace: Pace, first: Array, second: Array) -> tuple[Array, Array, Array]:
-    """For each row of weights: their sum, and the sums of the rows of two tables under them."""
-    table = np.hstack([first, second, np.ones_like(first[:, :1])])
-    sums = multiply(weights, table, pace=pace) if weights.dtype == np.float32 else weights @ table
-    return sums[:, -1:], sums[:, : first.shape[1]], sums[:, first.shape[1] : -1]
-
-
-def _kl_by_query(query: Gaussians, item: Gaussians, sums: _Sums) -> Gaussians:
-    precision = 1 / item.variance
-    total, precisions, scaled_means = sums(precision, item.mean * precision)
-    return Gaussians(2 * (query.mean * precisions - scaled_means), precisions - total / query.variance)
-
-
-def _kl_by_item(item: Gaussians, query: Gaussians, sums: _Sums) -> Gaussians:
-    total, means, moments = sums(query.mean, np.square(query.mean) + query.variance)
-    offset = total * item.mean - means
-    squares = moments + item.mean * (offset - means)  # the weighted sum of x² + the query's variance
-    return Gaussians(2 * offset / item.variance, (total - squares / item.variance) / item.variance)
-
-
-def _wasserstein(own: Gaussians, other: Gaussians, sums: _Sums) -> Gaussians:
-    total, means, deviations = sums(other.mean, np.sqrt(other.variance))
-    return Gaussians(2 * (total * own.mean - means), total - deviations / np.sqrt(own.variance))
+def _parts(comparison: Comparison, side: int) -> Iterator[tuple[slice, Block]]:
+    """An operand's Gaussians a slice at a time: as rows of its table, and as a block of the scores."""
+    count = max(comparison.operands[side].rows)
+    return ((rows, (rows, rows)) for rows in parts(count, _SLICE_NUMBERS // comparison.dimension))

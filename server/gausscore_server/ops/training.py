@@ -14,6 +14,7 @@ from gausscore.errors import InvalidArgument
 from gausscore.metrics import Metrics
 from gausscore_server.kernels.cpu.row_counts import mask_repeats
 from gausscore_server.kernels.scan import Pace
+from gausscore_server.ops import products
 from gausscore_server.ops.comparing import HEAD, Scorer, copy_scores
 from gausscore_server.ops.gaussians import Array
 from gausscore_server.ops.gradients import Gradients, GradientSums
@@ -21,6 +22,7 @@ from gausscore_server.ops.losses import Objective, take_loss
 from gausscore_server.ops.matrix import Matrix
 from gausscore_server.ops.metrics import measure
 from gausscore_server.ops.operands import Comparison, Operand
+from gausscore_server.ops.products import Products
 from gausscore_server.ops.similarities import Scoring
 from gausscore_server.ops.steps import Steps, parts, pause
 
@@ -28,6 +30,7 @@ MAX_NEGATIVES = 1 << 21  # of one row, whose loss is taken in one piece while ot
 _COMPARED_AT_ONCE = 1 << 20
 _BLOCK_CELLS, _MOST_BLOCK_CELLS = 1 << 20, 1 << 24
 _BLOCK_ROWS = 1024  # enough to repay reading all shared negatives, and adding to their gradients, for each block
+_IN_BATCH_ROWS = 512  # fewer will do, as the tables of in-batch products last for the whole step
 
 
 class Step(NamedTuple):
@@ -81,35 +84,51 @@ class Batch:
 
     @property
     def block_rows(self) -> int:
-        most = max(_BLOCK_CELLS // self.width, min(_BLOCK_ROWS, _MOST_BLOCK_CELLS // self.width))
+        wanted = _BLOCK_ROWS if self.corrupted else _IN_BATCH_ROWS
+        most = max(_BLOCK_CELLS // self.width, min(wanted, _MOST_BLOCK_CELLS // self.width))
         return min(most, self.true.shape[0])
 
     @property
-    def block_bytes(self) -> int:
-        """The memory of a block's scores and their gradient, and of the parts that the scores are joined from."""
-        return (4 if self.corrupted else 2) * self.block_rows * self.width * self.true.dtype.itemsize
+    def working_bytes(self) -> int:
+        """A block's scores, their gradient and the parts that they are joined from, and the in-batch products."""
+        block = (4 if self.corrupted else 2) * self.block_rows * self.width * self.true.dtype.itemsize
+        return block + (products.working_bytes(self.in_batch) if self.in_batch else 0)
 
     def step(
-        self, objective: Objective, ks: list[int], ties: str, pace: Pace, score: Scorer, sums: GradientSums
+        self,
+        objective: Objective,
+        ks: list[int],
+        ties: str,
+        pace: Pace,
+        score: Scorer,
+        is_host: bool,
+        sums: GradientSums,
     ) -> Steps[Step]:
         count, mean, metrics = self.true.shape[0], 0.0, None
         for comparison in self.comparisons:
             yield from comparison.check_defined()
+        # Scores from products may be compared with no others, and a GPU's scan is faster than they are.
+        expanded = (yield from sums.expand(self.in_batch, is_host and not self.corrupted)) if self.in_batch else None
         for rows in parts(count, self.block_rows):
             yield from pause(rows)
-            matrix = yield from self._score(rows, pace, score)
+            matrix = yield from self._score(rows, pace, score, expanded)
             yield
             found = yield from measure(matrix, ks, ties, pace=pace)
             loss = yield from take_loss(matrix, objective, gradient=True, batch_rows=count, pace=pace)
             mean, metrics = mean + loss.mean, found if metrics is None else metrics + found
             assert loss.gradient is not None
-            yield from self._add_gradients(rows, loss.gradient, sums)
+            yield from self._add_gradients(rows, loss.gradient, sums, expanded)
             del matrix, loss  # before the next block's are made
         assert metrics is not None
+        if expanded:
+            yield from sums.collect(expanded)
         return Step(mean, metrics, (yield from sums.finish()))
 
-    def _score(self, rows: slice, pace: Pace, score: Scorer) -> Steps[Matrix]:
-        scores = yield from score(self.comparisons[0].take((rows,)), None)
+    def _score(self, rows: slice, pace: Pace, score: Scorer, expanded: Products | None) -> Steps[Matrix]:
+        if expanded and expanded.has_scores:
+            scores = yield from expanded.scores(rows)
+        else:
+            scores = yield from score(self.comparisons[0].take((rows,)), None)
         places = np.arange(len(scores))
         columns = places + rows.start if self.in_batch else np.zeros_like(places)
         positives = scores[places, columns][:, None]
@@ -132,13 +151,17 @@ class Batch:
                         np.copyto(target[run], positives[run], where=target[run] == rescored[run])
         return Matrix(scores, columns if self.in_batch else None, rows.start)
 
-    def _add_gradients(self, rows: slice, gradient: Array, sums: GradientSums) -> Steps[None]:
+    def _add_gradients(
+        self, rows: slice, gradient: Array, sums: GradientSums, expanded: Products | None
+    ) -> Steps[None]:
         weighted = list(zip(self.comparisons, self._split(gradient), strict=True))
         if self.in_batch:
             # The positives have the largest weights and the closest means, so they stay out of the matrix products.
             diagonal = np.arange(len(gradient)), np.arange(rows.start, rows.stop)
             weighted.append((self.true, gradient[diagonal][:, None]))
             gradient[diagonal] = 0
+        if expanded:
+            yield from expanded.add(weighted.pop(0)[1], rows)
         for comparison, weights in weighted:
             yield
             yield from sums.add(comparison, weights, (rows,))

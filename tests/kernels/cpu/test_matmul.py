@@ -14,9 +14,14 @@ def test_a_product_of_any_shape_and_layout_matches_numpy(rows, depth, columns, o
         np.asarray(random.standard_normal((height, width + 3), np.float32), order=order)[:, 3:]
         for height, width, order in zip((rows, depth), (depth, columns), orders, strict=True)
     )
-    np.testing.assert_allclose(multiply(left, right), left.astype(np.float64) @ right, atol=1e-4)
+    out, expected = np.ones((rows, columns + 1), np.float32), left.astype(np.float64) @ right
+    multiply(left, right, out[:, :-1])
+    multiply(left, right, out[:, :-1], adds=True)
+    np.testing.assert_allclose(out, np.column_stack([2 * expected, np.ones(rows)]), atol=2e-4)
 
 
 def test_equal_rows_and_columns_give_the_same_bits_wherever_they_lie():
     row, column = np.random.default_rng(0).standard_normal((2, 301), np.float32)
-    assert len(np.unique(multiply(np.tile(row, (271, 1)), np.tile(column, (75, 1)).T))) == 1
+    out = np.empty((271, 75), np.float32)
+    multiply(np.tile(row, (271, 1)), np.tile(column, (75, 1)).T, out)
+    assert len(np.unique(out)) == 1

@@ -13,7 +13,7 @@ from gausscore_server.engine.scheduling.admission import Ticket
 from gausscore_server.engine.scheduling.cost import is_online
 from gausscore_server.kernels.cpu import gradients as cpu_gradients
 from gausscore_server.kernels.interface import Backend
-from gausscore_server.ops import comparing, gradients, losses, metrics, plain, products
+from gausscore_server.ops import comparing, gradients, losses, metrics, plain
 from gausscore_server.ops.comparing import Scorer
 from gausscore_server.ops.gaussians import Array
 from gausscore_server.ops.gradients import Differentiator, Gradients, GradientSums
@@ -70,11 +70,9 @@ async def train_step(
         raise InvalidArgument(f"the scores of the negatives would take {size:,} bytes, over {limit}; split the batch")
     rows = (slice(0, batch.block_rows),)
     scoring = max(comparing.working_bytes(each.take(rows)) for each in batch.comparisons)
-    ticket.reserve_working(scoring + batch.block_bytes)
+    ticket.reserve_working(scoring + batch.working_bytes)
     scorer = await _scorer(ticket, backend, batch.true)
-    if backend.is_host and not batch.corrupted:  # then each row's scores all come from one comparison
-        scorer = partial(products.scores, scorer, ticket.scheduler.pace)
-    steps = partial(batch.step, objective, ks, ties, ticket.scheduler.pace, scorer)
+    steps = partial(batch.step, objective, ks, ties, ticket.scheduler.pace, scorer, backend.is_host)
     return await _run_with_gradients(ticket, backend, batch.comparisons, frozen, steps)
 
 

@@ -5,10 +5,12 @@ Here every cell is also summed in the same order, so equal rows or columns give 
 """
 
 import numpy as np
-from numba import float32, int64, types
+from numba import boolean, float32, int64, types
 
 from gausscore_server.kernels.cpu import cores
-from gausscore_server.kernels.cpu.memory import claim, element, stack
+from gausscore_server.kernels.cpu.lanes import load_first, store_first
+from gausscore_server.kernels.cpu.memory import claim, element, location, stack
+from gausscore_server.kernels.cpu.tiles import stage
 from gausscore_server.kernels.cpu.vector import HAS_AVX512, LANES, floats, fma, load, store
 from gausscore_server.kernels.interface import Floats, Ints
 from gausscore_server.kernels.jit import inline, kernel, writes
@@ -17,7 +19,7 @@ from gausscore_server.kernels.scan import FULL_PACE, Pace
 _GROUP = 6 if HAS_AVX512 else 3  # rows whose sums fit the registers
 _HEIGHT, _DEPTH = 132, 132  # a thread takes this many rows by LANES columns, and this many terms at a time
 _SUMS, _PANEL = _HEIGHT * LANES, _DEPTH * LANES
-_RUN = 4  # neighbouring panels that a thread claims together, so that threads seldom write to one cache line
+_RUN, _RUN_CELLS = 4, 1 << 17  # in a result with more cells, a thread claims several panels, to share fewer cache lines
 _THREAD_TERMS = 1 << 23  # the least work that repays waking a thread
 
 
@@ -42,45 +44,43 @@ def _add_group(left: Floats, row: int, first: int, depth: int, panel: Floats, su
             store(sums, at + i * LANES, load(sums, at + i * LANES) + total)
 
 
-@kernel(*[types.Array(float32, 2, "A", readonly=True)] * 2, types.Array(float32, 2, "A"), writes(int64))
-def _multiply(left: Floats, right: Floats, out: Floats, counter: Ints) -> None:
-    """The rows of `right` are contiguous, and at least LANES long."""
-    sums, panel = stack(np.float32, _SUMS), stack(np.float32, _PANEL)
+@inline
+def _pack(right: Floats, first: int, depth: int, column: int, starts: Ints, panel: Floats) -> None:
+    """Copy `depth` rows of up to LANES columns. The lanes past the last column do not matter."""
+    down, across, count = right.strides[0] // 4, right.strides[1] // 4, right.shape[1] - column
+    if across == 1:
+        for j in range(depth):
+            store(panel, j * LANES, load_first(right, (first + j) * down + column, count, 0.0))
+    else:
+        for i in range(LANES):
+            starts[i] = (column + min(i, count - 1)) * across
+        stage(right, starts, first, depth, panel, location(panel, 0))
+
+
+@kernel(*[types.Array(float32, 2, "A", readonly=True)] * 2, types.Array(float32, 2, "A"), boolean, writes(int64), int64)
+def _multiply(left: Floats, right: Floats, out: Floats, adds: bool, counter: Ints, run: int) -> None:
+    sums, panel, starts = stack(np.float32, _SUMS), stack(np.float32, _PANEL), stack(np.int64, LANES)
     panels = (right.shape[1] + LANES - 1) // LANES
     task = -1
     while True:
-        task = task + 1 if (task + 1) % _RUN else claim(counter, _RUN)
-        top = task // panels * _HEIGHT
+        task = task + 1 if (task + 1) % run else claim(counter, run)
+        top, column = task // panels * _HEIGHT, task % panels * LANES
         if top >= len(left):
             return
-        column = min(task % panels * LANES, right.shape[1] - LANES)  # the last panel overlaps the one before it
-        height = min(_HEIGHT, len(left) - top)
+        height, count, step = min(_HEIGHT, len(left) - top), right.shape[1] - column, out.strides[0] // 4
         sums[:] = 0
         for first in range(0, len(right), _DEPTH):
             depth = min(_DEPTH, len(right) - first)
-            for j in range(depth):
-                store(panel, j * LANES, load(right, (first + j) * (right.strides[0] // 4) + column))
+            _pack(right, first, depth, column, starts, panel)
             for i in range(0, height, _GROUP):
                 _add_group(left, top + i, first, depth, panel, sums, i * LANES)
-        if out.strides[1] == 4:
-            for i in range(height):
-                store(out, (top + i) * (out.strides[0] // 4) + column, load(sums, i * LANES))
-        else:
-            for lane in range(LANES):
-                for i in range(height):
-                    out[top + i, column + lane] = element(sums, i * LANES + lane)
+        for i in range(height):
+            at, total = (top + i) * step + column, load(sums, i * LANES)
+            store_first(out, at, count, total + load_first(out, at, count, 0.0) if adds else total)
 
 
-def multiply(left: Floats, right: Floats, out: Floats | None = None, pace: Pace = FULL_PACE) -> Floats:
-    """`left @ right`, into `out` if that is given."""
-    out = np.empty((len(left), right.shape[1]), np.float32) if out is None else out
-    if left.strides[1] != 4 and left.size > right.size:  # a large matrix is read along its rows
-        multiply(right.T, left.T, out.T, pace)
-    elif right.shape[1] < LANES:
-        padded = np.pad(right, ((0, 0), (0, LANES - right.shape[1])))
-        out[...] = multiply(np.ascontiguousarray(left), padded, None, pace)[:, : right.shape[1]]
-    else:
-        rows = right if right.strides[1] == 4 else np.ascontiguousarray(right)
-        counter, threads = np.zeros(1, np.int64), max(1, out.size * len(right) // _THREAD_TERMS)
-        cores.share(lambda _: _multiply(left, rows, out, counter), threads, pace)
-    return out
+def multiply(left: Floats, right: Floats, out: Floats, pace: Pace = FULL_PACE, adds: bool = False) -> None:
+    """Write or add `left @ right` to `out`, whose rows are contiguous. It is fastest if `left` is small."""
+    right = right if 4 in right.strides else np.ascontiguousarray(right)
+    counter, run = np.zeros(1, np.int64), _RUN if out.size > _RUN_CELLS else 1
+    cores.share(lambda _: _multiply(left, right, out, adds, counter, run), out.size * len(right) // _THREAD_TERMS, pace)
