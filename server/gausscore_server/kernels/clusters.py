@@ -96,7 +96,8 @@ def plan_round(
             row = keys.LAST_ID - (key & keys.LAST_ID)
             total += max(usual, read if key == keys.NONE else positions[cluster_of[row]])
         goal = depth * total / top.shape[1] if read else 1  # the first cluster alone gives the others a threshold
-        if stop == GAVE_UP or goal > most_tiles:
+        growth = max(1.0, goal / max(read, depth * usual))  # the round after this one will probably grow as much
+        if stop == GAVE_UP or (goal > read and goal * growth > most_tiles):
             done[q] = stop = GAVE_UP
         while stop != GAVE_UP and read < goal:
             read += _tiles(starts, ranking[stop])

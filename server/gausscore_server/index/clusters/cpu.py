@@ -1,40 +1,54 @@
-"""Reading clusters on the CPU."""
+"""Reading clusters on the CPU, through a screen of their own whose codes lie in the clusters' order."""
 
-from functools import partial
+from typing import cast
 
 import numpy as np
 
 from gausscore_server.index.clusters.index import Reader
-from gausscore_server.kernels import keys
-from gausscore_server.kernels.clusters import TILE_ROWS, Layout
+from gausscore_server.index.screen.cpu import ALL_ROWS, CpuCodeTable
+from gausscore_server.index.screen.screen import Screen, build_screen
+from gausscore_server.kernels.clusters import Layout
+from gausscore_server.kernels.cpu import cores, reductions
 from gausscore_server.kernels.cpu.backend import CpuScan, CpuTable
+from gausscore_server.kernels.cpu.clusters import read_clusters
+from gausscore_server.kernels.cpu.reductions import Reduction
+from gausscore_server.kernels.cpu.screen import LISTED
 from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries
 from gausscore_server.kernels.masks import Mask
 from gausscore_server.ops.steps import Steps
+
+_THREAD_BYTES = 3_000_000  # of codes: the least work that is worth another thread
 
 
 def arrange(
     table: CpuTable, layout: Layout, typical: Queries, mean: Floats, variance: Floats
 ) -> Steps[tuple[CpuTable, "CpuClusteredRows"]]:
     """The table of the centres, and what reads the clusters' rows."""
-    yield
-    return CpuTable(mean, variance), CpuClusteredRows(layout)
+    return CpuTable(mean, variance), CpuClusteredRows(layout, (yield from build_screen(table, typical, layout.order)))
 
 
 class CpuClusteredRows:
-    most_share, nbytes = 1 / 4, 0
+    most_share = 1.0
 
-    def __init__(self, layout: Layout) -> None:
-        self._rows = Lists(layout.starts * TILE_ROWS, layout.order)
+    def __init__(self, layout: Layout, screen: Screen) -> None:
+        self._layout, self._codebook, self._codes = layout, screen.codebook, cast(CpuCodeTable, screen.codes)
+        self.nbytes = screen.nbytes
 
     def open(self, direct: CpuScan) -> Reader:
-        return partial(self._best, direct)
+        starts, order, _ = self._layout
+        operands = self._codes.operands(self._codebook.probe(direct.queries), order)
 
-    def _best(self, direct: CpuScan, readers: Lists, k: int, floors: Ints, allowed: Mask | None) -> Ints:
-        found, clusters = np.full((direct.size, k), keys.NONE), readers.owners()
-        for q in np.unique(readers.ids):
-            rows, one = self._rows.select(clusters[readers.ids == q]).ids, slice(q, q + 1)
-            scan = direct.table.open(direct.queries.take(one), direct.pace, direct.excluded.take(one))
-            best = np.sort(scan.best(rows[rows >= 0].astype(np.int64), k, floors[one], allowed)[0])[-k:]
-            found[q, : len(best)] = best
-        return found
+        def read(readers: Lists, k: int, floors: Ints, allowed: Mask | None) -> Ints:
+            size = len(readers.ids) * self.nbytes // len(starts)
+            threads, words = max(1, min(cores.count(), size // _THREAD_BYTES)), allowed.words if allowed else ALL_ROWS
+
+            def walk(reduction: Reduction, start: Ints) -> Ints:
+                tallies, lists = start[None].repeat(threads, 0), np.zeros((threads, direct.size, LISTED), np.int64)
+                counter = np.zeros(1, np.int64)
+                work = (direct.queries, *direct.table.parts, operands, words, starts, *readers, reduction, counter)
+                cores.share(lambda thread: read_clusters(*work, tallies[thread], lists[thread]), threads, direct.pace)
+                return tallies
+
+            return reductions.best(walk, k, floors, direct.excluded)
+
+        return read

@@ -29,7 +29,7 @@ def arrange(
 
 
 class CudaClusteredRows:
-    most_share = 1 / 16
+    most_share = 1 / 8
 
     def __init__(self, table: CudaTable, layout: Layout) -> None:
         self._starts, self.nbytes = layout.starts, layout.order.nbytes
