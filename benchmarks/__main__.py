@@ -9,6 +9,8 @@ from benchmarks import MALLOC
 SUITES = [
     "exact",
     "screened",
+    "search",
+    "recall",
     "stateless",
     "lists",
     "online",

@@ -1,11 +1,13 @@
 """Two and three ranks answer as one process does, bit for bit. That one is tested against the oracle."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 from benchmarks import wn18rr as data
 from gausscore import Gaussian
-from tests import oracle
+from tests import clustered, oracle
 from tests.callers import calling, eventually
 from tests.copies import follow_random_changes
 from tests.graphs import Graph
@@ -111,3 +113,17 @@ def test_wn18rr_has_the_same_ranks_and_lists(sharded, client, wn18rr):
 
 def test_updates_removals_and_tags_leave_the_model_that_a_plain_copy_holds(sharded):
     follow_random_changes(sharded, Graph.random(entities=2047, known=3000, labelled=True), 4)
+
+
+def test_each_rank_searches_its_own_clusters_at_the_recall_that_is_asked_for(two):
+    with two.client() as sharded:
+        tags = {"most": range(1000, clustered.ROWS)}
+        sharded.put_model("clustered", entities=clustered.items(), similarity="kl", tags=tags)
+        ask = partial(sharded.model("clustered").top_k, where=["most"])
+        clustered.until_approximate(two, lambda seed: ask(items=clustered.queries(200, seed), recall=0.9))
+        sharded.model("clustered").update(entities=([5000], clustered.queries(1, 1)))
+        asked = clustered.queries(500, 0)
+        exact = ask(items=asked)
+        assert clustered.when_approximate(lambda: clustered.recall(ask(items=asked, recall=0.9), exact)) >= 0.9
+        assert ask(items=clustered.queries(1, 1), recall=0.9).ids[0][0] == 5000
+        sharded.delete_model("clustered")

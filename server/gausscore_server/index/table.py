@@ -18,7 +18,13 @@ SCREEN, CLUSTERS = "screen", "clusters"
 _LEAST_ROWS, _LEAST_DIMENSION = 8192, 16  # below either, a screen saves less than it costs
 _LEAST_CLUSTERED_ROWS = 1 << 15  # below this, most queries would read too much of the table
 _LEAST_GPU_VALUES = 1 << 28  # a GPU scans fewer in the time that a search of clusters spends on its round trips
-_MOST_SPARSITY = 5  # if a mask allows fewer than one row in 2**5, reading those directly is always faster
+MOST_SPARSITY = 5
+"""If a mask allows fewer than one row in 2**5, reading those directly is faster than any index."""
+
+
+def sparsity(allowed: Mask | None) -> int:
+    """0 without a mask, 1 if it allows over half of the rows, 2 for over a quarter, and so on."""
+    return (allowed.count // max(1, allowed.size)).bit_length() if allowed else 0
 
 
 class Indexable(Table, Protocol):
@@ -109,11 +115,10 @@ class IndexedScan(Scan):
         screen, pairs = self.table.screen, self.size * len(rows)
         if not (screen and pairs and isinstance(rows, range) and self.queries.form == screen.codebook.expansion.form):
             return run(self._direct)
-        sparsity = (allowed.count // max(1, allowed.size)).bit_length() if allowed else 1
-        if sparsity > _MOST_SPARSITY:
+        if sparsity(allowed) > MOST_SPARSITY:
             return run(self._direct)
         size = self.size.bit_length(), pairs.bit_length() // 3
-        chooser = self.table.choosers[kind, size, sparsity, self.pace.is_shared]
+        chooser = self.table.choosers[kind, size, sparsity(allowed), self.pace.is_shared]
         is_direct = chooser.choose()
         if not (is_direct or self._screened):
             start = time.perf_counter()

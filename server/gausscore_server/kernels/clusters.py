@@ -12,6 +12,9 @@ from gausscore_server.kernels.jit import inline, kernel, reads, writes
 
 TILE_ROWS = 32
 MOST_CLUSTERS = 1 << 16
+# The mean position of a query's answers counts as at least 1/600 of the table, but between one and six clusters. That
+# ends most searches in one round, whose clusters a batch reads once, and costs fewer rows at the same recall.
+_LEAST_SHARE, _LEAST_CLUSTERS = 600, 6
 GAVE_UP = -1
 """In place of how many clusters a query has read: it would need so many that an exact scan is faster."""
 
@@ -41,18 +44,16 @@ def fill_slots(slots: Ints, clusters: Ints, starts: Ints, order: Any, labels: An
         slots[label] += 1
 
 
-@kernel(writes(float32, 2), writes(uint32, 2))
-def to_sort_keys(scores: Floats, sort_keys: Any) -> None:
-    """Replace the scores of centres by numbers that sort the best first. Both arguments are the same memory.
+@kernel(reads(float32), writes(float32, 2), writes(uint32, 2))
+def to_sort_keys(bests: Floats, scores: Floats, sort_keys: Any) -> None:
+    """Replace the scores of centres by numbers that sort the best first. `sort_keys` is the same memory.
 
     The high half is how far the score lies below the query's best, to three digits. The low half is the cluster.
     """
     for q in range(len(scores)):
-        row, bits, best = scores[q], sort_keys[q], np.float32(-np.inf)
-        for score in row:
-            best = score if score > best else best
+        row, bits = scores[q], sort_keys[q]
         for c in range(len(row)):
-            row[c] = best - row[c]
+            row[c] = bests[q] - row[c]
         for c in range(len(bits)):
             bits[c] = bits[c] & np.uint32(0xFFFF0000) | np.uint32(c)
 
@@ -85,7 +86,8 @@ def plan_round(
 
     It sets `stops`, and `offsets[c + 1]` to where the list of cluster c's readers starts. Returns how many there are.
     """
-    usual = starts[-1] / (len(starts) - 1)  # no position counts as less, lest a tiny first cluster end the search
+    clusters = len(starts) - 1
+    least = starts[-1] / clusters * min(max(clusters / _LEAST_SHARE, 1), _LEAST_CLUSTERS)
     offsets[:] = 0
     for q, ranking in enumerate(rankings):
         read, total, stop = 0, 0.0, done[q]
@@ -94,9 +96,11 @@ def plan_round(
             positions[sort_key & 0xFFFF] = read
         for key in top[q]:
             row = keys.LAST_ID - (key & keys.LAST_ID)
-            total += max(usual, read if key == keys.NONE else positions[cluster_of[row]])
-        goal = depth * total / top.shape[1] if read else 1  # the first cluster alone gives the others a threshold
-        growth = max(1.0, goal / max(read, depth * usual))  # the round after this one will probably grow as much
+            total += read if key == keys.NONE else positions[cluster_of[row]]
+        goal = (
+            depth * max(least, total / top.shape[1]) if read else 1
+        )  # the first cluster alone gives the others a threshold
+        growth = max(1.0, goal / max(read, depth * least))  # the round after this one will probably grow as much
         if stop == GAVE_UP or (goal > read and goal * growth > most_tiles):
             done[q] = stop = GAVE_UP
         while stop != GAVE_UP and read < goal:

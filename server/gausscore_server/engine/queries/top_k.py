@@ -13,6 +13,7 @@ from gausscore_server.engine.queries.scoring import score_lists
 from gausscore_server.engine.queries.search import Found, Search, scan_for_best, search_in_steps, unpack
 from gausscore_server.engine.scheduling import cost
 from gausscore_server.engine.scheduling.admission import Ticket
+from gausscore_server.index.clusters.layout import cluster_count
 from gausscore_server.index.table import SCREEN
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.interface import Floats, Ints, Lists, Rows
@@ -23,6 +24,7 @@ from gausscore_server.ops.steps import Steps, parts
 _ANSWER_BYTES = 20  # an id and a score, and the packed key that they come from
 _QUERY_BYTES = 64  # the lengths of a query's lists and of its answers
 _SORTED_BYTES = 64  # the temporary arrays for each id that is sorted or selected
+_CLUSTER_BYTES = 12  # for each query of a scan and each cluster: its place in the ranking, and a visit
 _PART_IDS = 1 << 18  # in the lists of one part of a long search, and in its answers
 
 
@@ -99,6 +101,9 @@ async def _search_long(ticket: Ticket, search: Search, answers: int) -> Found:
     if search.k > cost.ONLINE_IDS and not isinstance(search.candidates, Lists):
         most += min(2 * max(search.k, _PART_IDS), search.batch.answers.count)  # for `_best_of_many`
     ticket.reserve_working(_SORTED_BYTES * most)
+    if search.depth:
+        table = search.batch.table
+        ticket.reserve_working(_CLUSTER_BYTES * cluster_count(table.shape[0]) * min(count, table.slice_queries))
     found, filled = (np.empty(answers, np.float32), np.empty(answers, np.int64), np.empty(count, np.int64)), 0
     for run in runs:
         best = await _search_part(ticket, await ticket.offload(partial(search.resolved, run), 8 * most), 8 * most)

@@ -76,7 +76,7 @@ class Clusters:
         for part in parts(direct.size, _SORTED_AT_ONCE // count):
             if direct.size > 1:
                 yield
-            to_sort_keys(scores[part], rankings[part])
+            to_sort_keys(scores[part].max(1), scores[part], rankings[part])
             rankings[part].sort()
         return rankings
 

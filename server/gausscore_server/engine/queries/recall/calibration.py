@@ -12,7 +12,7 @@ WINDOW = 1024
 """How many of the latest distinct queries count."""
 _ERRORS = 2.0  # standard errors of margin
 _SHIFT_ERRORS = 3.0  # standard errors by which the latest queries must be worse, for the older ones to be dropped
-_LEAST_DEPTH = 2.5  # times ln(1 / the share that may be missed): what unfamiliar queries need before any check
+_LEAST_DEPTH = 2.4  # times ln(1 / the share that may be missed): what unfamiliar queries need before any check
 
 Misses = NDArray[np.float64]
 """The share of each query's true answers that each level misses, shape (n, EXACT)."""

@@ -19,13 +19,12 @@ from gausscore_server.engine.scheduling.scheduler import Scheduler
 from gausscore_server.engine.store.registry import Registry
 from gausscore_server.engine.telemetry import Samples, Telemetry
 from gausscore_server.index.changed.table import base_of
-from gausscore_server.index.table import CLUSTERS
+from gausscore_server.index.table import CLUSTERS, MOST_SPARSITY, sparsity
 from gausscore_server.kernels.interface import Table
 
 log = logging.getLogger(__name__)
 
 MOST_K = 1024
-_MOST_SPARSITY = 5  # if a filter keeps fewer than one row in 2**5, reading just those is faster
 # The share of queries that is checked, the most in one check, and how many times its own duration a check is followed
 # by none. While there is little evidence the answers cost more than they need to, so checks are then far more frequent.
 _USUAL, _LEARNING = (1 / 16, 32, 15), (1, 256, 1)
@@ -49,6 +48,11 @@ class _Record:
     """The recall that each of the latest checked queries was given, and the recall that it asked for."""
 
 
+def _clusters_could_help(search: Search) -> bool:
+    is_wide = search.candidates is None and search.batch.side != "relation"
+    return is_wide and search.k <= MOST_K and sparsity(search.allowed) <= MOST_SPARSITY
+
+
 class ApproximateSearch:
     """Only the event loop may call it. One check runs at a time, as a long job that no caller waits for."""
 
@@ -63,12 +67,15 @@ class ApproximateSearch:
         telemetry.gauges("recall_target", "The mean that those queries asked for.", ["model"], lambda: self._means(1))
 
     async def top_k(self, recall: float, ticket: Ticket, search: Search, label_bytes: int) -> Found:
-        kind = self._kind_of(ticket, search) if recall < 1 else None
+        may_miss = recall < 1 and _clusters_could_help(search)
+        kind = self._kind_of(search) if may_miss else None
         level = kind.calibration.level(recall) if kind else EXACT
         found = await top_k(ticket, replace(search, depth=DEPTHS[level]) if level < EXACT else search, label_bytes)
         (self._approximate if level < EXACT else self._exact).inc(len(search.batch))
         if kind:
             self._consider_check(kind, search, level, recall)
+        elif may_miss:  # after the search, so that the screen, which is built sooner, has its turn first
+            ticket.indexes.expect(search.batch.model, CLUSTERS, len(search.batch))
         return found
 
     async def stop(self) -> None:
@@ -76,17 +83,12 @@ class ApproximateSearch:
             self._checking.cancel()
             await asyncio.gather(self._checking, return_exceptions=True)
 
-    def _kind_of(self, ticket: Ticket, search: Search) -> _Kind | None:
-        """None if the search is to be exact, because the table has no clusters or because they would not help."""
-        batch, allowed = search.batch, search.allowed
-        sparsity = (allowed.count // max(1, allowed.size)).bit_length() if allowed else 0
-        if search.candidates is not None or batch.side == "relation" or search.k > MOST_K or sparsity > _MOST_SPARSITY:
-            return None
-        if CLUSTERS not in (table := base_of(batch.table)).index_bytes:
-            ticket.indexes.expect(batch.model, CLUSTERS, len(batch))
+    def _kind_of(self, search: Search) -> _Kind | None:
+        """None while the table has no clusters."""
+        if CLUSTERS not in (table := base_of(search.batch.table)).index_bytes:
             return None
         kinds = (self._records.get(table) or self._records.setdefault(table, _Record())).kinds
-        key = batch.side, search.k.bit_length(), sparsity
+        key = search.batch.side, search.k.bit_length(), sparsity(search.allowed)
         return kinds.get(key) or kinds.setdefault(key, _Kind(Calibration(search.k)))
 
     def _consider_check(self, kind: _Kind, search: Search, level: int, recall: float) -> None:
