@@ -83,6 +83,7 @@ def plan_round(
 
     An answer's position is how many tiles had been read at the end of its cluster. A query reads until it is `depth`
     times as far as the mean position of its answers. A better answer can only lie further on, so that goal only rises.
+    A query that lacks some answers reads at least twice as far as it has.
 
     It sets `stops`, and `offsets[c + 1]` to where the list of cluster c's readers starts. Returns how many there are.
     """
@@ -90,16 +91,16 @@ def plan_round(
     least = starts[-1] / clusters * min(max(clusters / _LEAST_SHARE, 1), _LEAST_CLUSTERS)
     offsets[:] = 0
     for q, ranking in enumerate(rankings):
-        read, total, stop = 0, 0.0, done[q]
+        read, total, stop, is_short = 0, 0.0, done[q], False
         for sort_key in ranking[: max(0, stop)]:
             read += _tiles(starts, sort_key)
             positions[sort_key & 0xFFFF] = read
         for key in top[q]:
             row = keys.LAST_ID - (key & keys.LAST_ID)
             total += read if key == keys.NONE else positions[cluster_of[row]]
-        goal = (
-            depth * max(least, total / top.shape[1]) if read else 1
-        )  # the first cluster alone gives the others a threshold
+            is_short |= key == keys.NONE
+        goal = max(depth * max(least, total / top.shape[1]), 2.0 * read * is_short)
+        goal = goal if read else 1  # the first cluster alone gives the others a threshold
         growth = max(1.0, goal / max(read, depth * least))  # the round after this one will probably grow as much
         if stop == GAVE_UP or (goal > read and goal * growth > most_tiles):
             done[q] = stop = GAVE_UP

@@ -96,6 +96,16 @@ def test_a_search_finds_the_exact_best_of_the_allowed_rows_that_it_reads(backend
     assert np.isin(np.sort(packed)[~gave_up, -12:], found).mean() > 0.9
 
 
+def test_a_search_goes_on_until_it_has_k_answers_or_gives_up():
+    case, allowed = Case(KINDS[0], 20_000, 30, 4, [in_groups]), Mask.filled(20_000, False)
+    table, allowed = opened("cpu").wrap(*case.rows), allowed.assign(np.arange(0, 20_000, 20), True)
+    found, gave_up = complete(
+        complete(build_clusters(table, case.typical)).search(table.open(case.queries), 40, 1, allowed)
+    )
+    assert not gave_up.all()
+    assert (found[~gave_up] != keys.NONE).all()
+
+
 def test_without_clusters_in_the_rows_the_queries_give_up_after_reading_little():
     case = Case(KINDS[0], 40_000, 20, 64)
     table = opened("cpu").wrap(*case.rows)
