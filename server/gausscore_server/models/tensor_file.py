@@ -76,7 +76,7 @@ def pack_tensors(metadata: dict[str, str], arrays: dict[str, Array]) -> memoryvi
         end += array.nbytes
     header = json.dumps({"__metadata__": metadata, **entries}).encode()
     start = np.frombuffer(struct.pack("<Q", len(header)) + header, np.uint8)
-    return np.concatenate([start, *(np.ravel(array).view(np.uint8) for array in arrays.values())]).data
+    return np.concatenate([start, *(each.ravel().view(np.uint8) for each in arrays.values() if each.size)]).data
 
 
 def unpack_tensors(data: bytes | memoryview) -> tuple[dict[str, str], dict[str, Array]]:

@@ -1,8 +1,6 @@
 """Memory for models, their indexes and other long-lived arrays, claimed before it is allocated."""
 
-import contextlib
 import threading
-from collections.abc import Iterator
 
 from gausscore.errors import InvalidArgument, ResourceExhausted
 from gausscore_server import memory_limit
@@ -25,24 +23,15 @@ class MemoryBudget:
         self._claims: set[Claim] = set()
         self._lock = threading.Lock()
 
-    @contextlib.contextmanager
-    def claims(self) -> Iterator["Claim"]:
-        """Open an empty claim for one job. Running out of memory within the block fails that job alone."""
-        claim = Claim(self)
-        with self._lock:
-            self._claims.add(claim)
-        try:
-            yield claim
-        except MemoryError:
-            raise ResourceExhausted(f"{self.backend.name} ran out of memory for this model") from None
-        finally:
-            with self._lock:
-                self._claims.remove(claim)
+    def claims(self) -> "Claim":
+        """An empty claim for one job, which is open within a `with` block."""
+        return Claim(self)
 
     def grant(self, claim: "Claim", size: int, what: str, on_host: bool) -> None:
         with self._lock:
             if not on_host or claim.host_bytes + size > _UNCHECKED_BYTES:
-                device, host = (sum(getattr(each, f) for each in self._claims) for f in ("device_bytes", "host_bytes"))
+                claims = self._claims.copy()  # other threads open and close theirs without the lock
+                device, host = sum(each.device_bytes for each in claims), sum(each.host_bytes for each in claims)
                 claimed = device + host if self.backend.name == "cpu" else host if on_host else device
                 free = max(0, (memory_limit.memory().available if on_host else self.backend.memory()[1]) - claimed)
                 if size > free:
@@ -60,6 +49,16 @@ class Claim:
     def __init__(self, budget: MemoryBudget) -> None:
         self._budget, self.backend = budget, budget.backend
         self.device_bytes = self.host_bytes = 0
+
+    def __enter__(self) -> "Claim":
+        self._budget._claims.add(self)
+        return self
+
+    def __exit__(self, _: object, raised: BaseException | None, __: object) -> None:
+        """Running out of memory within the block fails that job alone."""
+        self._budget._claims.remove(self)
+        if isinstance(raised, MemoryError):
+            raise ResourceExhausted(f"{self.backend.name} ran out of memory for this model") from None
 
     def take(self, size: int, what: str) -> None:
         """Claim memory on the device."""

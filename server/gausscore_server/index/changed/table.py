@@ -89,10 +89,10 @@ class ChangedTable:
         """A removed row has the mean 0 and the variance 1, whatever it held before."""
         layers = self.layers
         slots, (mean, variance) = layers.locate(ids), layers.base.table.gather(layers.in_base(ids))
-        if slots.max(initial=REMOVED - 1) >= REMOVED:
-            mean[slots == REMOVED], variance[slots == REMOVED] = 0, 1
-            if layers.changes.log and (logged := slots >= 0).any():
-                mean[logged], variance[logged] = layers.changes.log.table.gather(slots[logged])
+        if layers.changes.log and len(logged := (slots >= 0).nonzero()[0]):
+            mean[logged], variance[logged] = layers.changes.log.table.gather(slots[logged])
+        if len(removed := (slots == REMOVED).nonzero()[0]):
+            mean[removed], variance[removed] = 0, 1
         return mean, variance
 
     def locate(self, ids: Ints) -> Located | None:

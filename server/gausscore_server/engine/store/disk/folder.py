@@ -36,11 +36,11 @@ class Folder:
 
     def changes(self, handled: dict[str, Signature]) -> list[str]:
         """The models whose files differ from those `handled`, and have not changed since the previous poll."""
-        entries = os.listdir(self.path)  # noqa: PTH208
+        entries = {path.name: path for path in self.path.iterdir()}
         interrupted = {file for entry in entries if (file := swap.interrupted_file(entry))}
         unsettled = {file.removesuffix(SUFFIX) for file in interrupted if not self._try_to_recover(file)}
-        names = {each.removesuffix(SUFFIX) for each in {*entries, *interrupted} if _is_model_file(each)}
-        now = {name: self.signature(name) for name in names}
+        entries |= {file: self.path / file for file in interrupted}
+        now = {file.removesuffix(SUFFIX): signature_of(path) for file, path in entries.items() if _is_model_file(file)}
         previous = now if self._previous is None else self._previous
         self._previous = now
         # A file that is missing in the middle of a change has only been given a hidden name.

@@ -38,21 +38,24 @@ def lock_and_append(
     """
     last = stored.last_append
     path, lock = (last.path, last.lock) if last else (folder.file(name), FileLock(folder.file(name)))
-    with contextlib.ExitStack() as unless_appended, disk_errors(WRITE):
-        unless_appended.callback(lock.release)
-        if last and lock.resume() and _files_are_untouched(last):
-            journal: Journal | None = last.journal
-        else:
-            journal = _journal_ending_at(History(path), stored) if folder.try_lock(name, lock) else None
-        if not journal:
-            return None
-        new = yield from append(stored, journal, update, budget)
+    paused = None
+    try:
+        with disk_errors(WRITE):
+            if last and lock.resume() and _files_are_untouched(last):
+                journal: Journal | None = last.journal
+            else:
+                journal = _journal_ending_at(History(path), stored) if folder.try_lock(name, lock) else None
+            if not journal:
+                return None
+            new = yield from append(stored, journal, update, budget)
         with contextlib.suppress(OSError):  # the update is durable, so nothing may fail it now
-            last = LastAppend(path, lock, journal, signature_of(journal.path))
+            signature = signature_of(journal.path)
             lock.pause()
-            unless_appended.pop_all()
-            return Stored(new.model, new.file, new.offset, new.records, last_append=last)
-        return new
+            paused = LastAppend(path, lock, journal, signature)
+        return Stored(new.model, new.file, new.offset, new.records, last_append=paused)
+    finally:
+        if not paused:
+            lock.release()
 
 
 def _files_are_untouched(last: LastAppend) -> bool:

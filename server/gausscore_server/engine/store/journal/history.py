@@ -78,18 +78,11 @@ class History:
 
     def numbers(self) -> list[int]:
         """The journals' numbers, newest first."""
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            matches = map(_JOURNAL.fullmatch, os.listdir(self.path))  # noqa: PTH208
-            return sorted((int(match[1]) for match in matches if match), reverse=True)
-        return []
+        return _numbers(self.path)
 
     def stamp(self) -> str:
         """What no copy of the folder can preserve: the inode and change time of a file that is never written to."""
         return f"{status.st_ino} {status.st_ctime_ns}" if (status := status_of(self.stamp_file)) else ""
-
-    def state(self) -> State:
-        numbers = self.numbers()
-        return State(numbers, signature_of(self.journal(numbers[0])) if numbers else None)
 
     def look(self) -> View:
         """Read the file's header and the journals', again if a writer renames one of them meanwhile."""
@@ -172,6 +165,20 @@ class History:
                 was_moved_back = each.base.identity == identity_of(status) and each.base.stamp == self.stamp()
                 return None if each is journals[0] or was_moved_back else each
         return None
+
+
+def state_of(history: str) -> State:
+    """The state of a history's folder. It is polled for every model, and making a `Path` would double its cost."""
+    numbers = _numbers(history)
+    return State(numbers, Signature.of(os.stat(f"{history}/{numbers[0]}.journal")) if numbers else None)  # noqa: PTH116
+
+
+def _numbers(history: Path | str) -> list[int]:
+    try:
+        matches = map(_JOURNAL.fullmatch, os.listdir(history))  # noqa: PTH208
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+    return sorted((int(match[1]) for match in matches if match), reverse=True)
 
 
 def _runs(journals: list[Journal]) -> list[Run]:

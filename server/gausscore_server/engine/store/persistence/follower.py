@@ -13,7 +13,7 @@ from gausscore_server.engine.store.budget import MemoryBudget
 from gausscore_server.engine.store.disk.folder import Folder
 from gausscore_server.engine.store.disk.status import Signature
 from gausscore_server.engine.store.journal import replay
-from gausscore_server.engine.store.journal.history import HISTORY, NO_HISTORY, History, State, View
+from gausscore_server.engine.store.journal.history import HISTORY, NO_HISTORY, History, State, View, state_of
 from gausscore_server.engine.store.journal.stored import Stored
 from gausscore_server.engine.store.registry import Kept, Registry
 from gausscore_server.engine.telemetry import Telemetry
@@ -65,15 +65,15 @@ class Follower:
 
     async def changed_histories(self) -> dict[str, State]:
         """The state of each history that has changed since it was last followed."""
-        names = set(self._states)
+        names, root = set(self._states), self.folder.path / HISTORY
 
         def read() -> dict[str, State]:
             with contextlib.suppress(OSError):
-                names.update(os.listdir(self.folder.path / HISTORY))  # noqa: PTH208
+                names.update(os.listdir(root))  # noqa: PTH208
             states = {}
             for name in names:
                 with contextlib.suppress(OSError):  # loading the model reports a history that cannot be read
-                    states[name] = History(self.folder.file(name)).state()
+                    states[name] = state_of(f"{root}/{name}")
             return states
 
         states = await self.run(read)

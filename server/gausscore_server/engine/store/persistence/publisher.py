@@ -15,7 +15,7 @@ from gausscore_server.engine.store.disk.folder import WRITE
 from gausscore_server.engine.store.disk.lock import FileLock
 from gausscore_server.engine.store.disk.status import Signature
 from gausscore_server.engine.store.journal import append, replay
-from gausscore_server.engine.store.journal.history import View
+from gausscore_server.engine.store.journal.history import Run, View
 from gausscore_server.engine.store.journal.history_writer import HistoryWriter
 from gausscore_server.engine.store.journal.records import Journal
 from gausscore_server.engine.store.journal.stored import ModelFile, Stored
@@ -57,13 +57,18 @@ class Publisher:
     async def locked(self, name: str, patience_seconds: float = math.inf) -> AsyncIterator[None]:
         """Wait until nobody else is changing this model's files, and keep them out for the block."""
         lock, deadline = FileLock(self.folder.file(name)), time.monotonic() + patience_seconds
+
+        def try_lock() -> bool:
+            if is_held := self.folder.try_lock(name, lock):
+                self.folder.check_spelling(name)
+            return is_held
+
         try:
             with disk_errors(WRITE):
-                while not await self._run(lambda: self.folder.try_lock(name, lock)):
+                while not await self._run(try_lock):
                     if time.monotonic() >= deadline:
                         raise FailedPrecondition(f"another server holds the lock of {quote(name)}")
                     await asyncio.sleep(_LOCK_POLL_SECONDS)
-                await self._run(lambda: self.folder.check_spelling(name))
                 yield
         finally:
             await to_the_end(self._run(lock.release))
@@ -164,13 +169,24 @@ class Publisher:
         """Bring a model's history in line with its file. `before` is what was served before the file last changed."""
         history, stored = self.history(name), self.follower.stored.get(name)
         most_kept_bytes = self.follower.budget.limits.max_kept_bytes
-        view = await self._run(history.settle)
-        if before and before.file.size <= most_kept_bytes:
-            await self._rescue(name, view, before)
-        is_unseen = view.file != self.follower.handled.get(name) and not view.damage
-        is_served = stored is not None and not stored.damage
-        view = await self._run(lambda: history.adopt(view) if is_served or is_unseen else history.look())
-        await self._run(lambda: history.prune(view, most_kept_bytes))
+        handled, is_served = self.follower.handled.get(name), stored is not None and not stored.damage
+
+        def settle() -> tuple[View, Run | None]:
+            view = history.settle()
+            if before is None or before.file.size > most_kept_bytes:
+                return view, None
+            return view, history.run_without_file(view, before.file.identity)
+
+        def adopt_and_prune() -> View:
+            is_unseen = view.file != handled and not view.damage
+            adopted = history.adopt(view) if is_served or is_unseen else history.look()
+            history.prune(adopted, most_kept_bytes)
+            return adopted
+
+        view, lost = await self._run(settle)
+        if before and lost:
+            await self._rescue(name, before, lost)
+        view = await self._run(adopt_and_prune)
         await self.follower.find_kept(name)
         return view
 
@@ -182,15 +198,13 @@ class Publisher:
         except Error as error:
             log.warning("cannot keep a model's history", extra={"model": name, "reason": str(error)})
 
-    async def _rescue(self, name: str, view: View, before: Stored) -> None:
-        """Write out a displaced version from memory, if its file was overwritten in place or could not be linked."""
-        history = self.history(name)
-        if run := await self._run(lambda: history.run_without_file(view, before.file.identity)):
-            last = await self.follower.run_steps(replay.replay(before, run, self.follower.budget))
-            if last and not last.damage:
-                async with self.writing(name) as writer:
-                    await self.write(writer, last.model, None)
-                    await self._run(lambda: history.rescue(run[0], writer.hidden_path, last.model.version))
+    async def _rescue(self, name: str, before: Stored, run: Run) -> None:
+        """Write out a displaced version from memory, as its file was overwritten in place or could not be linked."""
+        last = await self.follower.run_steps(replay.replay(before, run, self.follower.budget))
+        if last and not last.damage:
+            async with self.writing(name) as writer:
+                await self.write(writer, last.model, None)
+                await self._run(lambda: self.history(name).rescue(run[0], writer.hidden_path, last.model.version))
 
 
 async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
