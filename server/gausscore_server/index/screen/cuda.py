@@ -14,6 +14,7 @@ from gausscore_server.kernels.cuda.backend import CudaScan, CudaTable
 from gausscore_server.kernels.cuda.device import upload
 from gausscore_server.kernels.cuda.launches import Allowed, Batch
 from gausscore_server.kernels.interface import Floats, Ints, Rows
+from gausscore_server.kernels.screen import EXACT_EXTRAS
 
 # A query is scanned directly if it leaves more than _FEW rows plus one in _SHARE in doubt, since a scattered pair
 # is bound by memory and costs about as much as a dozen pairs of a scan.
@@ -62,7 +63,8 @@ class ScreenBatch(Batch):
         weights, extras = direct.send(padded, probes.extras[which])
         self._direct, self.leading, self.excluded_ids = direct, direct.leading, direct.excluded_ids
         self.all_rows = direct.all_rows
-        rows = table.codes, table.extras, table.codes.shape[1] // _ALIGNMENT, table.extras.shape[1]
+        self._form = screen.EXACT if table.extras.shape[1] == EXACT_EXTRAS else screen.INEXACT
+        rows = table.codes, table.extras, table.codes.shape[1] // _ALIGNMENT
         self._coarse = (*rows, weights, extras, self._count, padded.shape[1] // _DEPTH)
 
     def counts(self, rows: Rows, thresholds: Floats, allowed: Allowed) -> Ints:
@@ -119,7 +121,7 @@ class ScreenBatch(Batch):
         marked = (tally.new_empty((count, words), dtype=torch.int32), words, tally)
         tile = device.fit(screen.FEW if count <= screen.FEW.queries else screen.MANY, count, words * _WORD)
         arguments: tuple[Any, ...] = (*self._coarse, thresholds, rows.start, len(rows), *self.mask(allowed), *marked)
-        device.launch(screen.mark, screen.ANY_FORM, tile, tile.programs(count, len(rows)), *arguments, reduction[0])
+        device.launch(screen.mark, self._form, tile, tile.programs(count, len(rows)), *arguments, reduction[0])
         tile = device.fit(scans.PAIRS, count, words)
         arguments = (*self.leading, count, thresholds, rows.start, *marked, _most(rows), *reduction)
         device.launch(screen.rescore, self.queries.form, tile, tile.programs(count, words), *arguments)

@@ -24,7 +24,15 @@ from gausscore_server.kernels.cuda.jit import (
 )
 from gausscore_server.kernels.cuda.scans import COUNTS, NONE, PAIRS, allowed_keys, read_words
 from gausscore_server.kernels.cuda.tiles import as_bits, fma, score_tile
-from gausscore_server.kernels.screen import EXACT_EXTRAS, LOWER, PROBE_EXTRAS, UPPER, exact_bound, with_remainders
+from gausscore_server.kernels.screen import (
+    ALL_EXTRAS,
+    EXACT_EXTRAS,
+    LOWER,
+    PROBE_EXTRAS,
+    UPPER,
+    exact_bound,
+    with_remainders,
+)
 
 WORD = tl.constexpr(32)
 DEPTH = tl.constexpr(64)
@@ -33,12 +41,14 @@ CODE_ALIGNMENT: int = ALIGNMENT.value
 """A row of codes is padded to a multiple of this many bytes."""
 ABOVE, TIED, DOUBTFUL, FOUND, TALLIES = map(tl.constexpr, range(5))
 """The columns of `tally`, which has a row for each query."""
-ANY_FORM = WEIGHTED  # `mark` is the same for all
+EXACT, INEXACT = DISTANCE, WEIGHTED
+"""The forms that `mark` is compiled for, which stand for any expansion without remainders and any with them."""
 
 MANY = Tile(layers=1, queries=64, lanes=128)
 FEW = Tile(layers=1, queries=16, lanes=128)  # the least that a tensor core takes; memory limits the speed
 
-_EXACT_EXTRAS, _UPPER, _LOWER, _PROBE_EXTRAS = map(tl.constexpr, (EXACT_EXTRAS, UPPER, LOWER, PROBE_EXTRAS))
+_EXACT, _EXACT_EXTRAS, _ALL_EXTRAS = map(tl.constexpr, (EXACT, EXACT_EXTRAS, ALL_EXTRAS))
+_UPPER, _LOWER, _PROBE_EXTRAS = map(tl.constexpr, (UPPER, LOWER, PROBE_EXTRAS))
 _exact_bound, _with_remainders = (
     inline(FunctionType(function.__code__, {"__name__": function.__module__, "Any": tl.tensor}))
     for function in (exact_bound, with_remainders)
@@ -55,11 +65,11 @@ def _load(at: tl.tensor) -> tl.tensor:
 
 
 @inline
-def _bound(dot: tl.tensor, row: tl.tensor, extras: tl.tensor, factors: tl.tensor) -> tl.tensor:
-    """A bound on a tile's scores, from pointers to its rows' `extras` numbers and to its queries' six factors."""
+def _bound(dot: tl.tensor, row: tl.tensor, factors: tl.tensor, FORM: tl.constexpr) -> tl.tensor:
+    """A bound on a tile's scores, from pointers to its rows' extras and to its queries' six factors."""
     own = _load(factors), _load(factors + 1), _load(factors + 2), _load(factors + 3)
     bound = _exact_bound(fma, dot, (_load(row), _load(row + 1), _load(row + 2)), own)
-    if extras > _EXACT_EXTRAS:
+    if FORM != _EXACT:
         bound = _with_remainders(fma, bound, (_load(row + 3), _load(row + 4)), (_load(factors + 4), _load(factors + 5)))
     return bound
 
@@ -84,7 +94,6 @@ def mark(
     row_codes: BytePointer,
     row_extras: FloatPointer,
     pitch: tl.int32,
-    extras: tl.int32,
     weights: BytePointer,
     probe_extras: FloatPointer,
     width: tl.int32,
@@ -121,7 +130,10 @@ def mark(
     for step in range(loop_bound(steps)):
         total = tl.dot(tl.load(weight + step * DEPTH), tl.load(code + step * DEPTH), total, out_dtype=tl.int32)
     dot, threshold = total.to(tl.float32), _load(thresholds + owners)
-    row, factors = row_extras + rows * extras, probe_extras + owners * _PROBE_EXTRAS
+    row, factors = (
+        row_extras + rows * (_EXACT_EXTRAS if FORM == _EXACT else _ALL_EXTRAS),
+        probe_extras + owners * _PROBE_EXTRAS,
+    )
 
     slots = tile * (LANES // WORD) + tl.arange(0, LANES // WORD)[None, :]
     inside, left = (asked < width) & (slots < words), count - slots * WORD
@@ -129,9 +141,9 @@ def mark(
     word = allowed + (first // WORD + tl.minimum(slots, words - 1)) * masked  # the run may start within a word
     both = read_words(word + 1).to(tl.int64) << WORD | read_words(word).to(tl.uint32, bitcast=True).to(tl.int64)
     real &= (both >> first % WORD).to(tl.int32)
-    doubtful = real & ~_words(_bound(dot, row, extras, factors + _UPPER) < threshold, QUERIES, LANES)
+    doubtful = real & ~_words(_bound(dot, row, factors + _UPPER, FORM) < threshold, QUERIES, LANES)
     if reduction == COUNTS:
-        above = real & _words(_bound(dot, row, extras, factors + _LOWER) > threshold, QUERIES, LANES)
+        above = real & _words(_bound(dot, row, factors + _LOWER, FORM) > threshold, QUERIES, LANES)
         _add_bits(tally + owners * TALLIES + ABOVE, above)
         doubtful &= ~above
     tl.store(marks + owners.to(tl.int64) * words + slots, doubtful, mask=inside)
@@ -197,5 +209,5 @@ def rescore(
 
 LEAST_CAPABILITY = 80
 """For an older GPU, such as a T4, Triton cannot compile the int8 product."""
-VARIANTS = [(mark, ANY_FORM, MANY), (mark, ANY_FORM, FEW)]
+VARIANTS = [(mark, form, tile) for form in (EXACT, INEXACT) for tile in (MANY, FEW)]
 VARIANTS += [(rescore, form, PAIRS) for form in (WEIGHTED, FRACTION, DISTANCE)]
