@@ -1,11 +1,14 @@
 """A model's tables scanned in this process, as the engine scans them but without the wire."""
 
 import copy
+import importlib
+import os
 
 import numpy as np
 
 from gausscore import Gaussian
 from gausscore_server.kernels import ranges
+from gausscore_server.kernels.cpu.vector import HAS_AVX512
 from gausscore_server.kernels.devices import open_backend
 from gausscore_server.ops import scan
 from gausscore_server.ops.gaussians import Gaussians
@@ -49,6 +52,13 @@ def towers(count, seed, dimension=64, topics=2000, looseness=0.6):
         mean[rows] = features @ to_mean + 0.1 * noise[:, latent:-1]
         variance[rows] = np.exp(features @ to_spread / 2 + 0.3 * noise[:, -1:] - 1)
     return Gaussian(mean, variance)
+
+
+def import_faiss():
+    """FAISS at its fastest. Its own OpenBLAS is old, and takes a recent CPU for one without AVX unless it is told."""
+    if HAS_AVX512:
+        os.environ["OPENBLAS_CORETYPE"] = "SkylakeX"
+    return importlib.import_module("faiss")
 
 
 def item_vectors(similarity, items):

@@ -18,6 +18,7 @@ SLICE_SECONDS = 0.002
 # For each dimension, the cost in terms of reading a row, of scoring a scattered pair, and of preparing a query.
 READ_TERMS, PAIR_TERMS, PREPARE_TERMS = 4, 16, 400
 _LEAST_DIMENSION = 16  # a shorter row costs about as much
+_FEW_ANSWERS = 1 << 15  # selecting no more than these is quick, whatever the order of the scores
 _SHORTER = 6  # how many times shorter a slice is while the device is shared
 
 
@@ -59,7 +60,7 @@ class Scan(ABC):
     """
 
     selected_pairs = 1 << 62
-    """The most pairs in a slice of `best`, for a device on which the order of the scores can make that slow."""
+    """The most pairs in a slice of `best`, for a device on which selecting many answers costs more than scoring."""
 
     def __init__(self, table: Table, queries: Queries, pace: Pace = FULL_PACE, excluded: Lists | None = None) -> None:
         self.table, self.queries, self.pace, self.size = table, queries, pace, len(queries.offset)
@@ -72,9 +73,12 @@ class Scan(ABC):
 
     def slices(self, rows: Rows, k: int = 0) -> Iterator[Rows]:
         """The rows for `count`, or for `best` with this k, a slice at a time. An index may choose its own order."""
-        depth = max(1, k.bit_length() // 4)  # a pair costs more in a deeper heap
-        most = min(self.slice_rows, self.selected_pairs // (max(1, self.size) * depth))
-        return (rows[part] for part in self.pace.parts(len(rows), most if k else self.slice_rows))
+        most = self.slice_rows
+        if k * self.size > _FEW_ANSWERS:
+            most = min(
+                most, self.selected_pairs // (self.size * (k.bit_length() // 4 or 1))
+            )  # a deeper heap costs more
+        return (rows[part] for part in self.pace.parts(len(rows), most))
 
     @abstractmethod
     def score_pairs(self, owners: Ints, ids: Ints) -> Floats:

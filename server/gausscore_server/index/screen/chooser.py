@@ -4,7 +4,7 @@ import math
 
 # The slower path is retried, in case it was unlucky or the queries have changed. Retries take about this share of
 # the time. They come once in _SOONEST to _LATEST calls, and more often while there have been few calls.
-_SHARE, _SOONEST, _LATEST = 0.02, 3, 256
+_SHARE, _SOONEST, _LATEST = 0.02, 3, 512
 _AVERAGED = 6  # how many of the latest comparisons count
 _STALL = 8.0  # a larger ratio counts as this one, since it may be a stall of the machine
 

@@ -17,7 +17,7 @@ from gausscore_server.kernels.interface import Floats, Ints, Rows
 from gausscore_server.kernels.masks import Mask
 
 # In bytes of codes times queries: the least work that is worth another thread, and what a thread claims at a time.
-_THREAD_BYTES, _RUN_BYTES = 16_000_000, 4_000_000
+_THREAD_BYTES, _RUN_BYTES = 16_000_000, 2_000_000
 _READING = 8  # reading a tile costs as much as multiplying it by this many queries
 ALL_ROWS, NO_ORDER = np.empty(0, np.uint32), np.empty(0, np.int32)
 
@@ -25,7 +25,7 @@ ALL_ROWS, NO_ORDER = np.empty(0, np.uint32), np.empty(0, np.int32)
 class CpuCodeTable:
     """Tiles of LANES rows. Within one, each four codes of all its rows lie together, row by row."""
 
-    gain = 4
+    gain = 6
 
     def __init__(self, count: int, length: int, extras: int) -> None:
         tiles = -(-count // LANES)

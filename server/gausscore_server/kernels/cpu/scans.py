@@ -10,7 +10,7 @@ import numpy as np
 from numba import float32, int64, uint32
 
 from gausscore_server.kernels.cpu.memory import claim, stack
-from gausscore_server.kernels.cpu.reductions import REDUCTION, Reduction, reduce_tile
+from gausscore_server.kernels.cpu.reductions import BEST, REDUCTION, Reduction, reduce_tile
 from gausscore_server.kernels.cpu.tiles import STARTS, score_lanes, score_tile
 from gausscore_server.kernels.cpu.vector import LANES, count_bits, lowest_bit
 from gausscore_server.kernels.interface import QUERIES as QUERIES
@@ -20,6 +20,21 @@ from gausscore_server.kernels.masks import Words, bits_within
 
 MATRIX, IDS, WORDS = reads(float32, 2), reads(int64), reads(uint32)
 _READ_IN_ORDER, _READ_SCATTERED = 6, 20  # reading a row costs as much as scoring it with so many queries
+
+
+@inline
+def claim_run(reduction: Reduction, counter: Ints, run: int, count: int) -> int:
+    """Where a thread's next `run` of `count` rows begins; at `count` or beyond once none is left.
+
+    For BEST, the runs come in bit-reversed order. Otherwise, scores that rise from row to row would all enter a heap.
+    """
+    while reduction.kind == BEST:
+        number, begin, covered = claim(counter, 1), 0, run
+        while covered < count:
+            number, begin, covered = number >> 1, 2 * begin + (number & 1) * run, 2 * covered
+        if number or begin < count:
+            return count if number else begin
+    return claim(counter, run)  # type: ignore[no-any-return]
 
 
 @kernel(QUERIES, IDS, MATRIX, MATRIX, IDS, int64, int64, REDUCTION, writes(int64), int64, writes(int64, 2))
@@ -39,7 +54,7 @@ def scan(
     """Score `count` rows, which are `ids` or, without those, a run from `first`, and reduce."""
     starts = stack(np.int64, STARTS)
     while True:
-        begin = claim(counter, run)
+        begin = claim_run(reduction, counter, run, count)
         if begin >= count:
             return
         for place in range(begin, min(begin + run, count), LANES):
@@ -82,7 +97,7 @@ def scan_masked(
     starts, whole, filled, stop = stack(np.int64, STARTS), stack(np.int64, STARTS), 0, first + count
     least = LANES * (len(which) + _READ_IN_ORDER) // (len(which) + _READ_SCATTERED)
     while True:
-        begin = first // LANES * LANES + claim(counter, run)
+        begin = first // LANES * LANES + claim_run(reduction, counter, run, first % LANES + count)
         if begin >= stop:
             break
         for word in range(begin // LANES, -(-min(begin + run, stop) // LANES)):

@@ -11,10 +11,10 @@ import numpy as np
 from numba import float32, int32, int64, types, uint8
 from numpy.typing import NDArray
 
-from gausscore_server.kernels.cpu.memory import claim, element, location, prefetch, stack
+from gausscore_server.kernels.cpu.memory import element, location, prefetch, stack
 from gausscore_server.kernels.cpu.products import BLOCK, multiply_block, multiply_one
 from gausscore_server.kernels.cpu.reductions import COUNTS, REDUCTION, TILE_QUERIES, Reduction, reduce_tile, score_of
-from gausscore_server.kernels.cpu.scans import IDS, MATRIX, QUERIES, WORDS
+from gausscore_server.kernels.cpu.scans import IDS, MATRIX, QUERIES, WORDS, claim_run
 from gausscore_server.kernels.cpu.tiles import STARTS, fetch_row
 from gausscore_server.kernels.cpu.vector import LANES, above, count_bits, fma, load, lowest_bit
 from gausscore_server.kernels.interface import Floats, Ints, Queries
@@ -54,6 +54,17 @@ def _bound(dot: Any, extras: Floats, tile: int, factors: Floats, at: int) -> Any
         return bound
     remainders = load(extras, start + 3 * LANES), load(extras, start + 4 * LANES)
     return _with_remainders(fma, bound, remainders, (element(factors, at + 4), element(factors, at + 5)))
+
+
+@inline
+def _all_below(dots: Floats, extras: Floats, tile: int, factors: Floats, which: Ints, block: int, tally: Ints) -> bool:
+    """Whether no row can enter the heap of any query in a block. That is usual, so it is tested without branches."""
+    below = -1
+    for i in range(BLOCK):
+        q = element(which, min(block + i, len(which) - 1))
+        upper = _bound(load(dots, i * LANES), extras, tile, factors, q * PROBE_EXTRAS + UPPER)
+        below &= above(score_of(element(tally, q * tally.shape[1])), upper)
+    return below == (1 << LANES) - 1
 
 
 @inline
@@ -127,32 +138,36 @@ def screen_slots(
             continue
         for at in range(0, tile_extras, 16):
             prefetch(location(extras, (tile + 2) * tile_extras + at))
-        for place in range(len(which)):
-            q = element(which, place)
-            if place % BLOCK == 0:
-                if place + 1 < len(which):
-                    multiply_block(codes, tile, weights, which, place, dots)
-                else:
-                    multiply_one(codes, tile, weights, q, dots)
-            dot, over = load(dots, place % BLOCK * LANES), 0
-            if reduction.kind == COUNTS:
-                threshold = element(reduction.thresholds, q)
-                over = real & above(_bound(dot, extras, tile, factors, q * PROBE_EXTRAS + LOWER), threshold)
-                tally[np.uint64(q), 0] += count_bits(over)
+        for block in range(0, len(which), BLOCK):
+            if block + 1 < len(which):
+                multiply_block(codes, tile, weights, which, block, dots)
+                if reduction.kind != COUNTS and _all_below(dots, extras, tile, factors, which, block, tally):
+                    continue
             else:
-                threshold = score_of(element(tally, q * tally.shape[1]))
-            doubtful = real & ~(over | above(threshold, _bound(dot, extras, tile, factors, q * PROBE_EXTRAS + UPPER)))
-            if not doubtful:
-                continue
-            doubtful = _allowed_lanes(order, allowed, tile, doubtful)
-            if count_bits(doubtful) > most and directs < TILE_QUERIES:
-                direct[directs], directs = q, directs + 1
+                multiply_one(codes, tile, weights, element(which, block), dots)
+            for place in range(block, min(block + BLOCK, len(which))):
+                q = element(which, place)
+                dot, over = load(dots, place % BLOCK * LANES), 0
                 if reduction.kind == COUNTS:
-                    tally[q, 0] -= count_bits(over)
-            else:
-                _append(lists[q], table, order, tile, doubtful)
-                if lists[q, -1] >= LANES:
-                    scored += _rescore(queries, q, table, lists[q], reduction, tally)
+                    threshold = element(reduction.thresholds, q)
+                    over = real & above(_bound(dot, extras, tile, factors, q * PROBE_EXTRAS + LOWER), threshold)
+                    tally[np.uint64(q), 0] += count_bits(over)
+                else:
+                    threshold = score_of(element(tally, q * tally.shape[1]))
+                doubtful = real & ~(
+                    over | above(threshold, _bound(dot, extras, tile, factors, q * PROBE_EXTRAS + UPPER))
+                )
+                if not doubtful:
+                    continue
+                doubtful = _allowed_lanes(order, allowed, tile, doubtful)
+                if count_bits(doubtful) > most and directs < TILE_QUERIES:
+                    direct[directs], directs = q, directs + 1
+                    if reduction.kind == COUNTS:
+                        tally[q, 0] -= count_bits(over)
+                else:
+                    _append(lists[q], table, order, tile, doubtful)
+                    if lists[q, -1] >= LANES:
+                        scored += _rescore(queries, q, table, lists[q], reduction, tally)
         if directs:
             for i in range(STARTS):
                 starts[i] = max(0, _row(order, min(tile * LANES + i, stop - 1))) * table[0].shape[1]
@@ -204,7 +219,7 @@ def screen(
     """As `scans.scan` of the rows from `first` to `stop`, in runs of whole tiles. Returns the pairs scored."""
     table, scored = (mean, variance), 0
     while True:
-        begin = first // LANES * LANES + claim(counter, run)
+        begin = first // LANES * LANES + claim_run(reduction, counter, run, stop - first // LANES * LANES)
         if begin >= stop:
             return scored + empty_lists(queries, table, reduction, tally, lists)
         low, high = max(begin, first), min(begin + run, stop)
