@@ -24,7 +24,8 @@ def main(words):
                 warm_up(interfaces.client)
             for size in sizes:
                 ways = case(inputs[size])
-                row(work, size, *(interfaces.time(ways, name) for name in chosen))
+                if any(cells := [interfaces.time(ways, name) for name in chosen]):
+                    row(work, size, *cells)
 
 
 if __name__ == "__main__":

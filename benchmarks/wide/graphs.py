@@ -1,5 +1,7 @@
 """The work on a knowledge graph: queries, evaluation, training and changes."""
 
+import shutil
+
 import numpy as np
 
 import gausscore
@@ -217,3 +219,11 @@ def _(inputs):
     entities, relations = (inputs.file(noun, given[f"{noun}_labels"][:, None]) for noun in tables)
     files = f"--entities {entities} --relations {relations} --known {inputs.train_file}"
     return Ways(command=f"import tables tables.npz imported.safetensors --similarity kl {files}", on_server=False)
+
+
+@case("`serve` a graph: start, load it, and stop")
+def _(inputs):
+    folder = inputs.interfaces.folder
+    (folder / "alone").mkdir(exist_ok=True)
+    shutil.copyfile(folder / "models" / f"{inputs.graph()}.safetensors", folder / "alone" / "kg.safetensors")
+    return Ways(command="serve alone", on_server=False)

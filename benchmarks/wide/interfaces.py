@@ -77,6 +77,9 @@ class Interfaces(contextlib.ExitStack):
 
     def _time_command(self, arguments):
         def run():
+            if arguments[0] == "serve":  # it would not end by itself
+                Server(self.folder / arguments[1]).stop()
+                return
             ended = subprocess.run([*COMMAND, *arguments], cwd=self.folder, capture_output=True, text=True)
             assert ended.returncode == 0, ended.stderr
 

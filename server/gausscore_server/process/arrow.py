@@ -15,7 +15,7 @@ def start_arrow() -> None:
     import pyarrow
 
     finders = sys.meta_path
-    sys.meta_path = [_NoPandas, *finders]  # type: ignore[list-item]
+    sys.meta_path = [_NoPandas, *finders]
     try:
         pyarrow.array([])
     finally:

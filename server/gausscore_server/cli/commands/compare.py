@@ -77,8 +77,8 @@ def compare(
             raise InvalidArgument(f"{model_a} is a table of items; --shared and --side are for models with relations")
         overlap = Overlap.of(a, b, side == "relation")
         noun = "relations" if side == "relation" else "entities"
-        if any(overlap.lone) and not (shared and overlap.shared):
-            remedy = "; --shared ranks among those that both have" if a.info.relations and overlap.shared else ""
+        if any(overlap.lone) and not (shared and len(overlap.shared)):
+            remedy = "; --shared ranks among those that both have" if a.info.relations and len(overlap.shared) else ""
             raise InvalidArgument(f"the models have different {noun}: {overlap.describe(a, b)}{remedy}")
         if any(overlap.lone):
             note(f"left out of the candidates: {overlap.describe(a, b)}")
