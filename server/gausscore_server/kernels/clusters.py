@@ -15,6 +15,7 @@ MOST_CLUSTERS = 1 << 16
 # The mean position of a query's answers counts as at least 1/600 of the table, but between one and six clusters. That
 # ends most searches in one round, whose clusters a batch reads once, and costs fewer rows at the same recall.
 _LEAST_SHARE, _LEAST_CLUSTERS = 600, 6
+_FARTHEST = np.float32(1e12)  # of a point's coordinates, so that their squares add up to a finite number
 GAVE_UP = -1
 """In place of how many clusters a query has read: it would need so many that an exact scan is faster."""
 
@@ -25,6 +26,17 @@ class Layout(NamedTuple):
     starts: Ints  # (clusters + 1,): each cluster's first tile
     order: NDArray[np.int32]  # each slot's row, or −1 where a cluster's last tile is not full
     cluster_of: NDArray[np.uint16]  # each row's cluster
+
+
+@kernel(*[reads(float32, 2)] * 4, writes(float32, 2))
+def fill_points(mean: Floats, spread: Floats, origin: Floats, scales: Floats, points: Floats) -> None:
+    """Each row's means and then its spreads, less the `origin` and times the `scales`, which have a row for each."""
+    for i in range(len(points)):
+        for part, values in enumerate((mean[i], spread[i])):
+            point, centre, scale = points[i, part * len(values) :], origin[part], scales[part]
+            for j in range(len(values)):
+                value = (values[j] - centre[j]) * scale[j]
+                point[j] = value if abs(value) < _FARTHEST else 0
 
 
 @kernel(reads(float32, 2), reads(int64), writes(float64, 2))
@@ -44,18 +56,16 @@ def fill_slots(slots: Ints, clusters: Ints, starts: Ints, order: Any, labels: An
         slots[label] += 1
 
 
-@kernel(reads(float32), writes(float32, 2), writes(uint32, 2))
-def to_sort_keys(bests: Floats, scores: Floats, sort_keys: Any) -> None:
-    """Replace the scores of centres by numbers that sort the best first. `sort_keys` is the same memory.
+@kernel(reads(float32, 2), reads(float32), writes(uint32, 2))
+def fill_sort_keys(scores: Floats, bests: Floats, sort_keys: Any) -> None:
+    """From the scores of centres, numbers that sort the best first.
 
-    The high half is how far the score lies below the query's best, to three digits. The low half is the cluster.
+    The high half is how far a score lies below its query's best, to three digits. The low half is the cluster.
     """
-    for q in range(len(scores)):
+    for q, best in enumerate(bests):
         row, bits = scores[q], sort_keys[q]
-        for c in range(len(row)):
-            row[c] = bests[q] - row[c]
         for c in range(len(bits)):
-            bits[c] = bits[c] & np.uint32(0xFFFF0000) | np.uint32(c)
+            bits[c] = np.float32(best - row[c]).view(np.uint32) & np.uint32(0xFFFF0000) | np.uint32(c)
 
 
 @inline

@@ -1,54 +1,56 @@
 """Reading clusters on the CPU, through a screen of their own whose codes lie in the clusters' order."""
 
+from functools import partial
 from typing import cast
 
 import numpy as np
 
-from gausscore_server.index.clusters.index import Reader
 from gausscore_server.index.screen.cpu import ALL_ROWS, CpuCodeTable
-from gausscore_server.index.screen.screen import Screen, build_screen
-from gausscore_server.kernels.clusters import Layout
+from gausscore_server.index.screen.screen import Screen
+from gausscore_server.kernels.clusters import TILE_ROWS, Layout
 from gausscore_server.kernels.cpu import cores, reductions
-from gausscore_server.kernels.cpu.backend import CpuScan, CpuTable
-from gausscore_server.kernels.cpu.clusters import read_clusters
+from gausscore_server.kernels.cpu.backend import CpuScan
+from gausscore_server.kernels.cpu.clusters import estimate_scores, read_clusters
 from gausscore_server.kernels.cpu.reductions import Reduction
-from gausscore_server.kernels.cpu.screen import LISTED
-from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries
+from gausscore_server.kernels.cpu.screen import LISTED, Operands
+from gausscore_server.kernels.interface import Floats, Ints, Lists
 from gausscore_server.kernels.masks import Mask
-from gausscore_server.ops.steps import Steps
 
 _THREAD_BYTES = 3_000_000  # of codes: the least work that is worth another thread
-
-
-def arrange(
-    table: CpuTable, layout: Layout, typical: Queries, mean: Floats, variance: Floats
-) -> Steps[tuple[CpuTable, "CpuClusteredRows"]]:
-    """The table of the centres, and what reads the clusters' rows."""
-    return CpuTable(mean, variance), CpuClusteredRows(layout, (yield from build_screen(table, typical, layout.order)))
 
 
 class CpuClusteredRows:
     most_share = 1.0
 
-    def __init__(self, layout: Layout, screen: Screen) -> None:
-        self._layout, self._codebook, self._codes = layout, screen.codebook, cast(CpuCodeTable, screen.codes)
-        self.nbytes = screen.nbytes
+    def __init__(self, layout: Layout, screen: Screen, mean: Floats, variance: Floats) -> None:
+        self.layout, self.codebook, self.codes = layout, screen.codebook, cast(CpuCodeTable, screen.codes)
+        self.centres = CpuCodeTable(len(mean), self.codebook.length, self.codebook.extras)
+        self.centres.write(0, *self.codebook.encode(mean, variance))
+        self.nbytes = screen.nbytes + self.centres.codes.nbytes + self.centres.extras.nbytes
 
-    def open(self, direct: CpuScan) -> Reader:
-        starts, order, _ = self._layout
-        operands = self._codes.operands(self._codebook.probe(direct.queries), order)
+    def open(self, direct: CpuScan) -> "CpuClusterScan":
+        return CpuClusterScan(self, direct)
 
-        def read(readers: Lists, k: int, floors: Ints, allowed: Mask | None) -> Ints:
-            size = len(readers.ids) * self.nbytes // len(starts)
-            threads, words = max(1, min(cores.count(), size // _THREAD_BYTES)), allowed.words if allowed else ALL_ROWS
 
-            def walk(reduction: Reduction, start: Ints) -> Ints:
-                tallies, lists = start[None].repeat(threads, 0), np.zeros((threads, direct.size, LISTED), np.int64)
-                counter = np.zeros(1, np.int64)
-                work = (direct.queries, *direct.table.parts, operands, words, starts, *readers, reduction, counter)
-                cores.share(lambda thread: read_clusters(*work, tallies[thread], lists[thread]), threads, direct.pace)
-                return tallies
+class CpuClusterScan:
+    def __init__(self, rows: CpuClusteredRows, direct: CpuScan) -> None:
+        self._rows, self._direct = rows, direct
+        self._operands = rows.codes.operands(rows.codebook.probe(direct.queries), rows.layout.order)
 
-            return reductions.best(walk, k, floors, direct.excluded)
+    def score_centres(self, part: slice) -> Floats:
+        centres, which = self._rows.centres, np.arange(part.start, part.stop)
+        scores = np.empty((len(which), len(centres.codes) * TILE_ROWS), np.float32)
+        estimate_scores(Operands(centres.codes, centres.extras, *self._operands[2:]), which, scores)
+        return scores
 
-        return read
+    def best(self, readers: Lists, k: int, floors: Ints, allowed: Mask | None) -> Ints:
+        return reductions.best(partial(self._walk, readers, allowed), k, floors, self._direct.excluded)
+
+    def _walk(self, readers: Lists, allowed: Mask | None, reduction: Reduction, start: Ints) -> Ints:
+        direct, starts, words = self._direct, self._rows.layout.starts, allowed.words if allowed else ALL_ROWS
+        threads = max(1, min(cores.count(), len(readers.ids) * self._rows.nbytes // len(starts) // _THREAD_BYTES))
+        tallies, lists = start[None].repeat(threads, 0), np.zeros((threads, direct.size, LISTED), np.int64)
+        counter = np.zeros(1, np.int64)
+        work = (direct.queries, *direct.table.parts, self._operands, words, starts, *readers, reduction, counter)
+        cores.share(lambda thread: read_clusters(*work, tallies[thread], lists[thread]), threads, direct.pace)
+        return tallies

@@ -1,48 +1,45 @@
 """Reading clusters on a GPU. Scattered rows fill whole sectors there, so it scores the table's own rows in place."""
 
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from gausscore_server.index.clusters.index import Reader
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.clusters import TILE_ROWS, Layout
 from gausscore_server.kernels.cuda.backend import CudaScan, CudaTable
 from gausscore_server.kernels.cuda.device import upload
 from gausscore_server.kernels.cuda.launches import Batch
-from gausscore_server.kernels.interface import MEAN, VARIANCE, Floats, Ints, Lists, Queries
+from gausscore_server.kernels.interface import MEAN, VARIANCE, Floats, Ints, Lists
 from gausscore_server.kernels.masks import Mask
 from gausscore_server.ops import lists
-from gausscore_server.ops.steps import Steps
-
-
-def arrange(
-    table: CudaTable, layout: Layout, typical: Queries, mean: Floats, variance: Floats
-) -> Steps[tuple[CudaTable, "CudaClusteredRows"]]:
-    """The table of the centres, and what reads the clusters' rows."""
-    centres = CudaTable(table.device, *mean.shape)
-    centres.write(MEAN, range(len(mean)), mean)
-    centres.write(VARIANCE, range(len(mean)), variance)
-    yield
-    return centres, CudaClusteredRows(table, layout)
 
 
 class CudaClusteredRows:
     most_share = 1 / 8
 
-    def __init__(self, table: CudaTable, layout: Layout) -> None:
-        self._starts, self.nbytes = layout.starts, layout.order.nbytes
+    def __init__(self, table: CudaTable, layout: Layout, mean: Floats, variance: Floats) -> None:
+        self.tiles = Lists(layout.starts, np.arange(layout.starts[-1]))
+        self.centres, self.nbytes = CudaTable(table.device, *mean.shape), layout.order.nbytes + 2 * mean.nbytes
+        self.centres.write(MEAN, range(len(mean)), mean)
+        self.centres.write(VARIANCE, range(len(mean)), variance)
         with table.device.loading():
-            self._order = upload(table.device, layout.order)[0].view(-1, TILE_ROWS)
+            self.order = upload(table.device, layout.order)[0].view(-1, TILE_ROWS)
 
-    def open(self, direct: CudaScan) -> Reader:
-        return partial(self._best, direct)
+    def open(self, direct: CudaScan) -> "CudaClusterScan":
+        return CudaClusterScan(self, direct)
 
-    def _best(self, direct: CudaScan, readers: Lists, k: int, floors: Ints, allowed: Mask | None) -> Ints:
+
+class CudaClusterScan(NamedTuple):
+    rows: CudaClusteredRows
+    direct: CudaScan
+
+    def score_centres(self, part: slice) -> Floats:
+        return self.rows.centres.open(self.direct.queries.take(part)).score_all(range(self.rows.centres.shape[0]))
+
+    def best(self, readers: Lists, k: int, floors: Ints, allowed: Mask | None) -> Ints:
         """Only the pairs that reach their query's floor come back to the host, which applies the mask and the lists."""
-        clusters, found = readers.owners(), []
-        visits = Lists(self._starts, np.arange(self._starts[-1])).select(clusters)
+        direct, visits, found = self.direct, self.rows.tiles.select(readers.owners()), []
         owners, thresholds = readers.ids[visits.owners()], np.fmax(keys.unpack(floors)[0], -np.inf)
         for which, batch in direct.batches:
             places = np.arange(direct.size)[which]
@@ -58,7 +55,7 @@ class CudaClusteredRows:
     def _passing(self, batch: Batch, owners: Ints, tiles: Ints, thresholds: Floats) -> tuple[Ints, Ints, Floats]:
         """The queries, rows and scores of those pairs that reach their thresholds."""
         tile_owners, sent_tiles, sent_thresholds = batch.send(owners, tiles, thresholds)
-        ids = self._order[sent_tiles].flatten().long()
+        ids = self.rows.order[sent_tiles].flatten().long()
         pair_owners = tile_owners[:, None].expand(-1, TILE_ROWS).flatten()
         scores = batch.score_sent_pairs(pair_owners, ids.clamp(min=0))
         places = ((scores >= sent_thresholds[pair_owners]) & (ids >= 0)).nonzero()[:, 0]

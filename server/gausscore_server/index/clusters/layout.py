@@ -8,15 +8,14 @@ from numpy.typing import NDArray
 
 from gausscore_server.index.clusters.kmeans import POINTS_PER_CENTRE, Quantiser
 from gausscore_server.kernels.arithmetic import DISTANCE, WEIGHTED
-from gausscore_server.kernels.clusters import MOST_CLUSTERS, TILE_ROWS, Layout, add_by_label, fill_slots
+from gausscore_server.kernels.clusters import MOST_CLUSTERS, TILE_ROWS, Layout, add_by_label, fill_points, fill_slots
 from gausscore_server.kernels.interface import Floats, Ints, Queries, Table
 from gausscore_server.ops.steps import Steps, parts
 
 _LEAST_SIZE = 128  # the mean size of a cluster; smaller ones would be mostly padding
 _MOST_SIZES = 4  # a cluster of more than so many mean sizes is cut into pieces, so that no visit takes long
-_BLOCK_VALUES = 1 << 20  # of the rows that are gathered at a time
+_BLOCK_VALUES = 1 << 19  # of the rows that are gathered at a time
 _TYPICAL_ROWS = 1024
-_FARTHEST = 1e12  # of a point's coordinates, so that their squares add up to a finite number
 
 
 def cluster_count(rows: int) -> int:
@@ -35,7 +34,7 @@ class Embedding(NamedTuple):
     form: int
     scale: Floats  # (d,): of the means
     shift: Floats  # (d,): what a typical query adds to a variance
-    origin: Floats  # (2d,): subtracted, since distances come from products, which lose digits far from the origin
+    origin: Floats  # (2, d): subtracted, since distances come from products, which lose digits far from the origin
 
     @staticmethod
     @np.errstate(all="ignore")
@@ -43,15 +42,19 @@ class Embedding(NamedTuple):
         shift = np.median(typical.a, axis=0) + np.float32(1e-30)
         weights = typical.w if typical.form == WEIGHTED else 1 / (shift + variance)
         scale = np.ones_like(shift) if typical.form == DISTANCE else np.sqrt(np.median(weights, axis=0))
-        plain = Embedding(typical.form, scale, shift, np.zeros(2 * len(shift), np.float32))
-        return plain._replace(origin=np.median(plain.points(mean, variance), axis=0))
+        origin = np.median(mean, axis=0), np.median(_spread(typical.form, variance, shift), axis=0)
+        return Embedding(typical.form, scale, shift, np.array(origin))
 
-    @np.errstate(all="ignore")
     def points(self, mean: Floats, variance: Floats) -> Floats:
-        spread = np.sqrt(variance) if self.form == DISTANCE else np.log(variance + self.shift) * np.float32(0.5**0.5)
-        points = np.hstack([mean * self.scale, spread])
-        points -= self.origin
-        return np.fmin(np.fmax(points, -_FARTHEST, out=points), _FARTHEST, out=points)
+        points = np.empty((len(mean), 2 * len(self.scale)), np.float32)
+        scales = np.array([self.scale, np.full_like(self.scale, 1 if self.form == DISTANCE else 0.5**0.5)])
+        fill_points(mean, _spread(self.form, variance, self.shift), self.origin, scales, points)
+        return points
+
+
+@np.errstate(all="ignore")
+def _spread(form: int, variance: Floats, shift: Floats) -> Floats:
+    return np.sqrt(variance) if form == DISTANCE else np.log(shifted := variance + shift, out=shifted)
 
 
 def divide(table: Table, typical: Queries) -> Steps[tuple[Layout, Floats, Floats]]:
@@ -66,7 +69,7 @@ def divide(table: Table, typical: Queries) -> Steps[tuple[Layout, Floats, Floats
     quantiser = yield from Quantiser.fit(sample, count)
     del sample
     labels = np.empty(rows, np.uint16)
-    sums = np.zeros((2, sum(len(centres.halves) for centres in quantiser.centres), dimension))
+    sums = np.zeros((2, quantiser.centres[-1].labels.stop, dimension))
     for part in parts(rows, _BLOCK_VALUES // dimension):
         mean, variance = table.gather(np.arange(part.start, part.stop))
         labels[part] = found = yield from quantiser.label(embedding.points(mean, variance))

@@ -1,17 +1,34 @@
-"""The CPU's kernel for clusters: the screen, over each cluster's slots, for the queries that read that cluster."""
+"""The CPU's kernels for clusters, which score the codes of the centres, and screen the slots of chosen clusters."""
 
-from numba import int64
+import numpy as np
+from numba import float32, int64
 
-from gausscore_server.kernels.cpu.memory import claim
+from gausscore_server.kernels.cpu.memory import claim, stack
+from gausscore_server.kernels.cpu.products import BLOCK, multiply_block
 from gausscore_server.kernels.cpu.reductions import REDUCTION, Reduction
 from gausscore_server.kernels.cpu.scans import IDS, MATRIX, WORDS
-from gausscore_server.kernels.cpu.screen import OPERANDS, Operands, empty_lists, screen_slots
-from gausscore_server.kernels.cpu.vector import LANES
+from gausscore_server.kernels.cpu.screen import OPERANDS, Operands, _bound, empty_lists, screen_slots
+from gausscore_server.kernels.cpu.vector import LANES, load, store
 from gausscore_server.kernels.interface import QUERIES, Floats, Ints, Queries
 from gausscore_server.kernels.jit import kernel, writes
 from gausscore_server.kernels.masks import Words
+from gausscore_server.kernels.screen import LOWER, PROBE_EXTRAS, UPPER
 
 _RUN = 32  # clusters that a thread claims at a time
+_DOTS = BLOCK * LANES
+
+
+@kernel(OPERANDS, IDS, writes(float32, 2))
+def estimate_scores(operands: Operands, which: Ints, scores: Floats) -> None:
+    """The middle of the bounds on the scores of the queries `which` with every slot."""
+    (codes, extras, _, weights, factors), dots = operands, stack(np.float32, _DOTS)
+    for block in range(0, len(which), BLOCK):
+        for tile in range(len(codes)):
+            multiply_block(codes, tile, weights, which, block, dots)
+            for i, q in enumerate(which[block : block + BLOCK]):
+                lower = _bound(load(dots, i * LANES), extras, tile, factors, q * PROBE_EXTRAS + LOWER)
+                upper = _bound(load(dots, i * LANES), extras, tile, factors, q * PROBE_EXTRAS + UPPER)
+                store(scores, (block + i) * scores.shape[1] + tile * LANES, (lower + upper) * 0.5)
 
 
 @kernel(QUERIES, MATRIX, MATRIX, OPERANDS, WORDS, IDS, IDS, IDS, REDUCTION, writes(int64), *[writes(int64, 2)] * 2)
@@ -29,7 +46,10 @@ def read_clusters(
     tally: Ints,
     lists: Ints,
 ) -> int:
-    """Reduce the tiles from `starts[c]` to `starts[c + 1]` for the queries `readers[offsets[c]:offsets[c + 1]]`."""
+    """Reduce the tiles from `starts[c]` to `starts[c + 1]` for the queries `readers[offsets[c]:offsets[c + 1]]`.
+
+    Returns how many pairs it scored.
+    """
     table, count, scored = (mean, variance), len(starts) - 1, 0
     while True:
         begin = claim(counter, _RUN)
