@@ -42,13 +42,13 @@ def peers(points, to_points, rescore):
     """A graph and an inverted file over the rows' `points`. `rescore(queries, ids)` gives scores in the true order."""
     graph = [
         (faiss.SearchParametersHNSW(efSearch=beam), beam * share // 2)
-        for beam in (24, 32, 48, 64, 80, 96, 128, 192, 256, 384)
+        for beam in (24, 32, 48, 64, 80, 96, 128, 192)
         for share in (1, 2)
     ]
     lists = [
         (faiss.SearchParametersIVF(nprobe=probed), count)
-        for probed in (4, 8, 16, 32, 64, 128, 256)
-        for count in (50, 100, 200, 400, 800)
+        for probed in (4, 8, 16, 32, 64, 96, 128, 256)
+        for count in (25, 50, 100, 200, 400)
     ]
     inverted = f"IVF2048,PQ{points.shape[1] // 2}x4fs"
     for name, recipe, settings in (("HNSW", "HNSW32,SQ8", graph), ("IVF-PQ fast scan", inverted, lists)):

@@ -17,7 +17,7 @@ from gausscore_server.kernels.clusters import GAVE_UP, TILE_ROWS, list_readers, 
 from gausscore_server.kernels.interface import Lists
 from gausscore_server.kernels.masks import Mask
 from gausscore_server.ops.steps import complete
-from tests.index.screen.test_screen import KINDS, TROUBLES, Case, one_row
+from tests.index.cases import KINDS, TROUBLES, Case, one_row
 from tests.kernels.backends import opened
 
 
