@@ -13,14 +13,15 @@ from gausscore_server.index.clusters.layout import divide
 from gausscore_server.index.screen.screen import build_screen
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.clusters import GAVE_UP, TILE_ROWS, Layout, fill_sort_keys, list_readers, plan_round
+from gausscore_server.kernels.cpu import cores
 from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries
 from gausscore_server.kernels.masks import Mask
-from gausscore_server.kernels.scan import Nearby, Scan, row_width
+from gausscore_server.kernels.scan import Nearby, Pace, Scan, row_width
 from gausscore_server.ops.steps import Steps, parts, pause
 
 _LEAST_K = 10  # a search for fewer answers finds this many, as the positions of one or two say too little
 _MOST_PAIRS = 1 << 22  # in a slice
-_SORTED_AT_ONCE = 1 << 18
+_RANKED_AT_ONCE, _SORTED_AT_ONCE = 1 << 20, 1 << 16  # pairs of a query and a cluster, in a slice and by a thread
 
 
 class ClusterScan(Protocol):
@@ -54,7 +55,7 @@ class Clusters:
         """As `Scan.nearby`, for the queries of a direct scan of the table."""
         starts, count, k = self.layout.starts, len(self.layout.starts) - 1, max(k, _LEAST_K)
         scan, pairs = self.rows.open(direct), min(direct.table.slice_terms // row_width(direct.table), _MOST_PAIRS)
-        rankings = yield from _rank(scan, direct.size, count, min(pairs, _SORTED_AT_ONCE))
+        rankings = yield from _rank(scan, direct.size, count, min(pairs, _RANKED_AT_ONCE), direct.pace)
         top, floors = np.full((direct.size, k), keys.NONE), np.full(direct.size, keys.NONE)
         done, stops = np.zeros((2, direct.size), np.int64)
         positions, offsets = np.empty((2, count + 1), np.int64)
@@ -72,15 +73,20 @@ class Clusters:
         return Nearby(top, done == GAVE_UP)
 
 
-def _rank(scan: ClusterScan, queries: int, count: int, pairs: int) -> Steps[Any]:
+def _rank(scan: ClusterScan, queries: int, count: int, pairs: int, pace: Pace) -> Steps[Any]:
     """Each query's `count` clusters, the most promising first, as the low halves of `fill_sort_keys`."""
     rankings = np.empty((queries, count), np.uint32)
-    for part in parts(queries, pairs // count):
+    for part in pace.parts(queries, pairs // count):
         yield from pause(part)
         scores = scan.score_centres(part)
         fill_sort_keys(scores, scores[:, :count].max(1), rankings[part])
-        rankings[part].sort()
+        _sort(rankings[part], pace)
     return rankings
+
+
+def _sort(rankings: Any, pace: Pace) -> None:
+    runs = iter([rankings[run] for run in parts(len(rankings), _SORTED_AT_ONCE // rankings.shape[1])])
+    cores.share(lambda _: [run.sort() for run in runs], rankings.size // _SORTED_AT_ONCE, pace)
 
 
 def build_clusters(table: Any, typical: Queries) -> Steps[Clusters]:
