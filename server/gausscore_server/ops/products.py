@@ -160,5 +160,5 @@ class Products:
 
 def _parts(comparison: Comparison, side: int) -> Iterator[tuple[slice, Block]]:
     """An operand's Gaussians a slice at a time: as rows of its table, and as a block of the scores."""
-    count = max(comparison.operands[side].rows)
+    count = max(comparison.operands[side].rows)  # its other axis has length 1, which a block leaves whole
     return ((rows, (rows, rows)) for rows in parts(count, _SLICE_NUMBERS // comparison.dimension))
