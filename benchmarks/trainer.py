@@ -1,8 +1,10 @@
-"""Training on the server, through gRPC: an epoch's time, the quality of the default models, and a large graph's memory.
+"""Training through gRPC: an epoch's time at several sizes, the default models' quality, and a large graph's memory.
 
 `python -m benchmarks.trainer speed` runs one part.
 """
 
+import asyncio
+import itertools
 import sys
 import time
 
@@ -12,6 +14,7 @@ from benchmarks import trained, training_peers, wn18rr
 from benchmarks.measure import WN18RR, best_of, compare, duration, has_wn18rr, heading, row, skip, verdict
 from benchmarks.memory import peak
 from benchmarks.training_peers import BATCH, DIMENSION
+from gausscore import AsyncClient
 from tests.servers import Server
 
 QUALITY = {"wn18rr": (0.40, 0.51), "fb15k237": (0.305, 0.485), "codex-s": (0.38, 0.62)}
@@ -19,7 +22,7 @@ QUALITY = {"wn18rr": (0.40, 0.51), "fb15k237": (0.305, 0.485), "codex-s": (0.38,
 ENTITIES, TRIPLES, MEMORY_TARGET = 1_000_000, 10_000_000, 1.3
 
 
-def speed(client):
+def speed(client, _):
     if not has_wn18rr("the time of an epoch"):
         return
     heading(f"An epoch of WN18RR: d = {DIMENSION}, batches of {BATCH:,}, both sides, Adam")
@@ -46,6 +49,29 @@ def speed(client):
     compare("All entities, from a sample of steps", steps * ours, "`torch.compile` in chunks", steps * compiled, 4)
 
 
+async def _epochs_awaited(address, triples, similarity):
+    async with AsyncClient(address, timeout=None) as client, client.trainer(triples, similarity=similarity) as trainer:
+        times = [time.perf_counter()]
+        for _ in range(2):
+            await trainer.epoch()
+            times.append(time.perf_counter())
+    return min(np.diff(times))
+
+
+def sizes(client, server):
+    """The defaults on graphs that they were not tuned to: one that is tiny, and one ten times the size of WN18RR."""
+    heading("Other graphs", "Triples", "Similarity", "Set-up", "An epoch", "With `AsyncClient`", "Terms a second")
+    graphs = np.random.default_rng(0).integers([100, 5, 100], size=(400, 3)), trained.graph(410_000, 870_000)
+    for triples, similarity in itertools.product(graphs, ("kl", "expected_likelihood")):
+        start = time.perf_counter()
+        with client.trainer(triples, similarity=similarity) as trainer:
+            ready = time.perf_counter() - start
+            seconds, epoch = best_of(trainer.epoch, repeats=2, warm=False)
+        awaited = asyncio.run(_epochs_awaited(server.target, triples, similarity))
+        rate = f"{epoch.metrics.negatives * DIMENSION / seconds / 1e9:.1f} G"
+        row(f"{len(triples):,}", similarity, *map(duration, (ready, seconds, awaited)), rate)
+
+
 def splits(folder):
     """The train, valid and test triples as ids, less those with unseen labels; and the test share that is left."""
     names = ("train", "valid", "test")
@@ -56,7 +82,7 @@ def splits(folder):
     return [rows[known] for rows, known in zip(ids, seen, strict=True)], seen[2].mean()
 
 
-def quality(client):
+def quality(client, _):
     heading("The default model", "Graph", "Training", "One epoch of PyKEEN", "Test MRR", "Hits@10", "Target")
     for name, (mrr_target, hits_target) in QUALITY.items():
         if not (folder := WN18RR.parent / name).is_dir():
@@ -92,6 +118,7 @@ def memory(client, server):
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("speed", "quality", "memory"):
+    parts = {part.__name__: part for part in (speed, sizes, quality, memory)}
+    for name in sys.argv[1:] or parts:
         with Server() as server, server.client() as client:
-            memory(client, server) if part == "memory" else {"speed": speed, "quality": quality}[part](client)
+            parts[name](client, server)

@@ -121,6 +121,7 @@ SHAPES = {  # entities, d, queries, own negatives, shared negatives, sharing
     "own and shared": (50, 8, 10, 3, 5, 4),
     "many blocks": (900, 2, 130, 0, 1100, 130),
     "blocks of two groups": (90, 130, 6, 2, 400, 3),
+    "blocks of own": (700, 3, 35, 600, 0, 35),
     "one query": (9, 1, 1, 1, 0, 1),
 }
 
@@ -168,6 +169,17 @@ def test_the_uses_of_one_row_are_summed_over_more_slices_as_they_grow(backend):
         complete(parameters.differentiate(queries, objective()))
         slices.append(sum(1 for _ in parameters.update(OPTIMISER)))
     assert slices[1] > 5 * slices[0] > 0
+
+
+def test_the_own_negatives_of_one_query_are_scored_over_more_slices_as_they_grow(backend):
+    if not backend.is_host:
+        pytest.skip("a GPU scores them in parallel")
+    random = np.random.default_rng(5)
+    parameters = load(backend, tables(random, 50, 1024))
+    short, long = (
+        sum(1 for _ in parameters.differentiate(batch(random, 50, 1, own, 0, 1), objective())) for own in (200, 4000)
+    )
+    assert long > 5 * short
 
 
 def test_a_step_changes_only_the_rows_that_it_names_and_no_fixed_variance(backend):

@@ -121,7 +121,8 @@ class Products:
                 yield side, block, self._differentiate(side, rows, block)
 
     def _column_parts(self, height: int) -> Iterator[slice]:
-        return parts(self.comparison.shape[1], _SLICE_TERMS // (height * self.comparison.dimension))
+        terms = max(height, _LEAST_ROWS) * max(self.comparison.dimension, _LEAST_ROWS)  # fewer cost about as much
+        return parts(self.comparison.shape[1], _SLICE_TERMS // terms)
 
     def _centred(self, side: int, block: Block) -> Gaussians:
         mean, variance = self.comparison.operands[side].take(block).converted(self._centre.dtype)
