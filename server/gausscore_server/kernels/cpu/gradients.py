@@ -60,10 +60,7 @@ def differentiate(kind: int, operands: Sequence[tuple[Floats, Floats]], weights:
     for own, (mean, _) in zip(rows, triple, strict=True):
         own[...] = np.arange(mean.size // dimension).reshape(mean.shape[:-1])
     _accumulate(kind, inputs, rows.reshape(3, -1), weights.ravel(), totals)
-    return [
-        [part.reshape(mean.shape) for part in total]
-        for (mean, _), total in zip(operands, totals, strict=False)
-    ]
+    return [[part.reshape(mean.shape) for part in total] for (mean, _), total in zip(operands, totals, strict=False)]
 
 
 def cells_a_slice(dimension: int, rows_a_cell: float) -> int:

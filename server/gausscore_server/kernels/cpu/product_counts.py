@@ -38,7 +38,7 @@ from gausscore_server.kernels.thresholds import FEW, first_not_above
 _GROUP = 6 if HAS_AVX512 else 3  # queries whose sums fit the registers
 _WAITING = 16  # queries whose doubtful lanes are searched together
 _SUMS, _BOUNDS = 2 * _GROUP * LANES, 2 * _WAITING * LANES
-_LOG_SHARE = 1 / 16  # logarithms are taken of whole products, so they are rounded far less often than other terms
+_LOG_SHARE = 1 / 8  # logarithms are taken of whole products, so they are rounded far less often than other terms
 _LEAST_QUERIES = 12  # for fewer, making the features costs more than the product saves
 _DIMENSIONS = range(8, 1025)  # with more, the bound leaves too many in doubt
 
@@ -48,7 +48,7 @@ class Product(NamedTuple):
 
     centre: Floats  # (d,); all means are taken from it, so that large and nearly equal ones do not cancel
     coefficients: Floats  # (Q / _GROUP, 2·d, _GROUP)
-    terms: Floats  # (Q, 4): what multiplies the sum and what is added to it, then the same for the radius
+    terms: Floats  # (Q, 5): the score's factor and offset; the radius's factors for S and for M, and its offset
 
 
 def prepare(queries: Queries) -> Product | None:
@@ -67,9 +67,10 @@ def prepare(queries: Queries) -> Product | None:
             halves, own = [-2 * a, -2 * m], (m * m + a * a).sum(1)
         else:
             raise ValueError("unknown form")
-        rounding, factor = (5 * d + 480) * 2.0**-24, np.full(count, queries.factor)
-        margin = rounding * abs(factor) * (own + 1e-30) + 2.0**-20 * abs(queries.offset) + 1e-36
-        terms = np.stack([factor, queries.offset + factor * own, rounding * abs(factor) + 1e-37, margin], 1)
+        factor = np.full(count, queries.factor)
+        by_size, by_sum = (each * 2.0**-24 * abs(factor) for each in (3 * d + 80, 200 + d / 64))
+        margin = (by_size + by_sum) * (own + 1e-30) + 2.0**-20 * abs(queries.offset) + 1e-36
+        terms = np.stack([factor, queries.offset + factor * own, by_size + 1e-37, by_sum, margin], 1)
         padded = np.pad(np.hstack(halves), ((0, -count % _GROUP), (0, 0))).reshape(-1, _GROUP, 2 * d)
         return Product(centre, padded.swapaxes(1, 2).astype(np.float32, order="C"), terms.astype(np.float32))
 
@@ -110,9 +111,9 @@ def _expand_rows(form: int, centre: Floats, table: Any, starts: Ints, features: 
 
 @inline
 def _multiply(coefficients: Floats, start: int, features: Floats, dimension: int, sums: Floats) -> None:
-    """The products of a group of queries with a tile: after the first half of the features, and then after all."""
-    a = b = c = d = e = f = floats(0)
+    """The products of a group of queries with a tile: over the first half of the features, and over the second."""
     for half in range(2):
+        a = b = c = d = e = f = floats(0)
         for j in range(half * dimension, (half + 1) * dimension):
             lanes, k = load(features, j * LANES), start + j * _GROUP
             a = fma(lanes, element(coefficients, k), a)
@@ -204,9 +205,11 @@ def count(
                 member, own = q % _GROUP, terms[np.uint64(q)]
                 if not member:
                     _multiply(coefficients, q * 2 * d, features, d, sums)
-                size = load(alone, LANES) if form == DISTANCE else load(alone, LANES) + load(sums, member * LANES)
-                middle = fma(load(sums, (_GROUP + member) * LANES) + load(alone, 0), own[0], own[1])
-                radius = fma(size, own[2], own[3])
+                half, row_size = load(sums, member * LANES), load(alone, LANES)
+                size = row_size if form == DISTANCE else row_size + half
+                total = half + load(sums, (_GROUP + member) * LANES)
+                middle = fma(total + load(alone, 0), own[0], own[1])
+                radius = fma(size, own[2], fma(total + row_size, own[3], own[4]))
                 lower, upper = select(real, middle - radius, floats(-np.inf)), middle + radius
                 if at_least(upper - lower, 0) & real != real:
                     return -1
