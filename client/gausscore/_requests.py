@@ -4,12 +4,16 @@ import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
+
 from gausscore._inputs import as_gaussian, as_keys, as_lists, as_numbers
 from gausscore.errors import InvalidArgument
 from gausscore.gaussian import Gaussian
 from gausscore.v1 import query_service_pb2, tensor_pb2
 from gausscore.v1.codec import Array, Packer
 
+# So many ids travel as int32 if they can. Fewer gain nothing by it, and the copy of more would take too much memory.
+_NARROWED = range((1 << 18) + 1, 1 << 24)
 _FILTER = 'it must be a list of tags and of lists of tags, such as ["in_stock", ["shoes", "boots"]]'
 
 
@@ -20,8 +24,9 @@ def put_keys(packer: Packer, tensor: tensor_pb2.Tensor, value: Any, field: str) 
 
 def pack_keys(packer: Packer, tensor: tensor_pb2.Tensor, keys: Array, field: str) -> Array:
     """Fill `tensor` with keys that are already checked, and return them."""
+    is_narrowed = keys.size in _NARROWED and keys.dtype == np.int64 and keys.view(np.uint64).max() < 2**31
     try:
-        packer.put(tensor, keys)
+        packer.put(tensor, keys.astype(np.int32) if is_narrowed else keys)
     except ValueError:  # a lone surrogate
         raise InvalidArgument(f"{field} has a label that is not valid Unicode", field) from None
     return keys

@@ -65,6 +65,10 @@ def test_top_k_has_a_list_for_each_query_whatever_their_lengths(web):
     GRAPH.check(np.float32(body["scores"][0]), 1, 0, body["ids"][0])
 
 
+def test_top_k_gives_ten_answers_by_default(web):
+    assert [len(ids) for ids in send(web, "/v1/top_k", ASK)[1]["ids"]] == [10, 10]
+
+
 def test_a_new_gaussian_scores_as_the_same_row_does_by_id(web):
     row = {name: getattr(oracle.rows(GRAPH.entities, [1]), name).tolist() for name in ("mean", "variance")}
     ask = {"model": {"name": "kg", "version": web.model.version}, "candidates": ["é 3", "é 4"]}

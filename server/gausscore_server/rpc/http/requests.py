@@ -16,7 +16,10 @@ from gausscore.errors import InvalidArgument, quote
 from gausscore.v1.codec import MAX_AXES, Array, Packer
 from gausscore.v1.messages import enum_codes
 from gausscore.v1.methods import Method
+from gausscore_server.ops.steps import parts
 
+_DEFAULTS = {"TopK": {"k": 10}}  # as in the Python client
+_CELLS_AT_ONCE = 1 << 15
 _KINDS: list[tuple[set[type], type]] = [({int}, np.int64), ({bool}, np.uint8), ({str}, object), ({int, float}, float)]
 
 
@@ -25,7 +28,7 @@ def read_request(method: Method, body: bytes | bytearray) -> Any:
         value = orjson.loads(body or b"{}")
     except orjson.JSONDecodeError as error:
         raise InvalidArgument(f"the body is not valid JSON: {error}") from None
-    request = method.request_class()
+    request = method.request_class(**_DEFAULTS.get(method.name, {}))
     _fill_fields(request, value, "")
     return request
 
@@ -72,21 +75,32 @@ def _fill_field(message: Any, field: FieldDescriptor, value: Any, path: str) -> 
 
 
 def _as_array(value: Any, path: str) -> Array:
-    """Nested lists as an array. The loops are in Python, because one call into NumPy would hold the GIL throughout."""
+    """Nested lists as an array. It works in blocks, because one call into NumPy would hold the GIL throughout."""
     shape, cells = list[int](), [value]
     while cells and type(cells[0]) is list and len(shape) < MAX_AXES:
         shape.append(len(cells[0]))
         if any(type(cell) is not list or len(cell) != shape[-1] for cell in cells):
             raise InvalidArgument(f"{path} must be rectangular: its lists have different lengths", path)
-        cells = [each for cell in cells for each in cell]
-    kinds = {type(cell) for cell in cells}
+        cells = _joined(cells)
+    blocks = list(parts(len(cells), _CELLS_AT_ONCE))
+    kinds = {kind for block in blocks for kind in set(map(type, cells[block]))}
     dtype = next((dtype for allowed, dtype in _KINDS if kinds <= allowed), None)
     if dtype is None:
         raise InvalidArgument(f"{path} must hold only numbers or only text, in lists of equal length", path)
+    array: Array = np.empty(len(cells), dtype)
     try:
-        return np.fromiter((cell for cell in cells), dtype, len(cells)).reshape(shape)
+        for block in blocks:
+            array[block] = np.fromiter(cells[block], dtype)
     except OverflowError:
         raise InvalidArgument(f"{path} has a whole number that does not fit in 64 bits", path) from None
+    return array.reshape(shape)
+
+
+def _joined(lists: list[list[Any]]) -> list[Any]:
+    joined = []
+    for each in lists:
+        joined += each
+    return joined
 
 
 def _entities(value: Any) -> Any:
@@ -96,7 +110,7 @@ def _entities(value: Any) -> Any:
 def _key_lists(value: Any) -> Any:
     """One list for all queries, or a list of any length for each."""
     if isinstance(value, list) and value and all(isinstance(each, list) for each in value):
-        return {"keys": [key for each in value for key in each], "lengths": [len(each) for each in value]}
+        return {"keys": _joined(value), "lengths": [len(each) for each in value]}
     return {"keys": value}
 
 
