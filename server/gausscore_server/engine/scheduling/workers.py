@@ -39,16 +39,20 @@ class Workers:
 
     async def run(self, work: Callable[[], T], lane: Lane) -> T:
         """Call a function. Cancelling drops it if it has not begun, and otherwise waits for its end."""
-        job = self._pools[lane].submit(work)
-        ended = asyncio.wrap_future(job)
+        loop, job = asyncio.get_running_loop(), self._pools[lane].submit(work)
+        ended = asyncio.Event()  # `wrap_future` under `shield` would take two more turns of the event loop
+        job.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(ended.set))
         try:
-            return await asyncio.shield(ended)
+            await ended.wait()
+            if job.cancelled():  # the pool has stopped
+                raise asyncio.CancelledError
+            return job.result()
         except asyncio.CancelledError:
             job.cancel()
-            await until_done(ended)
+            await until_done(asyncio.wrap_future(job))
             raise
         finally:
-            del job, ended  # an error's traceback leads back to this frame, and that cycle would keep the call's arrays
+            del job  # an error's traceback leads back to this frame, and that cycle would keep the call's arrays
 
     async def run_steps(self, steps: Steps[T], lane: Lane) -> T:
         """Run a generator to its end, in turns with the lane's other work. Cancelling stops it after its turn."""
