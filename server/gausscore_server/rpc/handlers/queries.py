@@ -13,7 +13,7 @@ from gausscore_server.engine.queries import scoring
 from gausscore_server.engine.queries.search import Search
 from gausscore_server.engine.queries.skipping import TopK, top_k_of_known
 from gausscore_server.engine.queries.top_k import top_k
-from gausscore_server.kernels.cpu.offsets import fill_offsets
+from gausscore_server.kernels.cpu.packing import fill_offsets
 from gausscore_server.kernels.interface import Ints, Lists
 from gausscore_server.kernels.masks import Mask
 from gausscore_server.models.filters import MAX_FILTER_TAGS, Filter
@@ -25,6 +25,7 @@ from gausscore_server.rpc.handlers.fields import read_gaussians, read_selection
 from gausscore_server.rpc.handlers.labels import put_labels, read_keys, written_bytes
 
 Filtered = pb.TopKRequest | pb.EvaluateItemsRequest
+_PARTS = {field: field.name for field in pb.Queries.DESCRIPTOR.fields}
 _LABEL_BYTES = 24  # what measuring an answer's label takes; its text is reserved once its length is known
 
 
@@ -117,7 +118,7 @@ def _read_filter(request: Filtered, batch: QueryBatch) -> Filter:
 def _read_batch(model: Model, message: pb.Queries, buffer: Buffer, check_ids: bool = True) -> QueryBatch:
     named: dict[str, Array | Gaussians] = {}
     for descriptor, value in message.ListFields():
-        name = descriptor.name
+        name = _PARTS[descriptor]
         if name != "relations" and value.HasField("gaussians"):
             named[name] = read_gaussians(value.gaussians, buffer, name)
         else:
