@@ -84,9 +84,13 @@ def durable_change(model, count, folder):
 
 
 def keep_changing(target, count, size, is_on, done):
-    """In a process of its own: change RATE rows a second, `size` in each call, whenever `is_on` is set."""
+    """In a process of its own: change RATE rows a second, `size` in each call, whenever `is_on` is set.
+
+    With a `size` of 0 it only asks for the model's description RATE times a second, which shows what any call costs.
+    """
     with gausscore.Client(target) as client:
-        change = changer(client.model("shop"), count, size)
+        model = client.model("shop")
+        change, size = (changer(model, count, size), size) if size else (lambda _: model.info(), 1)
         change(0)
         done.value = 1
         while is_on.wait():
@@ -111,8 +115,10 @@ def queries_amid_changes(model, count, size, target):
         busy += [*times(lambda number: ask(model, number))]
         is_on.clear()
     writer.terminate()
+    rate = f"{done.value / sum(busy):.0f}"
+    others = f"{rate} rows change a second, {size} a call" if size else f"{rate} calls a second change nothing"
     for name, measure in (("median", np.median), ("mean", np.mean)):
-        work = f"Top 10 while {done.value / sum(busy):.0f} rows change a second, {size} a call, {name}"
+        work = f"Top 10 while {others}, {name}"
         ratio_row(work, measure(busy), "no changes", measure(quiet), 1.2)
 
 
@@ -161,7 +167,7 @@ def main(sizes):
             heading(f"A live catalogue of {count:,} labelled rows, d = {DIMENSION}, with {TRIPLES:,} known triples")
             filters(model, tags)
             durable_change(model, count, Path(folder))
-            for size in (1, 10):
+            for size in (0, 1, 10):
                 queries_amid_changes(model, count, size, server.target)
 
 

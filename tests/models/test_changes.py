@@ -158,3 +158,12 @@ def test_the_asynchronous_client_changes_a_model_in_the_same_way(server, client)
 
     asyncio.run(change())
     plain.check(client.model("awaited"))
+
+
+def test_a_change_to_a_wide_table_gives_the_version_of_an_upload(client):
+    """A page of such a table is read in several pieces."""
+    graph = Graph.random(entities=1100, dimension=300)
+    model = graph.put(client, "wide").update(entities=([1000], Gaussian(np.full((1, 300), 9.0), 2.0)))
+    graph.entities.mean[1000], graph.entities.spread[1000] = 9, 2
+    assert graph.put(client, "wide").version == model.version
+    client.delete_model("wide")

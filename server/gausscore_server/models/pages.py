@@ -16,11 +16,13 @@ from numpy.typing import NDArray
 from gausscore_server.kernels.cpu.overlays import join_extents
 from gausscore_server.kernels.interface import Floats, Ints
 from gausscore_server.kernels.ranges import Extent, widen
-from gausscore_server.ops.steps import Steps
+from gausscore_server.ops.steps import Steps, parts
 
 T = TypeVar("T", bound=np.generic)
 PAGE_ROWS = 1024
+Gather = Callable[[Ints], tuple[Floats, Floats]]
 _GROUP_PAGES = 64
+_READ_VALUES = 1 << 17  # so many of a changed page are fetched at a time, which then stay in the processor's cache
 
 
 def digest_page(values: Floats) -> int:
@@ -52,6 +54,17 @@ class PageStats:
             bounds[:] = rows[0]
             widen(bounds, rows)
 
+    def read_page(self, page: int, rows: Ints, gather: Gather) -> None:
+        """Record both parts of one page, which has these rows of a table."""
+        hashes = xxhash.xxh3_64(), xxhash.xxh3_64()
+        for piece in parts(len(rows), _READ_VALUES // self.extents.shape[-1]):
+            for state, bounds, values in zip(hashes, self.extents[page], gather(rows[piece]), strict=True):
+                state.update(values.data)
+                if not piece.start:
+                    bounds[:] = values[0]
+                widen(bounds, values)
+        self.digests[page] = hashes[0].intdigest(), hashes[1].intdigest()
+
     @property
     def extent(self) -> Extent:
         """The extent of the whole table, once every page is recorded."""
@@ -73,7 +86,7 @@ class TableStats:
         group_extents = np.stack([_joined(group) for group in groups])
         return TableStats(stats.digests, groups, group_extents, _joined(group_extents))
 
-    def changing(self, rows: Ints, count: int, gather: Callable[[Ints], tuple[Floats, Floats]]) -> Steps["TableStats"]:
+    def changing(self, rows: Ints, count: int, gather: Gather) -> Steps["TableStats"]:
         """The statistics of a table of `count` rows in which these rows are changed or new."""
         digests = _resized(self.digests, -(-count // PAGE_ROWS))
         group_extents = _resized(self.group_extents, -(-len(digests) // _GROUP_PAGES))
@@ -84,17 +97,16 @@ class TableStats:
             stats = PageStats(own, _resized(groups[group], len(own)))
             for page in members:
                 yield
-                first = page * PAGE_ROWS
-                for part, values in enumerate(gather(np.arange(first, min(first + PAGE_ROWS, count)))):
-                    stats.record(part, first % (_GROUP_PAGES * PAGE_ROWS), values)
+                ids = np.arange(page * PAGE_ROWS, min((page + 1) * PAGE_ROWS, count))
+                stats.read_page(page % _GROUP_PAGES, ids, gather)
             groups[group], group_extents[group] = stats.extents, stats.extent
         return TableStats(digests, groups, group_extents, _joined(group_extents))
 
     def changing_bytes(self, rows: int) -> int:
         """The most memory that `changing` takes for so many changed or new rows, wherever they lie."""
-        dimension, groups = self.extent.shape[-1], min(rows, len(self.groups)) + 1
-        copied: int = self.digests.nbytes + self.group_extents.nbytes + 16 * PAGE_ROWS * dimension
-        return copied + PageStats.bytes_for(rows + groups * _GROUP_PAGES * PAGE_ROWS, dimension)
+        pages = min((rows + 1) * _GROUP_PAGES, len(self.digests) + 1)
+        copied: int = self.digests.nbytes + self.group_extents.nbytes + 16 * _READ_VALUES
+        return copied + PageStats.bytes_for(rows + pages * PAGE_ROWS, self.extent.shape[-1])
 
 
 def _joined(extents: Floats) -> Extent:

@@ -31,6 +31,7 @@ _CODES = {dtype: code for code, dtype in _TYPES.items()}
 _HEADER_BYTES = 4088  # 4 KiB with its length, which is ample for a model's fourteen tensors
 _MAX_HEADER_BYTES = 10**8  # the format's own limit
 _PARTIAL = ".partial"
+_UNSENT_BYTES = 8 << 20
 
 
 class Sliceable(Protocol):
@@ -131,7 +132,7 @@ class TensorWriter:
         fcntl.flock(self._file, fcntl.LOCK_EX)  # tells `remove_abandoned` that the writer is still running
         self._entries: dict[str, dict[str, Any]] = {}
         self._file.seek(8 + _HEADER_BYTES)
-        self._size = 0
+        self._size = self._sent = 0
 
     def append(self, name: str, rows: Array) -> None:
         """Start a tensor, or add rows to the one last started."""
@@ -140,6 +141,8 @@ class TensorWriter:
         self._size += self._file.write(np.ascontiguousarray(rows).reshape(-1).view(np.uint8).data)
         entry["shape"][0] += len(rows)
         entry["data_offsets"][1] = self._size
+        if self._size - self._sent >= _UNSENT_BYTES:
+            self._send_to_disk()
 
     def seal(self, metadata: dict[str, str]) -> None:
         """Finish the file and put it on the disk, still under its hidden name."""
@@ -163,6 +166,14 @@ class TensorWriter:
         self.hidden_path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # the rest of its buffer may find the disk still full
             self._file.close()
+
+    def _send_to_disk(self) -> None:
+        """Start writing out the latest rows. One sync of a whole file would be slower, and hold up updates' syncs."""
+        if hasattr(os, "posix_fadvise"):  # Linux takes this advice to write the range, and does not wait for that
+            os.posix_fadvise(self._file.fileno(), 8 + _HEADER_BYTES + self._sent, 0, os.POSIX_FADV_DONTNEED)
+        else:
+            os.fsync(self._file.fileno())
+        self._sent = self._size
 
 
 def sync_folder(folder: Path) -> None:

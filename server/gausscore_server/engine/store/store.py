@@ -187,6 +187,7 @@ class Store:
         return self._locks.setdefault(name, asyncio.Lock())
 
     def _check_place(self, name: str, temporary: bool = False) -> None:
+        """Refuse a new model if its name is unusable, or the server has no place for it."""
         check_name(name)
         resident, limits = self._registry.residents.get(name), self._budget.limits
         if resident is None and len(self._registry.residents) >= limits.max_models:

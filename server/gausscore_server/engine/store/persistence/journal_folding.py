@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import logging
 import math
-import os
 import shutil
 import time
 from collections import defaultdict
@@ -22,8 +21,7 @@ from gausscore_server.engine.store.journal.records import Journal
 from gausscore_server.engine.store.journal.stored import Stored
 from gausscore_server.engine.store.persistence.publisher import Publisher, to_the_end
 from gausscore_server.engine.telemetry import Telemetry
-from gausscore_server.models.file import ModelWriter, disk_errors
-from gausscore_server.ops.gaussians import Array
+from gausscore_server.models.file import disk_errors
 
 log = logging.getLogger(__name__)
 
@@ -35,22 +33,6 @@ _LARGE_BYTES, _RECORD_BYTES = 64 << 20, 32 << 10
 _RETRY_SECONDS, _LOCK_SECONDS = 10.0, 5.0
 _OTHERS_SECONDS = 30.0  # another server's updates wait so much longer, since it folds them unless it has been killed
 _SPARE_BYTES = 16 << 20  # of the disk, for the updates that come during a fold
-_UNSYNCED_BYTES = 8 << 20
-
-
-class _SyncingWriter(ModelWriter):
-    """Syncs as it goes, because one sync of a whole file would hold up those of the updates."""
-
-    def __init__(self, path: Path) -> None:
-        super().__init__(path)
-        self._unsynced = 0
-
-    def append(self, name: str, rows: Array) -> None:
-        super().append(name, rows)
-        self._unsynced += rows.nbytes
-        if self._unsynced >= _UNSYNCED_BYTES:
-            self._unsynced = 0
-            os.fsync(self._file.fileno())
 
 
 @dataclass
@@ -139,7 +121,7 @@ class JournalFolding:
             await run(lambda: _check_space(files.folder.path, stored))
             source = await run(lambda: files.folder.file(name).open("rb"))
         try:
-            async with files.writing(name, _SyncingWriter) as writer:
+            async with files.writing(name) as writer:
                 await files.write(writer, stored.model, source)
                 async with self._lock(name), files.locked(name, _LOCK_SECONDS):
                     journal = await files.open_journal(name)

@@ -74,10 +74,10 @@ class Publisher:
             await to_the_end(self._run(lock.release))
 
     @contextlib.asynccontextmanager
-    async def writing(self, name: str, kind: type[ModelWriter] = ModelWriter) -> AsyncIterator[ModelWriter]:
+    async def writing(self, name: str) -> AsyncIterator[ModelWriter]:
         """A new file for this model, which is removed unless it is published within the block."""
         with disk_errors(WRITE):
-            writer = kind(self.folder.file(name))
+            writer = ModelWriter(self.folder.file(name))
             try:
                 yield writer
             finally:
