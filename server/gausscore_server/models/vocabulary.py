@@ -16,6 +16,7 @@ from gausscore_server.ops.gaussians import Array, locate
 # How many labels are searched to suggest a spelling for an unknown one. A query's search is shorter, because it may
 # run on the event loop and online callers often name new entities. Triples are always resolved on a worker thread.
 _QUERY_REACH, _TRIPLE_REACH = 1 << 16, 1 << 20
+_FEW_IDS = 1 << 12  # `argmax` starts sooner than `max`, but it copies a strided array
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,9 @@ class Vocabulary:
     def resolve(self, keys: Array, field: str) -> Ints:
         """The ids of keys, in their shape. An unknown or removed key is an error."""
         ids = self.find(keys, field)
-        in_range = 0 <= ids.item() < self.count if ids.size == 1 else ids.view(np.uint64).max(initial=0) < self.count
+        unsigned = ids.view(np.uint64)
+        is_few = 0 < ids.size <= _FEW_IDS
+        in_range = (unsigned.item(unsigned.argmax()) if is_few else unsigned.max(initial=0)) < self.count
         if not in_range or (self.removed and keys.dtype != object and id_sets.contains(self.removed, ids).any()):
             index = np.unravel_index(self.lacks(ids).argmax(), ids.shape)
             raise self.unknown(keys[index], field, tuple(map(int, index)))
