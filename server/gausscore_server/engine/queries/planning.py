@@ -19,6 +19,7 @@ from gausscore_server.ops.steps import Steps, parts
 # The bytes of temporary arrays for each query, each known triple, each candidate, and each answer that is filtered out.
 _QUERY_BYTES, _KNOWN_BYTES, _CANDIDATE_BYTES, _ANSWER_BYTES = 128, 48, 24, 56
 _TRIPLES_AT_ONCE = 1 << 17
+_SLOTS_A_QUERY = 16  # at least, in a table of the queries' hashes
 _Scope = tuple[int | None, str]  # what a set of candidates is for: its relation, or None for all, and its side
 
 
@@ -130,18 +131,23 @@ class Plan:
         return rankings
 
     def _known_answers(self, side: str, asked: Ints) -> Steps[Answers]:
-        """The answers to the queries with these codes, among the model's triples, the caller's and those evaluated."""
+        """The answers to the queries with these codes, among the model's triples, the caller's and those evaluated.
+
+        Triples are picked by a hash of their query, which is far quicker than a search. A few others slip in.
+        """
         asked = lists.distinct(asked)
         own = self.evaluation.model.catalogue.known.answers[side].of(asked)
-        found = [(asked[own.owners()], own.ids)]
+        found, bits = [(asked[own.owners()], own.ids)], (_SLOTS_A_QUERY * len(asked)).bit_length()
+        is_asked = np.zeros(1 << bits, bool)
+        is_asked[_hash(asked, bits)] = True
         for triples in (*self.known, self.triples):
             for part in parts(len(triples), _TRIPLES_AT_ONCE):
                 yield
                 codes, answers = split(triples[part], side)
-                relevant = lists.contains(asked, codes)
+                relevant = np.flatnonzero(is_asked.take(_hash(codes, bits)))
                 found.append((codes[relevant], answers[relevant]))
         codes, answers = map(np.concatenate, zip(*found, strict=True))
-        del found, own
+        del found, own, is_asked
         return Answers.build(codes, answers)
 
     def _candidate_sets(self) -> Steps[dict[_Scope, Ints]]:
@@ -178,6 +184,11 @@ class Plan:
             index = divmod(int(unknown.argmax()), keys.shape[1])
             raise entities.unknown(keys[index], field, index)
         return np.delete(ids, self.skipped, axis=0)
+
+
+def _hash(codes: Ints, bits: int) -> Ints:
+    """Fibonacci hashing: the high bits of the product with 2⁶⁴ over the golden ratio."""
+    return (codes.view(np.uint64) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(64 - bits)).view(np.int64)
 
 
 def _in_rows(ranking: Ranking) -> Ranking:
