@@ -5,7 +5,7 @@ import numpy as np
 from gausscore.errors import Internal
 from gausscore_server.index.screen.screen import build_screen
 from gausscore_server.kernels import keys
-from gausscore_server.kernels.interface import MEAN, VARIANCE, Backend, DeviceTable, Floats, Ints, Queries
+from gausscore_server.kernels.interface import MEAN, VARIANCE, Backend, DeviceTable, Floats, Ints, Queries, QueryRows
 from gausscore_server.kernels.masks import Mask
 from gausscore_server.kernels.scan import Scan
 from gausscore_server.models.pages import PageStats
@@ -43,11 +43,26 @@ def check_kernels(backend: Backend) -> None:
             and (table.open(queries.take(np.zeros(_BATCH, np.int64))).score_all(rows) == scores[0]).all()
             and np.array_equal(counts.sum(1), (scores >= first[:, None]).sum(1))
             and np.array_equal(keys.unpack(best)[1], scores.argmax(1))
+            and _prepares_as_the_host(backend, Scoring(name), query32, table, stats.extent)
             and _counts_each(scan, scores)
             and _leaves_rows_out(table, queries, scores)
             and _screen_agrees(table, queries.take(slice(1)), first[:1], counts[:1], best[:1])
         ):
             raise Internal(f"the {name} kernels give wrong results on {backend.name}, so the server will not use it")
+
+
+def _prepares_as_the_host(
+    backend: Backend, scoring: Scoring, given: Gaussians, table: DeviceTable, extent: Floats
+) -> bool:
+    """Whether queries that the device gathers and prepares have the host's bits, and then the same scores."""
+    own = np.arange(_QUERIES)
+    located, other = (backend.wrap(*given).locate(own), table.locate(own)), Gaussians(*table.gather(own))
+    for side in ("item", "tail") if scoring.formula.triple else ("item",):
+        rows = QueryRows(scoring.recipe(side), extent, *located)
+        host = scoring.prepare_triple(side, given, other, extent).queries
+        if not all(map(np.array_equal, table.prepare(rows)[:-1], host[:-1])):  # a group size changes no score
+            return False
+    return np.array_equal(table.score_pairs(rows, own, own), table.open(host).score_pairs(own, own))
 
 
 def _counts_each(scan: Scan, scores: Floats) -> bool:

@@ -109,6 +109,7 @@ def test_candidate_lists_may_differ_in_length_repeat_and_be_empty(device_client)
         [(20, 1, 30), (20, 1, 1), (20, 500, 1)],
         [(280_000,), (280_000,), (280_000,)],
         [(), (), (280_000,)],
+        [(70, 50, 1), (70, 1, 1), (70, 50, 9)],
     ],
 )
 def test_large_calls_give_the_bits_of_small_ones(client, shapes):
@@ -127,6 +128,17 @@ def test_long_candidate_lists_give_the_bits_of_short_ones(client):
     scores = model.score_candidates(heads=triples[:, 0], relations=triples[:, 1], candidates=lists)
     for own, row, ids in zip(scores, graph.served(model, triples, "tail"), lists, strict=True):
         assert np.array_equal(own, row[ids])
+
+
+@pytest.mark.parametrize("is_inline", [False, True])
+def test_many_short_candidate_lists_give_the_bits_of_few(client, is_inline):
+    graph, random = Graph.random(), np.random.default_rng(5)
+    model, (heads, relations, _) = graph.put(client), graph.triples(50_000).T
+    cube, lengths = model.score(*np.ix_(*map(range, graph.counts))), random.choice([0, 0, 1, 2, 9], len(heads))
+    tails = random.integers(12, size=lengths.sum())
+    given, lists = oracle.rows(graph.entities, heads) if is_inline else heads, np.split(tails, lengths.cumsum()[:-1])
+    scores = model.score_candidates(heads=given, relations=relations, candidates=lists)
+    assert np.array_equal(np.concatenate(scores), cube[heads.repeat(lengths), relations.repeat(lengths), tails])
 
 
 def test_empty_and_scalar_inputs_keep_their_shapes(client):
@@ -198,3 +210,24 @@ def test_an_inline_gaussian_without_a_finite_score_is_named_in_small_and_in_slic
         ask(Graph.random().put(client), Gaussian(means, 1.0))
     assert (raised.value.field, raised.value.index) == ("queries", index)
     assert f"queries{list(index)} has" in str(raised.value)
+
+
+@pytest.mark.parametrize("inverse", [False, True])
+def test_triples_that_touch_changed_rows_score_as_in_a_model_that_always_had_them(device_client, inverse):
+    graph, new = (Graph.random(seed, entities=200, inverse_relations=inverse) for seed in (0, 1))
+    model, changed = graph.put(device_client), np.array([3, 150])
+    model = model.update(entities=(changed, oracle.rows(new.entities, changed)))
+    model = model.update(entities=([200], oracle.rows(new.entities, [0])), add=True)
+    parts = [np.vstack([part, fresh[:1]]) for part, fresh in zip(*map(_parts, (graph, new)), strict=True)]
+    for part, fresh in zip(parts, _parts(new), strict=True):
+        part[changed] = fresh[changed]
+    plain = Graph(Gaussian(*parts), graph.relations, inverse_relations=inverse).put(device_client, "plain")
+    ends = np.array([0, 3, 7, 150, 200])
+    heads, relations, tails = (each.ravel() for each in np.meshgrid(ends, range(3), ends))
+    assert np.array_equal(model.score(heads, relations, tails), plain.score(heads, relations, tails))
+    for asked in ({"tails": ends, "relations": 1}, {"heads": ends[:1], "relations": 1}, {"heads": ends, "tails": 3}):
+        assert np.array_equal(*(each.top_k(**asked, k=3).scores for each in (model, plain)))
+
+
+def _parts(graph):
+    return graph.entities.mean, graph.entities.variance

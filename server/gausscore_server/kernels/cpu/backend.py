@@ -9,6 +9,7 @@ import psutil
 
 from gausscore_server import memory_limit
 from gausscore_server.kernels.cpu import cores, fused, preparing, reductions, scans
+from gausscore_server.kernels.cpu.arrays import aligned
 from gausscore_server.kernels.cpu.counting import Counter
 from gausscore_server.kernels.cpu.reductions import NO_IDS, SCORES, TILE_QUERIES, Reduction
 from gausscore_server.kernels.cpu.vector import HAS_AVX512, LANES
@@ -18,7 +19,7 @@ from gausscore_server.kernels.scan import FULL_PACE, PAIR_TERMS, SLICE_SECONDS, 
 from gausscore_server.kernels.trainable import Parameters
 
 _SLICE_TERMS = 32_000_000 if HAS_AVX512 else 20_000_000  # for each core
-_SELECTED_PAIRS = 750_000  # for each core: under 50 ms even if the scores rise, so that every pair enters a heap
+_SELECTED_PAIRS = 750_000  # for each core: under 50 ms even if every pair enters a heap
 _THREAD_TERMS = 2_000_000  # the least work that repays waking a thread
 _RUN_TERMS = 500_000  # what a thread claims at a time
 _STAGING = 3  # reading and transposing a row costs as much as this many queries
@@ -140,7 +141,7 @@ class CpuBackend:
 
     @staticmethod
     def allocate(count: int, dimension: int) -> CpuTable:
-        return CpuTable(np.empty((count, dimension), np.float32), np.empty((count, dimension), np.float32))
+        return CpuTable(aligned((count, dimension)), aligned((count, dimension)))
 
     def wrap(self, mean: Floats, variance: Floats) -> CpuTable:
         return CpuTable(mean, variance)

@@ -48,8 +48,8 @@ def stage(source: Floats, starts: Ints, first: int, width: int, staged: Floats, 
 def fetch_row(table: Any, start: int, width: int) -> None:
     """Start reading `width` means and variances from a flat index."""
     for at in range(start, start + width + LINE // 4 - 1, LINE // 4):
-        prefetch(location(table[0], at))
-        prefetch(location(table[1], at))
+        prefetch(location(table[0], min(at, start + width - 1)))
+        prefetch(location(table[1], min(at, start + width - 1)))
 
 
 @inline

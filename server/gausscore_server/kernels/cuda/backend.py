@@ -39,11 +39,11 @@ from gausscore_server.kernels.thresholds import accumulate
 from gausscore_server.kernels.trainable import Parameters
 
 _STAGED_FLOATS = 2**22  # written at a time
+_FEWEST_QUERIES, _MOST_QUERIES = 1024, 4096
 _SPARSE = 16  # a mask that allows fewer than one row in so many is scanned as a list of ids
 
 
 class CudaTable:
-    slice_queries = 1024
     index_bytes = index_needs = NO_INDEXES
     present = None
 
@@ -51,6 +51,8 @@ class CudaTable:
         self.device = device
         self.shape: tuple[int, int] = (count, dimension)
         self.slice_terms = device.slice_terms
+        # Each batch has its round trips, so a small table takes as many queries as one slice can scan.
+        self.slice_queries = min(max(self.slice_terms // max(1, count * dimension), _FEWEST_QUERIES), _MOST_QUERIES)
         self._masks = WeakKeyDictionary[Mask, torch.Tensor]()
         self.screen_kernels = "cuda" if device.capability >= LEAST_CAPABILITY else None
         with device.loading():
@@ -212,7 +214,7 @@ class CudaBackend:
     def _warm_up(self) -> None:
         """Use torch's own kernels once: CUDA loads each on first use, which would stall somebody's call."""
         table, ones = self.wrap(*np.ones((2, 4096, 1), np.float32)), np.ones((1, 1), np.float32)
-        for count in (1, table.slice_queries):  # torch picks its way of selecting by the shape
+        for count in (1, _FEWEST_QUERIES, _MOST_QUERIES):  # torch picks its way of selecting by the shape
             queries = Queries(DISTANCE, 1.0, ones, ones, ones, ones[0], np.array([16])).take(np.zeros(count, np.int64))
             table.open(queries).best(range(table.shape[0]), 10, np.full(count, keys.NONE))
             table.gather(np.arange(count))

@@ -84,9 +84,17 @@ class Kernel:
         return triton.compile(source, target, {"num_warps": WARPS, "enable_fp_fusion": False})
 
     def interpret(self, programs: int, *arguments: Any) -> None:
-        """Run on the CPU. A binary would take a tensor of any type on trust, so that is checked here."""
+        """Run on the CPU. The interpreter takes any argument, so this checks that a binary could take them too."""
         for (name, declared), argument in zip(self._types.items(), arguments, strict=True):
-            if declared.startswith("*") and mangle_type(argument) != declared:
-                raise TypeError(f"{self.name} takes {name} as {declared}, not {mangle_type(argument)}")
+            if declared != "constexpr" and not _fits(argument, declared):
+                raise TypeError(f"{self.name} takes {name} as {declared}, not {argument!r}")
         with _interpreter, np.errstate(all="ignore"):  # a GPU overflows silently
             self._function[(programs,)](*arguments)
+
+
+def _fits(argument: Any, declared: str) -> bool:
+    if declared.startswith("*"):
+        return bool(mangle_type(argument) == declared and argument.is_contiguous())
+    if declared.startswith("fp"):
+        return type(argument) is float
+    return type(argument) is int and argument.bit_length() < int(declared[1:])

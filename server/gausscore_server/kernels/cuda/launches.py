@@ -63,7 +63,7 @@ def _padding(device: Device, count: int) -> tuple[slice | Ints, int]:
 class ResidentQueries(Queries):
     """Queries that were prepared on the device, where their operands and offsets still are."""
 
-    on_device: tuple[torch.Tensor, torch.Tensor]
+    on_device: tuple[torch.Tensor, torch.Tensor] | None = None
 
 
 def prepare(device: Device, queries: QueryRows) -> Queries:
@@ -127,15 +127,15 @@ class Batch:
         return self.score_sent_pairs(*self.send(owners, ids)).cpu().numpy()
 
     def score_sent_pairs(self, owners: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
-        """`pairs`, from and to contiguous vectors on the device. `send` must have been called."""
+        """`pairs`, from and to vectors on the device. `send` must have been called."""
         scores = self._cells.new_empty(len(ids))
-        self._launch_pairs(scans.score_pairs, len(ids), owners, ids, scores)
+        self._launch_pairs(scans.score_pairs, len(ids), owners.contiguous(), ids.contiguous(), scores)
         return scores
 
     def scores(self, rows: Rows) -> Floats:
         (ids,), scores = self.send(listed(rows)), self._cells.new_empty((self._count, len(rows)))
         self._scan(rows, (ids, *self._run(rows, None)), scans.SCORES, scores, ids, ids, ids, 1)
-        return scores.cpu().numpy()
+        return download(scores)
 
     def counts(self, rows: Rows, thresholds: Floats, allowed: Allowed) -> Ints:
         ids, sent, tally = self.send(listed(rows), thresholds[self._padded], np.zeros((self._width, 2), np.int64))
@@ -186,7 +186,7 @@ class Batch:
         if self.leading:
             return upload(self._device, *arrays)
         queries, (quads, height), arrays = self.queries, self._cells.shape[:2], (self.excluded.ids, _ALL_ROWS, *arrays)
-        if isinstance(queries, ResidentQueries):
+        if isinstance(queries, ResidentQueries) and queries.on_device:
             sent = [*queries.on_device, *upload(self._device, *arrays)]
         else:
             queries = queries.take(self._padded)
