@@ -6,10 +6,17 @@ import torch
 from pykeen.evaluation import RankBasedEvaluator
 from pykeen.models import KG2E
 from pykeen.triples import KGInfo
+from torch.nn.functional import pad
 
 from benchmarks.measure import best_of
 
 EVALUATOR_BATCHES = {"cpu": (1, 2, 4), "cuda": (4, 16, 64, 256)}
+SCORING_BATCHES = {"cpu": (1024, 2048, 4096, 8192, 16_384), "cuda": (1 << 16, 1 << 18, 1 << 20)}
+
+
+def place(device):
+    """Where a peer of this device runs. Beside Triton's interpreter, that is the CPU."""
+    return device if torch.cuda.is_available() else "cpu"
 
 
 def kg2e(entities, relations):
@@ -25,14 +32,14 @@ def kg2e(entities, relations):
     return model.eval()
 
 
+def _best_batch(work, pilot, batches):
+    return min(batches, key=lambda batch: best_of(lambda: work(pilot, batch), 2, warm=False)[0])
+
+
 def _at_best_batch(work, triples, batches, pilot):
     """The batch size at which `work` is fastest on the first `pilot` triples; and its seconds and result on all."""
-
-    def timed(some, batch, repeats):
-        return best_of(lambda: work(some, batch), repeats, warm=False)
-
-    batch = min(batches, key=lambda batch: timed(triples[:pilot], batch, 2)[0])
-    return batch, *timed(triples, batch, 1)
+    batch = _best_batch(work, triples[:pilot], batches)
+    return batch, *best_of(lambda: work(triples, batch), 1, warm=False)
 
 
 def pykeen_evaluation(model, triples, known):
@@ -50,11 +57,11 @@ def pykeen_evaluation(model, triples, known):
 def _operands(scan):
     """A scan's queries and table on its device, with the parts of the divergence that no candidate changes left out."""
     mean, variance, shift, spread = (
-        torch.as_tensor(part, device=scan.device)
+        torch.as_tensor(part, device=place(scan.device))
         for each in (scan.entities, scan.relations)
         for part in (each.mean, each.variance)
     )
-    heads, relations, tails = torch.as_tensor(scan.triples, device=scan.device).T
+    heads, relations, tails = torch.as_tensor(scan.triples, device=place(scan.device)).T
     a = variance[heads] if scan.similarity == "kl" else variance[heads] + spread[relations]
     return mean[heads] - shift[relations], a, 1 / spread[relations], mean, variance, tails
 
@@ -105,8 +112,8 @@ def keops_ranks(scan):
 
 def pykeen_ranks(scan):
     """The seconds that PyKEEN takes at its best batch size, and its counts."""
-    model = kg2e(scan.entities, scan.relations).to(scan.device)
-    triples = torch.as_tensor(scan.triples, device=scan.device)
+    model = kg2e(scan.entities, scan.relations).to(place(scan.device))
+    triples = torch.as_tensor(scan.triples, device=place(scan.device))
 
     @torch.inference_mode()
     def count(some):
@@ -117,3 +124,30 @@ def pykeen_ranks(scan):
         return torch.cat([count(each) for each in some.split(batch)]).cpu().numpy()
 
     return _at_best_batch(ranks, triples, (1, 4, 16), pilot=16)[1:]
+
+
+def pykeen_scores(model, triples):
+    """A function that gives PyKEEN's scores of (n, 3) ids, at the batch size that is best for it."""
+
+    @torch.inference_mode()
+    def score(some, batch):
+        sent = torch.as_tensor(some, device=model.device)
+        return torch.cat([model.score_hrt(each) for each in sent.split(batch)]).cpu().numpy().ravel()
+
+    batches = SCORING_BATCHES[model.device.type]
+    batch = _best_batch(score, triples[: 4 * max(batches)], batches)
+    return lambda: score(triples, batch)
+
+
+def product_top_10(items, queries, device):
+    """A function that gives each query's 10 highest inner products' ids, in TF32 on a GPU, at the best batch size."""
+    torch.backends.cuda.matmul.allow_tf32 = True
+    padding = (0, -items.shape[1] % 8)  # tensor cores read aligned rows fastest
+    table = pad(torch.as_tensor(items, device=place(device)), padding)
+
+    def search(some, batch):
+        sent = pad(torch.as_tensor(some, device=table.device), padding)
+        return torch.cat([(each @ table.T).topk(10).indices for each in sent.split(batch)]).cpu().numpy()
+
+    batch = _best_batch(search, queries, (64, 256, 1024))
+    return lambda: search(queries, batch)
