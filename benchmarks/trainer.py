@@ -14,7 +14,7 @@ from benchmarks import trained, training_peers, wn18rr
 from benchmarks.measure import WN18RR, best_of, compare, duration, has_wn18rr, heading, row, skip, verdict
 from benchmarks.memory import peak
 from benchmarks.training_peers import BATCH, DIMENSION
-from gausscore import AsyncClient
+from gausscore import AsyncClient, Client
 from tests.servers import Server
 
 QUALITY = {"wn18rr": (0.40, 0.51), "fb15k237": (0.305, 0.485), "codex-s": (0.38, 0.62)}
@@ -49,27 +49,40 @@ def speed(client, _):
     compare("All entities, from a sample of steps", steps * ours, "`torch.compile` in chunks", steps * compiled, 4)
 
 
-async def _epochs_awaited(address, triples, similarity):
-    async with AsyncClient(address, timeout=None) as client, client.trainer(triples, similarity=similarity) as trainer:
-        times = [time.perf_counter()]
-        for _ in range(2):
-            await trainer.epoch()
+def with_client(target, triples, similarity, epochs):
+    """The times before the set-up, after it and after each epoch, and the last epoch's result."""
+    times = [time.perf_counter()]
+    with Client(target) as client, client.trainer(triples, similarity=similarity) as trainer:
+        for _ in range(epochs):
             times.append(time.perf_counter())
-    return min(np.diff(times))
+            result = trainer.epoch()
+        return [*times, time.perf_counter()], result
 
 
-def sizes(client, server):
+def with_async_client(target, triples, similarity, epochs):
+    async def run():
+        times = [time.perf_counter()]
+        async with AsyncClient(target) as client, client.trainer(triples, similarity=similarity) as trainer:
+            for _ in range(epochs):
+                times.append(time.perf_counter())
+                result = await trainer.epoch()
+            return [*times, time.perf_counter()], result
+
+    return asyncio.run(run())
+
+
+def sizes(_, server):
     """The defaults on graphs that they were not tuned to: one that is tiny, and one ten times the size of WN18RR."""
-    heading("Other graphs", "Triples", "Similarity", "Set-up", "An epoch", "With `AsyncClient`", "Terms a second")
-    graphs = np.random.default_rng(0).integers([100, 5, 100], size=(400, 3)), trained.graph(410_000, 870_000)
-    for triples, similarity in itertools.product(graphs, ("kl", "expected_likelihood")):
-        start = time.perf_counter()
-        with client.trainer(triples, similarity=similarity) as trainer:
-            ready = time.perf_counter() - start
-            seconds, epoch = best_of(trainer.epoch, repeats=2, warm=False)
-        awaited = asyncio.run(_epochs_awaited(server.target, triples, similarity))
-        rate = f"{epoch.metrics.negatives * DIMENSION / seconds / 1e9:.1f} G"
-        row(f"{len(triples):,}", similarity, *map(duration, (ready, seconds, awaited)), rate)
+    heading("Other graphs", "Triples", "Similarity", "Client", "Set-up", "An epoch", "Terms a second")
+    tiny, large = np.random.default_rng(0).integers([100, 5, 100], size=(400, 3)), trained.graph(410_000, 870_000)
+    ways = {"`Client`": with_client, "`AsyncClient`": with_async_client}
+    for (triples, epochs), similarity, name in itertools.product(
+        ((tiny, 20), (large, 1)), ("kl", "expected_likelihood"), ways
+    ):
+        times, result = ways[name](server.target, triples, similarity, epochs)
+        ready, *each = np.diff(times)
+        rate = f"{result.metrics.negatives * DIMENSION / min(each) / 1e9:.1f} G"
+        row(f"{len(triples):,}", similarity, name, duration(ready), duration(min(each)), rate)
 
 
 def splits(folder):

@@ -120,7 +120,7 @@ SHAPES = {  # entities, d, queries, own negatives, shared negatives, sharing
     "own": (200, 33, 21, 35, 0, 21),
     "own and shared": (50, 8, 10, 3, 5, 4),
     "many blocks": (900, 2, 130, 0, 1100, 130),
-    "blocks of two groups": (90, 130, 6, 2, 400, 3),
+    "blocks of two groups": (90, 260, 6, 2, 930, 3),
     "blocks of own": (700, 3, 35, 600, 0, 35),
     "one query": (9, 1, 1, 1, 0, 1),
 }

@@ -9,7 +9,7 @@ from gausscore_server.kernels.arithmetic import KL
 from gausscore_server.kernels.cpu import cores
 from gausscore_server.kernels.cpu.training import tasks, updates
 from gausscore_server.kernels.cpu.training.layout import Scratch
-from gausscore_server.kernels.cpu.training.plan import SLICE_TERMS, SLICE_USES, Plan, aligned, block_rows
+from gausscore_server.kernels.cpu.training.plan import MOST_SHARED, SLICE_TERMS, SLICE_USES, Plan, aligned
 from gausscore_server.kernels.cpu.vector import LANES
 from gausscore_server.kernels.interface import Floats, Ints
 from gausscore_server.kernels.scan import FULL_PACE, Pace
@@ -25,7 +25,7 @@ class CpuParameters:
         values, moments, bias = (aligned((count, width)) for width in (2 * dimension, 4 * dimension, 2))
         self._state = updates.State(values, moments, bias, np.zeros(count, np.int32), entities)
         self._first_rows = {"entities": 0, "relations": entities}
-        vectors = 3 * dimension, 2 * dimension, 2 * block_rows(self._padded) + LANES
+        vectors = 3 * dimension, 2 * dimension, 2 * MOST_SHARED
         self._scratch = [Scratch(*(aligned((each * LANES,)) for each in vectors)) for _ in range(cores.count())]
         self._plan: Plan | None = None
         self._kind = KL

@@ -14,13 +14,15 @@ from gausscore_server.kernels.scan import FULL_PACE
 from gausscore_server.kernels.trainable import NO_ID, Batch, Totals
 
 SLICE_TERMS, SLICE_USES = 30_000_000, 1 << 18  # a core's work between yields
-_BLOCK_NUMBERS = 1 << 16  # means in a block of negatives, which stays in the second-level cache
+MOST_SHARED = 1024  # negatives in a task
+# The means in a block of shared negatives. If one chunk alone has them, a larger block costs no memory, and saves
+# scoring them twice.
+_BLOCK_NUMBERS, _LONE_BLOCK_NUMBERS = 1 << 16, 1 << 18
 _LISTED_COST = 10  # a listed pair costs as much as this many shared ones
 
 
-def block_rows(padded: int) -> int:
-    """The most shared negatives in a task."""
-    return max(1, min(1024, _BLOCK_NUMBERS // padded) // LANES) * LANES
+def _block_rows(numbers: int, padded: int) -> int:
+    return max(1, min(MOST_SHARED, numbers // padded) // LANES) * LANES
 
 
 def aligned(shape: tuple[int, ...]) -> Floats:
@@ -43,8 +45,9 @@ class Plan:
 
     def __init__(self, batch: Batch, padded: int) -> None:
         self._shape = count, width, negatives, sharing = _shape_of(batch)
-        chunk, self._block = CHUNK if negatives else LANES, block_rows(padded)
-        self._listed = min(width, self._block * LANES // 2 // chunk)  # the most listed entities in a task
+        chunk, block = CHUNK if negatives else LANES, _block_rows(_BLOCK_NUMBERS, padded)
+        self._block = _block_rows(_LONE_BLOCK_NUMBERS, padded) if min(sharing, count) <= chunk else block
+        self._listed = min(width, block * LANES // 2 // chunk)  # the most listed entities in a task
         self.task_terms = min(chunk, count) * (min(self._block, negatives) + _LISTED_COST * self._listed) * padded
         starts = np.arange(0, count, sharing)[:, None] + np.arange(0, min(sharing, count), chunk)
         first = starts[starts < count]
