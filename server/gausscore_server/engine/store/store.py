@@ -77,9 +77,8 @@ class Store:
         self._check_place(name, temporary)
         with self._budget.claims() as claim:
             async with self._files.writing(name) if self._files and not temporary else nullcontext() as writer:
-                await self._workers.run(
-                    partial(claim.allocate if allocate else claim.take_buffers, builder), Lane.STORE
-                )
+                take_memory = claim.allocate if allocate else claim.take_buffers
+                await self._workers.run(partial(take_memory, builder), Lane.STORE)
                 draft = Draft(name, temporary, builder, writer, self._workers, claim.backend)
                 try:
                     yield draft
@@ -177,11 +176,9 @@ class Store:
         """The folder's publisher if this model has a file there, even one that has not been loaded."""
         if resident := self._registry.residents.get(name):
             return self._files if resident.storage == "disk" else None
-        if self._files and (
-            name in self._registry.problems or (is_valid_name(name) and await self._files.has_file(name))
-        ):
+        if not self._files or name in self._registry.problems:
             return self._files
-        return None
+        return self._files if is_valid_name(name) and await self._files.has_file(name) else None
 
     def _lock(self, name: str) -> asyncio.Lock:
         return self._locks.setdefault(name, asyncio.Lock())

@@ -1,5 +1,7 @@
 """The models folder at awkward moments, which an embedded server lets a test arrange."""
 
+import threading
+
 import numpy as np
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
@@ -35,6 +37,20 @@ def test_a_refused_file_that_is_removed_is_no_longer_a_problem(tmp_path):
         (tmp_path / "m.safetensors").unlink()
         eventually(lambda: not client.models().problems)
         assert _versions(client) == {"m": version}
+
+
+def test_a_query_is_answered_while_an_upload_waits_for_the_disk_to_create_its_file(tmp_path, monkeypatch):
+    create, answers = tensor_file.TensorWriter.__init__, []
+
+    def ask_and_create(*given):
+        (asking := threading.Thread(target=lambda: answers.append(_versions(client)))).start()
+        asking.join(60)
+        assert answers
+        create(*given)
+
+    with embedded(tmp_path, device="cpu") as client:
+        monkeypatch.setattr(tensor_file.TensorWriter, "__init__", ask_and_create)
+        assert Graph.random().put(client, "m").storage == "disk"
 
 
 def test_a_link_that_cannot_be_followed_is_refused_alone(tmp_path):

@@ -136,10 +136,8 @@ class History:
             current, *displaced = _runs(journals)
         else:
             current, displaced = [head] if head else [], _runs([each for each in journals if each is not head])
-        is_own = (
-            head is not None and file is not None and (head.base.identity, head.base.stamp) == (file.identity, stamp)
-        )
-        is_settled = is_own and not upcoming
+        is_settled = bool(head and file and head.base.identity == file.identity and head.base.stamp == stamp)
+        is_settled &= upcoming is None
         return View(file, status.st_size if status else 0, version, current, displaced, damage, is_settled)
 
     def _journal_of_file(

@@ -76,12 +76,12 @@ class Publisher:
     @contextlib.asynccontextmanager
     async def writing(self, name: str) -> AsyncIterator[ModelWriter]:
         """A new file for this model, which is removed unless it is published within the block."""
+        path, opened = self.folder.file(name), contextlib.ExitStack()
         with disk_errors(WRITE):
-            writer = ModelWriter(self.folder.file(name))
-            try:
-                yield writer
+            try:  # creating a file on a busy disk takes a while, and so does removing a large one
+                yield await self._run(lambda: opened.enter_context(contextlib.closing(ModelWriter(path))))
             finally:
-                await to_the_end(self._run(writer.close))  # removing a large file takes a while
+                await to_the_end(self._run(opened.close))
 
     async def write(self, writer: ModelWriter, model: Model, source: BinaryIO | None) -> None:
         """Write a served model's whole file. Its unchanged rows keep the precision that they have in `source`."""
