@@ -38,20 +38,21 @@ def hosted(name):
         process.wait()
 
 
-class MosecCaller:
+class HttpCaller:
     """Kept-alive HTTP connections, as light as a client can be."""
 
-    def __init__(self, port):
+    def __init__(self, port, path):
         self._port, self._idle = port, []
+        self._head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n".encode()
 
-    async def top_10(self, head, relation):
+    async def post(self, value):
         reader, writer = self._idle.pop() if self._idle else await asyncio.open_connection("127.0.0.1", self._port)
-        body = json.dumps([head, relation]).encode()
-        writer.write(b"POST /inference HTTP/1.1\r\nhost: localhost\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body))
+        body = json.dumps(value).encode()
+        writer.write(b"%scontent-length: %d\r\n\r\n%s" % (self._head, len(body), body))
         header = await reader.readuntil(b"\r\n\r\n")
         reply = await reader.readexactly(int(header.lower().split(b"content-length:")[1].split()[0]))
         self._idle.append((reader, writer))
-        return json.loads(reply)["ids"]
+        return json.loads(reply)
 
 
 class PykeenWorker(mosec.Worker):

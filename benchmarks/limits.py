@@ -25,6 +25,7 @@ from gausscore import Gaussian
 from gausscore.v1.methods import METHODS
 from gausscore_server.models.filters import MAX_FILTER_TAGS
 from gausscore_server.models.tags import MAX_TAGS
+from tests import clustered
 from tests.operating import logged
 from tests.servers import Server
 
@@ -99,7 +100,7 @@ def training(method, arguments, **settings):
 
 
 def over_http(path, body):
-    """A case that posts `body(n)` as JSON. Its call takes the server's HTTP address."""
+    """A case that posts `body(n)` as JSON."""
 
     def post(address, data, timeout):
         with contextlib.closing(http.client.HTTPConnection(address, timeout=10 * timeout)) as connection:
@@ -109,7 +110,30 @@ def over_http(path, body):
         if response.status != 200:
             raise gausscore.InvalidArgument(json.loads(reply)["message"])
 
-    return lambda client, n: (post, {"address": client.http_address, "data": json.dumps(body(n), separators=",:")})
+    def case(client, n):
+        address = logged(client.server, "listening for HTTP")[0]["http_address"]
+        return post, {"address": address, "data": json.dumps(body(n), separators=(",", ":"))}
+
+    return case
+
+
+def approximate(is_built):
+    """A case that searches a table by its clusters, or that makes the server build them and waits until it has."""
+
+    def case(client, n):
+        model = client.put_model("towers", entities=clustered.items(ROWS), similarity="kl")
+
+        def build(timeout=None):
+            clustered.until_approximate(
+                client.server, lambda seed: model.top_k(items=clustered.queries(16, seed), recall=0.99)
+            )
+
+        if not is_built:
+            return build, {}
+        build()
+        return model.top_k, {"items": clustered.queries(n, 0), "recall": 0.99}
+
+    return case
 
 
 def tags(count, members):
@@ -174,6 +198,8 @@ CASES = [
         **query(n), where_not=any_of(MAX_FILTER_TAGS)[0]), 700)),
     ("TopK", "a filter on a model with the most tags", 1, tagged("top_k", lambda n: dict(
         **query(), where=any_of(MAX_FILTER_TAGS)))),
+    ("TopK", "recall=0.99, while the clusters are built", 1, approximate(is_built=False)),
+    ("TopK", "recall=0.99, for many queries", 1_000_000, approximate(is_built=True)),
     ("EvaluateItems", "one long relevant list", 1 << 19, on("items", "evaluate_items", lambda n: dict(
         queries=[0], relevant=np.arange(n)[None], ties="expected"))),
     ("EvaluateItems", "one long exclusion list", 100_000_000, on("items", "evaluate_items", lambda n: dict(
@@ -300,7 +326,7 @@ def measure(folder, size, case):
     options = {"command": accounting.COMMAND, "env": {"RESERVED": reserved.filename}}
     while True:
         with Server(folder, *SETTINGS, **options) as server, server.client() as client:
-            client.http_address = logged(server, "listening for HTTP")[0]["http_address"]
+            client.server = server
             call, arguments = case(client, size)
             Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # the peak starts again from here
             idle, reserved[0] = peak(server.process.pid), 0

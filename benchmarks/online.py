@@ -13,9 +13,10 @@ from matplotlib.figure import Figure
 
 import gausscore
 from benchmarks import wn18rr
-from benchmarks.hosts import MosecCaller, hosted
+from benchmarks.hosts import HttpCaller, hosted
 from benchmarks.measure import DOCS, compare, duration, has_wn18rr, heading, row, verdict
 from gausscore_server.cli.load import closed_loop, fixed_rate
+from tests.operating import logged
 from tests.servers import Server
 
 SECONDS, ROUNDS = 2, 4  # contenders take turns, and each keeps its best round
@@ -28,6 +29,12 @@ def caller(top_10):
 
 def top_10_of(model):
     return lambda head, relation: model.top_k(heads=[head], relations=[relation], k=10)
+
+
+def top_10_over_http(server, model):
+    port = int(logged(server, "listening for HTTP")[0]["http_address"].rpartition(":")[2])
+    post = HttpCaller(port, "/v1/top_k").post
+    return lambda head, relation: post({"model": model.name, "queries": {"heads": [head], "relations": [relation]}})
 
 
 async def measured(call, callers):
@@ -48,10 +55,17 @@ def blocking_median(call):
 async def beside_mosec(server, model):
     with hosted("mosec") as (_, port), server.client() as blocking:
         async with model.stream() as streamed:
-            peer, waiting = caller(MosecCaller(port).top_10), caller(top_10_of(blocking.model(model.name)))
-            calls = {"mosec": peer, "unary": caller(top_10_of(model)), "on a stream": caller(top_10_of(streamed))}
+            post, waiting = HttpCaller(port, "/inference").post, caller(top_10_of(blocking.model(model.name)))
+            calls = {
+                "mosec": caller(lambda *query: post(query)),
+                "unary": caller(top_10_of(model)),
+                "on a stream": caller(top_10_of(streamed)),
+                "over HTTP": caller(top_10_over_http(server, model)),
+            }
             for number in range(20):
-                assert await peer(number) == (await calls["unary"](number)).ids[0].tolist()
+                expected = (await calls["mosec"](number))["ids"]
+                assert (await calls["unary"](number)).ids[0].tolist() == expected
+                assert (await calls["over HTTP"](number))["ids"] == [expected]
             medians, rates = defaultdict(lambda: np.inf), defaultdict(float)
             for _ in range(ROUNDS):
                 medians["blocking"] = min(medians["blocking"], blocking_median(waiting))
@@ -61,8 +75,9 @@ async def beside_mosec(server, model):
             curves = {name: await curve(call, rates[name]) for name, call in calls.items()}
     alone, crowd = medians["mosec"], rates["mosec"]
     compare("Median latency, one caller, `Client`", medians["blocking"], "mosec", alone, 4)
-    for name, target in (("unary", 8), ("on a stream", 12)):
-        compare(f"Median latency, one caller, `AsyncClient`, {name}", medians[name], "mosec", alone, 4)
+    for name, target in (("unary", 8), ("on a stream", 12), ("over HTTP", 8)):
+        who = name if "HTTP" in name else f"`AsyncClient`, {name}"
+        compare(f"Median latency, one caller, {who}", medians[name], "mosec", alone, 4)
         rate = rates[name]
         goal = verdict(f"{target}x", rate >= target * crowd)
         row(f"Calls/s, 32 callers, {name}", f"{rate:,.0f}", f"mosec, {crowd:.0f}", f"{rate / crowd:.3g}x", goal)
@@ -178,7 +193,7 @@ async def overload(server, model):
 
 async def main():
     heading("Online")
-    with Server() as server:
+    with Server("--http-port", 0) as server:
         async with gausscore.AsyncClient(server.target) as client:
             model = await wn18rr.put(client, entity_labels=wn18rr.labels("entities"))
             await beside_mosec(server, model)

@@ -59,6 +59,15 @@ def test_ids_may_be_tensors_of_any_integer_type(model, dtype):
     GRAPH.check(model.score(*torch.tensor(TRIPLES).to(dtype).T), [0, 2], [0, 1], [1, 3])
 
 
+@pytest.mark.parametrize("wrong", [2**32, -(2**32)])
+def test_an_id_among_many_is_never_cut_to_32_bits(model, wrong):
+    tails = np.zeros(300_000, np.int64)
+    assert (model.score(1, 0, tails) == model.score(1, 0, 0)).all()
+    tails[7] = wrong
+    with pytest.raises(InvalidArgument, match=rf"tails\[7\] is {wrong};"):
+        model.score(1, 0, tails)
+
+
 def test_one_frozen_part_needs_no_list(client):
     gradients = client.pair_similarity_gradients(POINT, Gaussian([2.0], 1.0), 1, frozen="item.spread")
     assert gradients["item"].mean == -2 and gradients["item"].spread is None
