@@ -281,10 +281,10 @@ CASES = [
         batch=triples(1000), tail_negatives=same(1, 1000, n, dtype=np.int32)))),
     ("SnapshotTrainer", "the first, which indexes the triples", 1, training("snapshot", lambda n: {})),
     ("DeleteTrainer", "a large trainer", 1, training("close", lambda n: {})),
-    ("Score", "over HTTP, the most numbers", 1_040_000, over_http("/v1/score", lambda n: dict(
-        model="tiny", queries=query(), answers=[[0]] * n))),
-    ("ScoreCandidates", "over HTTP, the most lists", 520_000, over_http("/v1/score_candidates", lambda n: dict(
-        model="tiny", queries=dict(heads=[0] * n, relations=0), candidates=[[]] * n))),
+    ("Score", "over HTTP, the most lists and numbers", 99_000, over_http("/v1/score", lambda n: dict(
+        model="tiny", queries=query(), answers=[[999] * 10] * n))),
+    ("ScoreCandidates", "over HTTP, the most queries", 520_000, over_http("/v1/score_candidates", lambda n: dict(
+        model="tiny", queries=dict(heads=[0] * n, relations=0), candidates=[]))),
     ("LookUp", "over HTTP, the most labels", 260_000, over_http("/v1/look_up", lambda n: dict(
         model="large", labels=["é"] * n))),
     ("TopK", "over HTTP, the most answers", 180_000, over_http("/v1/top_k", lambda n: dict(

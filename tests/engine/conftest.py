@@ -41,18 +41,31 @@ class Gate:
         self.passed.clear()
 
 
+def before_lookups(monkeypatch, note):
+    """Call `note(table, ids)` before each lookup of rows, whether NumPy gathers them or a kernel does."""
+    gather = CpuTable.gather
+    monkeypatch.setattr(CpuTable, "gather", lambda table, ids: note(table, ids) or gather(table, ids))
+    for name in ("prepare", "score_pairs"):
+
+        def noted(table, queries, *more, kernel=getattr(CpuTable, name)):  # noqa: B008
+            for part in (queries.first, queries.second):
+                note(part.table, part.rows)
+            return kernel(table, queries, *more)
+
+        monkeypatch.setattr(CpuTable, name, noted)
+
+
 @pytest.fixture
 def gate(monkeypatch):
-    gate, gather = Gate(), CpuTable.gather
+    gate = Gate()
 
     def gated(table, ids):
         if threading.current_thread().name == "gausscore-compute":
             gate.reached.set()
             gate.open.wait(30)
             gate.passed.append((table.shape[0], ids.tolist()))
-        return gather(table, ids)
 
-    monkeypatch.setattr(CpuTable, "gather", gated)
+    before_lookups(monkeypatch, gated)
     monkeypatch.setattr(cost, "_BRIEF_TERMS", -1)  # every call goes to that thread
     yield gate
     gate.open.set()

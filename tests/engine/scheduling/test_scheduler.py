@@ -14,9 +14,9 @@ from gausscore import AsyncClient, DeadlineExceeded, Gaussian, InvalidArgument, 
 from gausscore_server import embedded
 from gausscore_server.engine.scheduling.scheduler import Job, Scheduler
 from gausscore_server.kernels.cpu import cores
-from gausscore_server.kernels.cpu.backend import CpuTable
 from tests import oracle
 from tests.callers import eventually
+from tests.engine.conftest import before_lookups
 from tests.graphs import Graph
 
 GRAPH = Graph.random(entities=50, known=300, twins=5, labelled=True)
@@ -98,15 +98,14 @@ def test_each_caller_in_a_batch_gets_what_it_would_get_alone(inside, gate, with_
 @pytest.fixture
 def lookups(monkeypatch):
     """For each lookup of entities, a slow one: whether the compute thread made it, and for how many queries."""
-    made, gather = [], CpuTable.gather
+    made = []
 
     def noted(table, ids):
         if table.shape[0] == 50:
             made.append((threading.current_thread().name == "gausscore-compute", len(ids)))
             time.sleep(0.005)
-        return gather(table, ids)
 
-    monkeypatch.setattr(CpuTable, "gather", noted)
+    before_lookups(monkeypatch, noted)
     return made
 
 

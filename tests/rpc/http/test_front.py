@@ -20,6 +20,7 @@ from tests.servers import Server
 
 GRAPH = Graph.random(entities=40, known=30, labelled=True)
 ASK = {"model": "kg", "queries": {"heads": ["é 1", "é 2"], "relations": "r0"}}
+WIDE = {"model": "kg", "queries": {"heads": [[[0]]] * 1100, "relations": [[0]] * 1100}}
 
 
 def port_of(server):
@@ -65,6 +66,14 @@ def test_top_k_has_a_list_for_each_query_whatever_their_lengths(web):
     GRAPH.check(np.float32(body["scores"][0]), 1, 0, body["ids"][0])
 
 
+@pytest.mark.parametrize("shape", [(40_000,), (2, 20_000), (20_000, 2), (20_000, 0)])
+def test_a_large_result_keeps_its_shape_and_its_order(web, shape):
+    answers = np.random.default_rng(0).integers(40, size=shape)
+    ask = {"model": "kg", "queries": {"heads": 1, "relations": 0}, "answers": answers.tolist()}
+    scores = np.float32(send(web, "/v1/score", ask)[1]["scores"])
+    np.testing.assert_array_equal(scores, web.model.score(1, 0, answers), strict=True)
+
+
 def test_top_k_gives_ten_answers_by_default(web):
     assert [len(ids) for ids in send(web, "/v1/top_k", ASK)[1]["ids"]] == [10, 10]
 
@@ -106,7 +115,9 @@ def test_the_other_methods_that_only_read_are_there_too(web):
         ("/v1/top_k", ASK | {"k": 1, "exclude": ["é  1"]}, 400, "did you mean 'é 1'"),
         ("/v1/metrics", {"scores": [[1, 2], [3]]}, 400, "rectangular"),
         ("/v1/metrics", {"scores": [[1, 2]], "ties": "fair"}, 400, "ties must be one of"),
-        ("/v1/score", {**ASK, "answers": [[0]] * 600_000}, 400, "the result is over the limit of 4,194,304 bytes"),
+        ("/v1/score", {**ASK, "answers": [[0]] * 100_000}, 400, "the limit of 100,000 lists"),
+        ("/v1/score", {**WIDE, "answers": [0]}, 400, "the result is over the limit of 4,194,304 bytes"),
+        ("/v1/score", {**WIDE, "answers": []}, 400, "too many empty lists"),
         ("/v1/top_k", ASK | {"model": "other"}, 404, "no model 'other'"),
         ("/v1/top_k", ASK | {"model": {"name": "kg", "version": "old"}}, 409, "is at version"),
         ("/v1/top_k", None, 405, "takes a POST"),

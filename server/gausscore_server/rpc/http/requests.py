@@ -4,6 +4,7 @@ The rules follow a field's type and not its method, so a new field or method nee
 mapping reads the scalars, but it would want each tensor as a shape and base64 bytes, which is not plain.
 """
 
+import gc
 from collections.abc import Callable
 from typing import Any
 
@@ -19,18 +20,29 @@ from gausscore.v1.methods import Method
 from gausscore_server.ops.steps import parts
 
 _DEFAULTS = {"TopK": {"k": 10}}  # as in the Python client
-_CELLS_AT_ONCE = 1 << 15
+_CELLS_AT_ONCE, _MOST_LISTS = 1 << 15, 100_000
 _KINDS: list[tuple[set[type], type]] = [({int}, np.int64), ({bool}, np.uint8), ({str}, object), ({int, float}, float)]
 
 
 def read_request(method: Method, body: bytes | bytearray) -> Any:
+    request = method.request_class(**_DEFAULTS.get(method.name, {}))
+    _fill_fields(request, _parse(body), "")
+    return request
+
+
+def _parse(body: bytes | bytearray) -> Any:
+    """Parsing holds the GIL. Lists take the longest, and most of that would be the garbage collector's time."""
+    if body.count(b"[") + body.count(b"{") > _MOST_LISTS:
+        raise InvalidArgument(
+            f"the body is over the limit of {_MOST_LISTS:,} lists and objects for HTTP; split the call, or use gRPC"
+        )
+    gc.disable()
     try:
-        value = orjson.loads(body or b"{}")
+        return orjson.loads(body or b"{}")
     except orjson.JSONDecodeError as error:
         raise InvalidArgument(f"the body is not valid JSON: {error}") from None
-    request = method.request_class(**_DEFAULTS.get(method.name, {}))
-    _fill_fields(request, value, "")
-    return request
+    finally:
+        gc.enable()
 
 
 def _fill(message: Any, value: Any, path: str) -> None:
