@@ -46,7 +46,21 @@ def test_kernels_compile_where_no_cache_can_be_written(tmp_path):
     assert "set NUMBA_CACHE_DIR" in line
 
 
-def test_a_cached_kernel_runs_without_the_compilers_set_up(tmp_path):
-    (tmp_path / "doubling.py").write_text(f"{DOUBLING}\nimport sys; print('scipy.linalg' in sys.modules)")
-    outputs = [subprocess.check_output([sys.executable, tmp_path / "doubling.py"], text=True) for _ in range(2)]
-    assert outputs[1].split() == ["42", "False"]
+def test_a_cached_kernel_runs_without_the_compilers_set_up_and_a_new_kernel_can_call_it(tmp_path):
+    (tmp_path / "doubling.py").write_text(DOUBLING)
+    caller = """
+import sys
+from doubling import double, kernel, numba
+
+print("scipy.linalg" in sys.modules)
+
+@kernel(numba.int64)
+def quadruple(x):
+    return double(double(x))
+
+print(quadruple(3))
+"""
+    (tmp_path / "caller.py").write_text(caller)
+    subprocess.run([sys.executable, tmp_path / "doubling.py"], check=True)
+    for _ in range(2):  # the caller is compiled, and then loaded
+        assert subprocess.check_output([sys.executable, tmp_path / "caller.py"]).split() == [b"42", b"False", b"12"]

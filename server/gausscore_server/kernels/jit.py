@@ -10,7 +10,8 @@ from typing import Any, TypeVar, cast
 
 import numba
 import xxhash
-from numba.core.caching import FunctionCache
+from llvmlite import binding as llvm
+from numba.core.caching import CompileResultCacheImpl, FunctionCache
 from numba.core.runtime import rtsys
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -50,8 +51,24 @@ def kernel(*arguments: Any) -> Callable[[Function], Function]:
     return compile_now
 
 
+class _QuickLoader(CompileResultCacheImpl):  # type: ignore[misc]
+    """Loads a kernel's machine code, and parses its bitcode only if another kernel is compiled that calls it.
+
+    Numba would parse it at once, which is most of a load's time, just to learn the name of the entry point.
+    """
+
+    def rebuild(self, context: Any, payload: Any) -> Any:
+        (name, kind, (machine_code, bitcode)), description, *rest = payload
+        stand_in = llvm.parse_assembly(f'@"{description.llvm_cpython_wrapper_name}" = global i8 0').as_bitcode()
+        loaded = super().rebuild(context, ((name, kind, (machine_code, stand_in)), description, *rest))
+        loaded.library._get_module_for_linking = cache(lambda: llvm.parse_bitcode(bitcode))
+        return loaded
+
+
 class _QuickCache(FunctionCache):  # type: ignore[misc]
     """Loads a kernel without first setting up the compiler, which imports SciPy and takes a fifth of a second."""
+
+    _impl_class = _QuickLoader
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         rtsys.initialize(context)  # the one part of that set-up that compiled code may link to
