@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from gausscore_server.kernels import keys
+from gausscore_server.kernels.cpu.packing import list_best_first
 from gausscore_server.kernels.interface import Floats, Ints, Lists, Rows, Table
 from gausscore_server.kernels.masks import Mask
 from gausscore_server.kernels.scan import PAIR_TERMS, PREPARE_TERMS, Scan, row_width
@@ -104,8 +105,8 @@ def _best(scan: Scan, rows: Rows, k: int, allowed: Mask | None) -> Steps[Ints]:
 
 def _in_order(top: Ints) -> Lists:
     top.sort()
-    real = top[:, ::-1] != keys.NONE
-    return lists.from_lengths(real.sum(1), top[:, ::-1][real])
+    offsets, listed = np.empty(len(top) + 1, np.int64), np.empty(top.size, np.int64)
+    return Lists(offsets, listed[: list_best_first(np.ascontiguousarray(top), offsets, listed)])
 
 
 def best_of_lists(scores: Floats, candidates: Lists, k: int) -> Lists:

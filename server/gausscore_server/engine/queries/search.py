@@ -6,7 +6,7 @@ import numpy as np
 
 from gausscore_server.engine.queries.scoring import score_lists
 from gausscore_server.engine.scheduling.cost import ONLINE_IDS
-from gausscore_server.kernels import keys
+from gausscore_server.kernels.cpu.packing import unpack_answers
 from gausscore_server.kernels.interface import Floats, Ints, Lists
 from gausscore_server.kernels.masks import Mask
 from gausscore_server.kernels.scan import FULL_PACE, Pace
@@ -130,5 +130,6 @@ def search_in_steps(search: Search, most_ids: int) -> Steps[Lists]:
 
 
 def unpack(best: Lists, stride: int) -> Found:
-    scores, rows = keys.unpack(best.ids)
-    return scores, rows // stride, best.lengths()
+    scores, ids = np.empty(len(best.ids), np.float32), np.empty(len(best.ids), np.int64)
+    unpack_answers(np.ascontiguousarray(best.ids), stride, scores.view(np.int32), ids)
+    return scores, ids, best.lengths()

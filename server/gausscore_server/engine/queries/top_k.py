@@ -44,7 +44,8 @@ async def top_k(ticket: Ticket, search: Search, label_bytes: int) -> Found:
     rows = min(rows, cost.masked_rows(search.allowed)) if search.allowed else rows
     listed = _size(candidates, count) + _size(search.exclude, count)
     estimate = cost.of_search(batch.table, count, rows, listed, answers)
-    if estimate.is_online and search.exclude_known and (known := int(batch.known_lengths().sum())):
+    has_known = search.exclude_known and batch.model.catalogue.known
+    if estimate.is_online and has_known and (known := int(batch.known_lengths().sum())):
         estimate = cost.of_search(batch.table, count, rows, listed + known, answers)
     if estimate.is_online:
         # A call of several slices gets a batch key of its own, so that single queries never wait for all its slices.
