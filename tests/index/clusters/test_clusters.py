@@ -84,7 +84,7 @@ def test_a_search_finds_the_exact_best_of_the_allowed_rows_that_it_reads(backend
         visited[readers.ids, readers.owners()] = True
 
     monkeypatch.setattr(index, "list_readers", listed)
-    monkeypatch.setattr(index, "_MOST_PAIRS", 3000)  # so that a round takes several slices
+    monkeypatch.setattr(clusters.rows, "most_pairs", 3000)  # so that a round takes several slices
     monkeypatch.setattr(clusters.rows, "most_share", 1.0)
     direct = table.open(case.queries, excluded=Lists(np.arange(7) * 3, excluded.ravel()))
     found, gave_up = complete(clusters.search(direct, 12, 3.0, allowed))

@@ -16,7 +16,7 @@ from gausscore_server.ops import lists
 
 
 class CudaClusteredRows:
-    most_share = 1 / 8
+    most_share, most_pairs = 1 / 8, 1 << 18
 
     def __init__(self, table: CudaTable, layout: Layout, mean: Floats, variance: Floats) -> None:
         self.tiles = Lists(layout.starts, np.arange(layout.starts[-1]))

@@ -20,7 +20,6 @@ from gausscore_server.kernels.scan import Nearby, Pace, Scan, row_width
 from gausscore_server.ops.steps import Steps, parts, pause
 
 _LEAST_K = 10  # a search for fewer answers finds this many, as the positions of one or two say too little
-_MOST_PAIRS = 1 << 22  # in a slice
 _RANKED_AT_ONCE, _SORTED_AT_ONCE = 1 << 20, 1 << 16  # pairs of a query and a cluster, in a slice and by a thread
 
 
@@ -38,6 +37,8 @@ class ClusteredRows(Protocol):
     nbytes: int
     most_share: float
     """The share of the table beyond which an exact scan is faster."""
+    most_pairs: int
+    """In one slice, so that the slice is short even if all of them are candidates."""
 
     def open(self, direct: Any) -> ClusterScan: ...
 
@@ -54,12 +55,13 @@ class Clusters:
     def search(self, direct: Scan, k: int, depth: float, allowed: Mask | None) -> Steps[Nearby]:
         """As `Scan.nearby`, for the queries of a direct scan of the table."""
         starts, count, k = self.layout.starts, len(self.layout.starts) - 1, max(k, _LEAST_K)
-        scan, pairs = self.rows.open(direct), min(direct.table.slice_terms // row_width(direct.table), _MOST_PAIRS)
+        scan, pairs = self.rows.open(direct), direct.table.slice_terms // row_width(direct.table)
         rankings = yield from _rank(scan, direct.size, count, min(pairs, _RANKED_AT_ONCE), direct.pace)
         top, floors = np.full((direct.size, k), keys.NONE), np.full(direct.size, keys.NONE)
         done, stops = np.zeros((2, direct.size), np.int64)
         positions, offsets = np.empty((2, count + 1), np.int64)
         rule = starts, self.layout.cluster_of, depth, self.rows.most_share * starts[-1]
+        pairs = min(pairs, self.rows.most_pairs) // max(1, k.bit_length() - 3)  # a pair costs more in a deeper heap
         while visits := plan_round(rankings, top, *rule, done, stops, positions, offsets):
             readers = np.empty(visits, np.int64)
             list_readers(rankings, done, stops, offsets, readers)

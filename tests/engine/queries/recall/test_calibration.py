@@ -12,7 +12,7 @@ def missed_share(hardness):
 
 def add(calibration, random, count, hardness, k=10, level=EXACT):
     misses = (random.random((count, k, 1)) < missed_share(hardness)).mean(1)
-    return calibration.add(random.integers(1 << 62, size=count), misses, level)
+    calibration.add(random.integers(1 << 62, size=count), misses, level)
 
 
 @pytest.mark.parametrize(("k", "recall"), [(10, 0.9), (10, 0.99), (1, 0.99), (100, 0.999)])
@@ -28,10 +28,18 @@ def test_the_chosen_depth_seldom_falls_short_and_is_not_much_too_great(k, recall
 def test_a_few_queries_are_no_evidence_however_often_they_are_asked():
     calibration = Calibration(10)
     assert calibration.level(0.5) == EXACT
-    assert [calibration.add(np.arange(20) % 5, np.zeros((20, EXACT)), EXACT) for _ in range(30)] == [5] + [0] * 29
+    for _ in range(30):
+        calibration.add(np.arange(20) % 5, np.zeros((20, EXACT)), EXACT)
     assert calibration.level(0.99) == EXACT
     calibration.add(np.arange(100), np.zeros((100, EXACT)), EXACT)
     assert calibration.level(0.9) < calibration.level(0.99) < calibration.level(0.9999) == EXACT
+
+
+def test_a_popular_query_weighs_as_much_as_it_is_asked():
+    """It is a fifth of the traffic, and misses everything below level 12. No other query misses anything."""
+    calibration, is_popular = Calibration(10), np.arange(1000) % 5 == 0
+    calibration.add(np.where(is_popular, 0, np.arange(1000)), is_popular[:, None] * (np.arange(EXACT) < 12.0), EXACT)
+    assert calibration.level(0.7) < calibration.level(0.95) == 12
 
 
 @pytest.mark.parametrize("hardness", [3, 10, 1000])

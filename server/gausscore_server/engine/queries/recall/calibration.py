@@ -9,7 +9,7 @@ DEPTHS = [3 * 1.25**level for level in range(18)]
 """The depths that a search may use. A *level* is a place in this list, and the level after the last is exact."""
 EXACT = len(DEPTHS)
 WINDOW = 1024
-"""How many of the latest distinct queries count."""
+"""How many of the latest checked queries count."""
 _ERRORS = 2.0  # standard errors of margin
 _SHIFT_ERRORS = 3.0  # standard errors by which the latest queries must be worse, for the older ones to be dropped
 _LEAST_DEPTH = 2.4  # times ln(1 / the share that may be missed): what unfamiliar queries need before any check
@@ -35,21 +35,22 @@ class Calibration:
         fits = (level for level, bound in enumerate(self._bounds) if bound <= allowed)
         return next((level for level in fits if DEPTHS[level] >= -_LEAST_DEPTH * math.log(allowed)), EXACT)
 
-    def add(self, codes: NDArray[np.int64], misses: Misses, level: int) -> int:
-        """Record checked queries that were answered at a level. Returns how many of them are new.
+    def add(self, codes: NDArray[np.int64], misses: Misses, level: int) -> None:
+        """Record checked queries that were answered at a level. A query's code is the same whenever it is asked.
 
-        A query's code identifies it, so that one which is asked many times counts once.
+        A level must be good enough for the traffic, in which a popular query weighs much, and for queries that have not
+        been seen, about which its repeats say nothing.
         """
-        codes, firsts = np.unique(codes, return_index=True)
-        kept = ~np.isin(self._codes, codes)
-        new = len(codes) - int((~kept).sum())
-        self._codes, self._misses = np.append(self._codes[kept], codes), np.vstack([self._misses[kept], misses[firsts]])
+        self._codes, self._misses = np.append(self._codes, codes), np.vstack([self._misses, misses])
         count = min(WINDOW, self._since_shift(level) if level < EXACT else WINDOW)
         self._codes, self._misses = self._codes[-count:], self._misses[-count:]
-        # The last term is the "rule of three": what may be missed though no miss has been seen.
-        margin = _ERRORS * self._misses.std(0) / math.sqrt(len(self)) + 3 * self._step / len(self)
-        self._bounds = (self._misses.mean(0) + margin).tolist()
-        return new
+        distinct = self._misses[np.unique(self._codes, return_index=True)[1]]
+        self._bounds = np.maximum(self._bound(self._misses), self._bound(distinct)).tolist()
+
+    def _bound(self, misses: Misses) -> Misses:
+        """The most that each level misses on average. The last term is the "rule of three", for misses not yet seen."""
+        bound: Misses = misses.mean(0) + _ERRORS * misses.std(0) / math.sqrt(len(misses)) + 3 * self._step / len(misses)
+        return bound
 
     def _since_shift(self, level: int) -> int:
         """How many of the latest queries to keep: all, unless they miss clearly more than the earlier ones did."""

@@ -36,7 +36,6 @@ class _Kind:
     """The searches of one table that have the same side, a similar k, and filters that keep a similar share."""
 
     calibration: Calibration
-    is_learning: bool = True
     due: float = 0.0  # queries that are owed a check
     not_before: float = 0.0
 
@@ -92,7 +91,8 @@ class ApproximateSearch:
         return kinds.get(key) or kinds.setdefault(key, _Kind(Calibration(search.k)))
 
     def _consider_check(self, kind: _Kind, search: Search, level: int, recall: float) -> None:
-        (share, most, rest), count = _LEARNING if kind.is_learning else _USUAL, len(search.batch)
+        share, most, rest = _LEARNING if len(kind.calibration) < WINDOW // 2 else _USUAL
+        count = len(search.batch)
         kind.due = min(kind.due + share * count, most)
         if kind.due < 1 or not count or self._checking or time.monotonic() < kind.not_before:
             return
@@ -105,8 +105,7 @@ class ApproximateSearch:
         start, record = time.monotonic(), self._records.get(base_of(search.batch.table), _Record())
         try:
             codes, misses = await self._scheduler.run_long(check(search, self._scheduler.pace), self._meters)
-            new = kind.calibration.add(codes, misses, level)
-            kind.is_learning = new > 0 and len(kind.calibration) < WINDOW // 2
+            kind.calibration.add(codes, misses, level)
             given = 1 - misses[:, level] if level < EXACT else np.ones(len(codes))
             record.checked.extend((each, recall) for each in given.tolist())
             self._checked.inc(len(codes))
