@@ -67,7 +67,9 @@ def _join(members: Iterable[bytes]) -> bytes:
 def _field(field: FieldDescriptor, value: Any) -> Any:
     if field.message_type and field.message_type.GetOptions().map_entry:
         return {str(key): _value(field.message_type.fields_by_name["value"], value[key]) for key in sorted(value)}
-    return [_value(field, each) for each in value] if field.is_repeated else _value(field, value)
+    if field.is_repeated:  # each is written at once, so that a long list never exists as Python objects
+        return orjson.Fragment(_join(orjson.dumps(_value(field, each)) for each in value))
+    return _value(field, value)
 
 
 def _value(field: FieldDescriptor, value: Any) -> Any:
