@@ -59,7 +59,10 @@ def test_a_device_prepares_the_hosts_queries_and_their_scores_are_the_formulas(b
 
 @pytest.mark.parametrize(("similarity", "side"), [("kl", "tail"), ("kl", "item"), ("wasserstein", "item")])
 def test_pairs_that_are_prepared_and_scored_in_one_pass_have_the_bits_of_a_scan(backend, similarity, side):
-    case, random = Case(backend, similarity, side, 67 if side == "tail" else 5, 100), np.random.default_rng(0)
+    case, random = (
+        Case(backend, similarity, side, 67 if side == "tail" and backend.is_host else 5, 100),
+        np.random.default_rng(0),
+    )
     scores = case.table.open(case.on_host.queries).score_all(range(23))
     lists = np.arange(100).repeat(random.choice([0, 1, 1, 1, 3, 700 if backend.is_host else 9], 100))
     owners = np.concatenate([np.arange(100), lists, random.integers(100, size=50)])

@@ -26,6 +26,7 @@ _SIDES = {
     ("heads", "tails"): "relation",
     ("items",): "item",
 }
+_IN_ORDER = {frozenset(names): names for names in _SIDES}
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,15 +46,15 @@ class QueryBatch:
 
         Without `check_ids`, an unknown key is no error, and the caller must leave out the `lacking` queries.
         """
-        names = next((names for names in _SIDES if set(names) == named.keys()), None)
+        names = _IN_ORDER.get(frozenset(named))
         has_relations = bool(model.catalogue.relations.count)
         if names is None or (names == ("items",)) == has_relations:
             wanted = "two of heads, relations and tails" if has_relations else "items, as it has no relations"
             raise InvalidArgument(f"queries to this model need {wanted}; these have {', '.join(named) or 'nothing'}")
         given = [_resolve(model, name, named[name], check_ids) for name in names]
         shapes = [_shape(each) for each in given]
-        shape = broadcast(**dict(zip(names, shapes, strict=True)))
-        if len(set(shapes)) > 1:
+        if (shape := shapes[0]) != shapes[-1]:
+            shape = broadcast(**dict(zip(names, shapes, strict=True)))
             given = [_stretch(each, shape) for each in given]
         return QueryBatch(model, _SIDES[names], shape, tuple(given))
 
@@ -128,13 +129,15 @@ class QueryBatch:
 
     def known(self) -> Lists:
         """The model's known answers to a vector of queries."""
-        codes, known = self.known_codes(), self.model.catalogue.known
-        return known.answers[self.side].of(codes) if known and codes is not None else Lists.empty(len(self))
+        if not (known := self.model.catalogue.known) or (codes := self.known_codes()) is None:
+            return Lists.empty(len(self))
+        return known.answers[self.side].of(codes)
 
     def known_lengths(self) -> Ints:
         """How long the lists of `known` would be."""
-        codes, known = self.known_codes(), self.model.catalogue.known
-        return known.answers[self.side].lengths(codes) if known and codes is not None else np.zeros(len(self), np.int64)
+        if not (known := self.model.catalogue.known) or (codes := self.known_codes()) is None:
+            return np.zeros(len(self), np.int64)
+        return known.answers[self.side].lengths(codes)
 
     def prepare(self) -> Queries:
         """A vector of queries, ready for `table`. The device gathers their rows itself if it holds them all."""
@@ -149,7 +152,7 @@ class QueryBatch:
         settings = self.model.catalogue.settings
         queries, bounded = settings.prepare_triple(side, gathered[0], gathered[-1], self._extent)
         if not bounded.all():
-            index = self._locate(int(bounded.argmin()))
+            index = self._index_of(int(bounded.argmin()))
             raise InvalidArgument(
                 f"{locate('queries', index) if index else 'the query'} has no finite {settings.similarity} score"
                 " in float32 with some rows: a variance that is divided by or logged is zero, or the values are too"
@@ -159,12 +162,14 @@ class QueryBatch:
             )
         return queries
 
-    def score_pairs(self, owners: Ints, rows: Ints, pace: Pace = FULL_PACE) -> Floats:
-        """The score of query `owners[i]` of a vector with row `rows[i]` of `table`."""
+    def score_pairs(self, owners: Ints, ids: Ints, pace: Pace = FULL_PACE) -> Floats:
+        """The score of query `owners[i]` of a vector with the answer `ids[i]`, in one pass where that is possible."""
+        rows = np.ascontiguousarray(self.rows(ids))
         if not (len(rows) and (queries := self._query_rows()) and (answers := self.table.locate(rows))):
             return self.table.open(self.prepare(), pace).score_pairs(owners, rows)
         scores = answers.table.score_pairs(queries, owners, answers.rows, pace)
         if not (answers.stale is queries.first.stale is queries.second.stale is None):
+            # The kernel read the old values of rows that have changed, so their pairs are scored again.
             is_stale = _marks(queries.first, queries.second)[owners] | _marks(answers)
             again, places = np.unique(owners[is_stale], return_inverse=True)
             scores[is_stale] = self.table.open(self.take(again).prepare(), pace).score_pairs(places, rows[is_stale])
@@ -197,13 +202,13 @@ class QueryBatch:
             found.append(located)
         return QueryRows(self.model.catalogue.settings.recipe(side), self._extent, found[0], found[-1])
 
-    def _locate(self, place: int) -> tuple[int, ...]:
+    def _index_of(self, place: int) -> tuple[int, ...]:
         """The index, among the caller's queries, of the one at a flat position."""
         if self.source is None:
             return tuple(map(int, np.unravel_index(place, self.shape)))
         batch, which = self.source
         places = range(len(batch))[which] if isinstance(which, slice) else which
-        return batch._locate(int(places[place]))
+        return batch._index_of(int(places[place]))
 
 
 def _marks(*parts: Located) -> NDArray[np.bool_]:

@@ -35,8 +35,10 @@ async def score(ticket: Ticket, batch: QueryBatch, ids: Ints, shape: tuple[int, 
         return np.empty(full, np.float32)
     ticket.reserve_result(4 * size)
     if (estimate := cost.of_pairs(batch.table, len(batch), size)).is_online:
-        owners, answers = np.empty((2, *full), np.int64)[:, None]
-        owners[...], answers[...] = np.arange(len(batch)).reshape(shape), ids
+        owners, answers = np.zeros(size, np.int64), ids
+        if len(batch) > 1:
+            owners, answers = np.empty((2, *full), np.int64)
+            owners[...], answers[...] = np.arange(len(batch)).reshape(shape), ids
         scores = (await _score_online(ticket, _Pairs(batch, owners.ravel(), answers.ravel()), estimate)).reshape(full)
     elif _has_own_answers(shape, ids, full):
         copied = 8 * len(batch) + (0 if ids.flags.c_contiguous else ids.nbytes)
@@ -61,12 +63,13 @@ async def score_candidates(ticket: Ticket, batch: QueryBatch, candidates: Lists 
         scores = await score(ticket, batch, candidates[None], (count, 1))
         return scores.reshape(-1), await ticket.offload(lambda: np.full(count, len(candidates)), count)
     ticket.reserve_result(4 * len(candidates.ids))
+    lengths = await ticket.offload(candidates.lengths, count)
     if (estimate := cost.of_pairs(batch.table, count, len(candidates.ids))).is_online:
-        scores = await _score_online(ticket, _Pairs(batch, candidates.owners(), candidates.ids), estimate)
+        scores = await _score_online(ticket, _Pairs(batch, np.arange(count).repeat(lengths), candidates.ids), estimate)
     else:
         scores = await ticket.run(score_lists(batch, candidates, ticket.scheduler.pace))
     ticket.meters.pairs.inc(len(scores))
-    return scores, await ticket.offload(candidates.lengths, count)
+    return scores, lengths
 
 
 def score_lists(batch: QueryBatch, candidates: Lists, pace: Pace) -> Steps[Floats]:
@@ -82,7 +85,7 @@ def score_lists(batch: QueryBatch, candidates: Lists, pace: Pace) -> Steps[Float
             queries = slice(first + part.start, first + part.stop)
             offsets = candidates.offsets[queries.start : queries.stop + 1].clip(run.start, run.stop)
             own = slice(offsets[0], offsets[-1])
-            lists = Lists(offsets, candidates.ids[own] * batch.stride)
+            lists = Lists(offsets, candidates.ids[own])
             scores[own] = batch.take(queries).score_pairs(lists.owners(), lists.ids, pace)
     return scores
 
@@ -101,16 +104,12 @@ def _score_together(calls: list[_Pairs]) -> Steps[list[Floats]]:
     """Score several calls' pairs at once. If together they take more than a slice, halve them until they do not."""
     batches, owners, ids = zip(*calls, strict=True)
     if len(calls) == 1:
-        return [_score_pairs(QueryBatch.join(batches), owners[0], ids[0])]
+        return [QueryBatch.join(batches).score_pairs(owners[0], ids[0])]
     sizes, counts = np.array([len(each) for each in ids]), np.array([len(each) for each in batches])
     if not cost.of_pairs(batches[0].table, int(counts.sum()), int(sizes.sum())).is_online:
         first = yield from _score_together(calls[: len(calls) // 2])
         yield
         return first + (yield from _score_together(calls[len(first) :]))
     joined = np.concatenate(owners) + (counts.cumsum() - counts).repeat(sizes)
-    scores = _score_pairs(QueryBatch.join(batches), joined, np.concatenate(ids))
+    scores = QueryBatch.join(batches).score_pairs(joined, np.concatenate(ids))
     return [scores[stop - size : stop] for size, stop in zip(sizes.tolist(), sizes.cumsum().tolist(), strict=True)]
-
-
-def _score_pairs(batch: QueryBatch, owners: Ints, ids: Ints) -> Floats:
-    return batch.score_pairs(owners, ids * batch.stride)
