@@ -25,7 +25,7 @@ class PathChooser:
         faster = int(self._log_ratio < 0)
         if self._latest and not self._comparisons:
             return 1 - self._latest[0]
-        wait = min(math.expm1(abs(self._log_ratio)) / _SHARE, _LATEST, self._calls / 2)
+        wait = min(math.expm1(abs(self._log_ratio)) / _SHARE, _LATEST, 3 * self._retried)
         if self._calls - self._retried < max(wait, _SOONEST):
             return faster
         self._retried = self._calls

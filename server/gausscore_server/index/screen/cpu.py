@@ -54,12 +54,13 @@ class CpuScreenScan(CpuScan):
         super().__init__(direct.table, direct.queries, direct.pace, direct.excluded)
         self._leading = (direct.queries, np.arange(self.size), *direct.table.parts, operands)
         self._tile_bytes = operands.codes.strides[0] * (self.size + _READING)
+        self._lists = np.zeros((cores.count(), self.size, screen.LISTED), np.int64)  # each call leaves them empty
 
     def _walk(self, rows: Rows, allowed: Mask | None, reduction: Reduction, start: Ints) -> Ints:
         if reduction.kind == SCORES or not isinstance(rows, range):
             return super()._walk(rows, allowed, reduction, start)
         threads = max(1, min(cores.count(), len(rows) // LANES * self._tile_bytes // _THREAD_BYTES))
-        tallies, lists = start[None].repeat(threads, 0), np.zeros((threads, self.size, screen.LISTED), np.int64)
+        tallies, lists = start[None].repeat(threads, 0), self._lists
         counter, run = np.zeros(1, np.int64), max(1, _RUN_BYTES // self._tile_bytes) * LANES
         work = (*self._leading, allowed.words if allowed else ALL_ROWS, rows.start, rows.stop, reduction, counter, run)
         cores.share(lambda thread: screen.screen(*work, tallies[thread], lists[thread]), threads, self.pace)
