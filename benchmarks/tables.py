@@ -10,8 +10,8 @@ from gausscore import Gaussian
 from gausscore_server.kernels import ranges
 from gausscore_server.kernels.cpu.vector import HAS_AVX512
 from gausscore_server.kernels.devices import open_backend
+from gausscore_server.kernels.interface import QueryRows
 from gausscore_server.ops import scan
-from gausscore_server.ops.gaussians import Gaussians
 from gausscore_server.ops.similarities import Scoring
 from gausscore_server.ops.steps import complete
 
@@ -92,7 +92,8 @@ class Scan:
         self.similarity, self.entities, self.relations, self.device = similarity, entities, relations, device
         sizes = [len(entities.mean), len(relations.mean), len(entities.mean)]
         self.triples = np.random.default_rng(2).integers(sizes, size=(count, 3)) if triples is None else triples[:count]
-        self.table = open_backend(device).wrap(entities.mean, entities.variance)
+        self._tables = [open_backend(device).wrap(each.mean, each.variance) for each in (entities, relations)]
+        self.table = self._tables[0]
         self._extent = ranges.empty_extent(entities.mean.shape[1])
         for bounds, values in zip(self._extent, (entities.mean, entities.variance), strict=True):
             ranges.widen(bounds, values)
@@ -104,11 +105,9 @@ class Scan:
         return other
 
     def prepare(self):
-        given = [
-            Gaussians(each.mean[ids], each.variance[ids])
-            for each, ids in zip((self.entities, self.relations), self.triples.T, strict=False)
-        ]
-        return Scoring(self.similarity).prepare_triple("tail", *given, self._extent).queries
+        """On the device, from ids, as the server does."""
+        located = (table.locate(ids) for table, ids in zip(self._tables, self.triples.T, strict=False))
+        return self._tables[0].prepare(QueryRows(Scoring(self.similarity).recipe("tail"), self._extent, *located))
 
     def ranks(self):
         """How many entities beat each triple's tail."""

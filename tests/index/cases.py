@@ -6,7 +6,7 @@ from gausscore_server.index.screen.codes import Codebook
 from gausscore_server.index.screen.screen import build_screen
 from gausscore_server.kernels import keys, ranges
 from gausscore_server.kernels.interface import MEAN, VARIANCE, Lists
-from gausscore_server.kernels.screen import exact_bound, with_remainders
+from gausscore_server.kernels.screen import ERROR, HEAD_ERROR, HEAD_UPPER, LOWER, UPPER, exact_bound, with_remainders
 from gausscore_server.ops.gaussians import Gaussians
 from gausscore_server.ops.similarities import SIMILARITIES, Scoring
 from gausscore_server.ops.steps import complete
@@ -77,9 +77,16 @@ def other_units(random, rows, typical, asked):
         each.mean[:], each.variance[:] = each.mean * unit, each.variance * unit**2
 
 
+def few_directions(random, rows, typical, asked):
+    """The codes' head is short, and the asked queries may lie where it misses most."""
+    mixing = random.normal(size=(2, rows.mean.shape[1]))
+    for each in (rows, typical, asked)[: random.integers(2, 4)]:
+        each.mean[:] = each.mean[:, [0, -1]] @ mixing + each.mean * 10 ** random.uniform(-3, 0)
+
+
 TROUBLES = [
     *(clones, near_ties, one_row, one_variance, two_variances, outliers, wide_variances),
-    *(zero_variances, unlike_sides, unlike_queries, large_means, other_units),
+    *(zero_variances, unlike_sides, unlike_queries, large_means, other_units, few_directions),
 ]
 
 
@@ -110,16 +117,18 @@ class Case:
         typical, asked = map(prepare, sides)
         self.typical, self.queries, self.bounded = typical.queries, asked.queries, asked.bounded.all()
 
-    def intervals(self, sample):
-        """Each pair's bounds, from a codebook that has seen only the first `sample` rows."""
-        codebook = Codebook.fit(self.typical, *(part[:sample] for part in self.rows))
-        (row_codes, row_extras), probes = codebook.encode(*self.rows), codebook.probe(self.queries)
-        dots = (probes.weights.astype(np.int32) @ row_codes.T.astype(np.int32)).astype(np.float32)
-        bounds, row = [], row_extras.T
-        for factors in probes.extras.T.reshape(2, 6, -1, 1)[::-1]:
-            bound = exact_bound(fma, dots, row, factors)
-            bounds.append(with_remainders(fma, bound, row[3:], factors[4:]) if len(row) > 3 else bound)
-        return bounds
+    def intervals(self, sample, has_head=True):
+        """Each pair's lower bound, upper bound and head's upper bound, from a codebook of the first `sample` rows."""
+        codebook = Codebook.fit(self.typical, *(part[:sample] for part in self.rows), has_head=has_head)
+        (codes, extras), probes = codebook.encode(*self.rows), codebook.probe(self.queries)
+
+        def bound(first, length, error):
+            dots = (probes.weights[:, :length].astype(np.int32) @ codes.T[:length].astype(np.int32)).astype(np.float32)
+            row, factors = extras.T, probes.extras.T[first:, :, None]
+            exact = exact_bound(fma, dots, row[[0, 1, error]], factors)
+            return exact if codebook.expansion.is_exact else with_remainders(fma, exact, row[4:], factors[4:])
+
+        return bound(LOWER, None, ERROR), bound(UPPER, None, ERROR), bound(HEAD_UPPER, codebook.head, HEAD_ERROR)
 
     def screened(self, backend, excluded=None):
         """A scan of the asked queries through a screen."""

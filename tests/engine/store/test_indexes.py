@@ -18,7 +18,7 @@ from tests.callers import eventually
 from tests.graphs import Graph
 
 GRAPH = Graph.random(entities=50_000, dimension=16)
-SCREEN_BYTES = 50_000 * (3 * 16 + 20)
+SCREEN_BYTES = 50_000 * (3 * 16 + 24)
 NOUNS = [("entity", "entities"), ("relation", "relations")]
 
 

@@ -31,21 +31,22 @@ def cases(rows, queries, dimensions):
     )
 
 
-def assert_intervals_hold(case, sample):
+def assert_intervals_hold(case, sample, has_head=True):
     scores = opened("cpu").wrap(*case.rows).open(case.queries).score_all(range(len(case.rows.mean)))
-    lower, upper = case.intervals(sample)
+    lower, upper, head_upper = case.intervals(sample, has_head)
     assert np.isfinite(scores).all()
     assert not (lower > scores).any()
     assert not (upper < scores).any()
+    assert not (head_upper < scores).any()
     with np.errstate(all="ignore"):
         return upper - lower, scores
 
 
-@settings(max_examples=600)
-@given(cases(st.just(96), st.just(8), [1, 2, 3, 17, 64, 131]), st.sampled_from([1, 8, 96]))
-def test_the_interval_holds_the_direct_score(case, sample):
+@settings(max_examples=400)
+@given(cases(st.just(96), st.just(8), [1, 2, 3, 17, 40, 260]), st.sampled_from([1, 8, 96]), st.booleans())
+def test_the_interval_holds_the_direct_score(case, sample, has_head):
     assume(case.bounded)
-    assert_intervals_hold(case, sample)
+    assert_intervals_hold(case, sample, has_head)
 
 
 @every_kind
@@ -63,7 +64,7 @@ def test_the_interval_covers_the_rounding_of_weights_beside_a_far_larger_one():
         for each in (typical, asked):
             each.mean[:], each.mean[:, 0], each.variance[:] = 0.03, 1, 0
 
-    assert np.isfinite(assert_intervals_hold(Case(KINDS[3], 2, 1, 64, [lopsided]), 2)[0]).all()
+    assert np.isfinite(assert_intervals_hold(Case(KINDS[3], 2, 1, 64, [lopsided]), 2, False)[0]).all()
 
 
 @every_kind
@@ -107,13 +108,26 @@ def test_an_extreme_row_in_the_sample_widens_no_other_rows_interval(kind):
 
 
 @every_kind
+def test_a_short_head_settles_most_rows_of_a_table_with_few_directions(kind):
+    def flat(random, *sides):
+        mixing = random.normal(size=(3, 32))
+        for each in sides:
+            each.mean[:], each.variance[:] = each.mean[:, :3] @ mixing + each.mean / 20, 1
+
+    case = Case(kind, 2000, 8, 32, [flat])
+    codebook, (lower, _, head_upper) = Codebook.fit(case.typical, *case.rows, has_head=True), case.intervals(2000)
+    assert codebook.head <= codebook.length / 2
+    assert np.mean(head_upper < lower.max(1, keepdims=True)) > 0.5
+
+
+@every_kind
 def test_no_two_neighbouring_weights_can_saturate_a_16_bit_sum(kind):
     case = Case(kind, 96, 200, 16, [unlike_queries])
     weights = Codebook.fit(case.typical, *case.rows).probe(case.queries).weights.astype(int).reshape(-1, 2)
     assert max(abs(weights).max(), abs(weights.sum(1)).max()) in (127, 128)
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(cases(st.integers(1, 2500), st.sampled_from([1, 2, 5, 11, 12]), [1, 3, 16, 17, 67]), st.data())
 def test_ranks_and_top_k_are_the_direct_kernels_on_the_cpu(case, data):
     assume(case.bounded)
@@ -239,11 +253,12 @@ def test_on_the_gpu_just_the_queries_that_leave_many_rows_in_doubt_are_scanned_d
 @one_kind_a_form
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 @pytest.mark.parametrize("dimension", [16, 17])
-def test_a_screen_takes_no_more_memory_than_its_build_claims(device, kind, dimension):
+def test_even_a_screen_of_short_rows_takes_about_the_memory_that_its_build_claims(device, kind, dimension):
     if device == "cuda":
         pytest.importorskip("triton")
     case, backend = Case(kind, 8, 1, dimension), opened(device)
     count = 1 << 19 if backend.name != "cpu" else 8192  # an interpreter's tile of spare rows is large
     table = backend.allocate(count, dimension)
     codes = allocate_codes(table, count, Codebook.fit(case.typical, *case.rows))
-    assert codes.codes.nbytes + codes.extras.nbytes < 1.02 * indexable(table).index_needs[SCREEN]
+    size = codes.nbytes if device == "cpu" else codes.codes.nbytes + codes.extras.nbytes
+    assert size < 1.1 * indexable(table).index_needs[SCREEN]

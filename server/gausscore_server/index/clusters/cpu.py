@@ -12,7 +12,7 @@ from gausscore_server.kernels.cpu import cores, reductions
 from gausscore_server.kernels.cpu.backend import CpuScan
 from gausscore_server.kernels.cpu.clusters import estimate_scores, read_clusters
 from gausscore_server.kernels.cpu.reductions import Reduction
-from gausscore_server.kernels.cpu.screen import LISTED, Operands
+from gausscore_server.kernels.cpu.screen import LISTED
 from gausscore_server.kernels.interface import Floats, Ints, Lists
 from gausscore_server.kernels.masks import Mask
 
@@ -24,9 +24,9 @@ class CpuClusteredRows:
 
     def __init__(self, layout: Layout, screen: Screen, mean: Floats, variance: Floats) -> None:
         self.layout, self.codebook, self.codes = layout, screen.codebook, cast(CpuCodeTable, screen.codes)
-        self.centres = CpuCodeTable(len(mean), self.codebook.length, self.codebook.extras)
+        self.centres = CpuCodeTable(len(mean), self.codebook)
         self.centres.write(0, *self.codebook.encode(mean, variance))
-        self.nbytes = screen.nbytes + self.centres.codes.nbytes + self.centres.extras.nbytes
+        self.nbytes = screen.nbytes + self.centres.nbytes
 
     def open(self, direct: CpuScan) -> "CpuClusterScan":
         return CpuClusterScan(self, direct)
@@ -39,8 +39,8 @@ class CpuClusterScan:
 
     def score_centres(self, part: slice) -> Floats:
         centres, which = self._rows.centres, np.arange(part.start, part.stop)
-        scores = np.empty((len(which), len(centres.codes) * TILE_ROWS), np.float32)
-        estimate_scores(Operands(centres.codes, centres.extras, *self._operands[2:]), which, scores)
+        scores = np.empty((len(which), len(centres.extras) * TILE_ROWS), np.float32)
+        estimate_scores(self._operands._replace(head=centres.codes[0], extras=centres.extras), which, scores)
         return scores
 
     def best(self, readers: Lists, k: int, floors: Ints, allowed: Mask | None) -> Ints:

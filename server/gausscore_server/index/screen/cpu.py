@@ -1,17 +1,16 @@
 """The screen on the CPU: codes in tiles, and the kernel of `kernels.cpu.screen` run on all cores."""
 
-import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
-from gausscore_server.index.screen.codes import Probes
+from gausscore_server.index.screen.codes import Codebook, Probes
 from gausscore_server.kernels.cpu import cores, screen
+from gausscore_server.kernels.cpu.arrays import aligned
 from gausscore_server.kernels.cpu.backend import CpuScan
 from gausscore_server.kernels.cpu.products import CODE_BIAS, QUAD, STEP_CODES
 from gausscore_server.kernels.cpu.reductions import SCORES, Reduction
-from gausscore_server.kernels.cpu.tiles import LINE
 from gausscore_server.kernels.cpu.vector import LANES
 from gausscore_server.kernels.interface import Floats, Ints, Rows
 from gausscore_server.kernels.masks import Mask
@@ -23,27 +22,29 @@ ALL_ROWS, NO_ORDER = np.empty(0, np.uint32), np.empty(0, np.int32)
 
 
 class CpuCodeTable:
-    """Tiles of LANES rows. Within one, each four codes of all its rows lie together, row by row."""
+    """Tiles of LANES rows, with the heads apart from the other codes. In a tile, each four codes of all rows adjoin."""
 
     gain = 6
 
-    def __init__(self, count: int, length: int, extras: int) -> None:
-        tiles = -(-count // LANES)
-        self.codes = _aligned((tiles, -(-length // QUAD), STEP_CODES), np.uint8)
-        self.extras = _aligned((tiles, extras, LANES), np.float32)
+    def __init__(self, count: int, codebook: Codebook) -> None:
+        tiles, self._head = -(-count // LANES), codebook.head
+        lengths = codebook.head, codebook.length - codebook.head
+        self.codes = [aligned((tiles, -(-length // QUAD), STEP_CODES), np.uint8) for length in lengths]
+        self.extras = aligned((tiles, codebook.extras, LANES), np.float32)
+        self.nbytes = sum(array.nbytes for array in (*self.codes, self.extras))
 
     def write(self, first: int, codes: NDArray[np.int8], extras: Floats) -> None:
-        tiles, steps = -(-len(codes) // LANES), self.codes.shape[1]
+        tiles = -(-len(codes) // LANES)
         at = slice(first // LANES, first // LANES + tiles)
-        quads = (_padded(codes, tiles * LANES, QUAD * steps).view(np.uint8) ^ CODE_BIAS).view(np.int32)
-        self.codes[at].view(np.int32)[...] = quads.reshape(tiles, LANES, steps).swapaxes(1, 2)
+        for target, some in zip(self.codes, np.hsplit(codes.view(np.uint8) ^ CODE_BIAS, [self._head]), strict=True):
+            quads = _padded(some, tiles * LANES, QUAD * target.shape[1]).view(np.int32)
+            target[at].view(np.int32)[...] = quads.reshape(tiles, LANES, target.shape[1]).swapaxes(1, 2)
         self.extras[at] = _padded(extras, tiles * LANES, extras.shape[1]).reshape(tiles, LANES, -1).swapaxes(1, 2)
 
     def operands(self, probes: Probes, order: NDArray[np.int32] = NO_ORDER) -> screen.Operands:
         """What the kernel takes. An `order` gives the row that each slot stands for."""
-        weights = _padded(probes.weights, len(probes.weights), QUAD * (self.codes.shape[1] + 1)).view(np.int32)
-        weights[:, -1] = -CODE_BIAS * probes.weights.sum(1, np.int32)
-        return screen.Operands(self.codes, self.extras, order, weights, probes.extras)
+        head, rest = _packed(probes.weights[:, : self._head]), _packed(probes.weights[:, self._head :])
+        return screen.Operands(self.codes[0], self.codes[1], self.extras, order, head, rest, probes.extras)
 
     def open(self, direct: CpuScan, probes: Probes) -> "CpuScreenScan":
         return CpuScreenScan(direct, self.operands(probes))
@@ -53,7 +54,7 @@ class CpuScreenScan(CpuScan):
     def __init__(self, direct: CpuScan, operands: screen.Operands) -> None:
         super().__init__(direct.table, direct.queries, direct.pace, direct.excluded)
         self._leading = (direct.queries, np.arange(self.size), *direct.table.parts, operands)
-        self._tile_bytes = operands.codes.strides[0] * (self.size + _READING)
+        self._tile_bytes = (operands.head.shape[1] + operands.rest.shape[1]) * STEP_CODES * (self.size + _READING)
         self._lists = np.zeros((cores.count(), self.size, screen.LISTED), np.int64)  # each call leaves them empty
 
     def _walk(self, rows: Rows, allowed: Mask | None, reduction: Reduction, start: Ints) -> Ints:
@@ -67,16 +68,14 @@ class CpuScreenScan(CpuScan):
         return tallies
 
 
-def _aligned(shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
-    """An unwritten array that begins at a cache line, so that no vector lies across two."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + LINE, np.uint8)
-    return memory[-memory.ctypes.data % LINE :][:size].view(dtype).reshape(shape)
+def _packed(weights: NDArray[np.int8]) -> NDArray[np.int32]:
+    """Queries' weights as `products` takes them."""
+    packed = _padded(weights, len(weights), QUAD * (-(-weights.shape[1] // QUAD) + 1)).view(np.int32)
+    packed[:, -1] = -CODE_BIAS * weights.sum(1, np.int32)
+    return packed
 
 
 def _padded(values: NDArray[Any], height: int, width: int) -> NDArray[Any]:
-    if values.shape == (height, width):
-        return values
     padded = np.zeros((height, width), values.dtype)
     padded[: len(values), : values.shape[1]] = values
     return padded

@@ -4,15 +4,15 @@ import numpy as np
 from numba import float32, int64
 
 from gausscore_server.kernels.cpu.memory import claim, stack
-from gausscore_server.kernels.cpu.products import BLOCK, multiply_block
+from gausscore_server.kernels.cpu.products import BLOCK, block_at, multiply
 from gausscore_server.kernels.cpu.reductions import REDUCTION, Reduction
 from gausscore_server.kernels.cpu.scans import IDS, MATRIX, WORDS
-from gausscore_server.kernels.cpu.screen import OPERANDS, Operands, _bound, empty_lists, screen_slots
+from gausscore_server.kernels.cpu.screen import OPERANDS, Operands, empty_lists, score_bound, screen_slots
 from gausscore_server.kernels.cpu.vector import LANES, load, store
 from gausscore_server.kernels.interface import QUERIES, Floats, Ints, Queries
 from gausscore_server.kernels.jit import kernel, writes
 from gausscore_server.kernels.masks import Words
-from gausscore_server.kernels.screen import LOWER, PROBE_EXTRAS, UPPER
+from gausscore_server.kernels.screen import LOWER, UPPER
 
 _RUN = 32  # clusters that a thread claims at a time
 _DOTS = BLOCK * LANES
@@ -20,14 +20,14 @@ _DOTS = BLOCK * LANES
 
 @kernel(OPERANDS, IDS, writes(float32, 2))
 def estimate_scores(operands: Operands, which: Ints, scores: Floats) -> None:
-    """The middle of the bounds on the scores of the queries `which` with every slot."""
-    (codes, extras, _, weights, factors), dots = operands, stack(np.float32, _DOTS)
+    """The middle of the bounds on the scores of the queries `which` with every slot, whose head is all its codes."""
+    codes, dots = operands.head, stack(np.float32, _DOTS)
     for block in range(0, len(which), BLOCK):
         for tile in range(len(codes)):
-            multiply_block(codes, tile, weights, which, block, dots)
+            multiply(codes, tile, operands.head_weights, block_at(which, block), BLOCK, dots, np.bool_(False))
             for i, q in enumerate(which[block : block + BLOCK]):
-                lower = _bound(load(dots, i * LANES), extras, tile, factors, q * PROBE_EXTRAS + LOWER)
-                upper = _bound(load(dots, i * LANES), extras, tile, factors, q * PROBE_EXTRAS + UPPER)
+                lower = score_bound(operands, tile, q, load(dots, i * LANES), LOWER)
+                upper = score_bound(operands, tile, q, load(dots, i * LANES), UPPER)
                 store(scores, (block + i) * scores.shape[1] + tile * LANES, (lower + upper) * 0.5)
 
 

@@ -5,9 +5,10 @@ on cores that the event loop needs, and either abort on concurrent use or do not
 """
 
 import os
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
+from queue import SimpleQueue
 
 import joblib
 
@@ -28,16 +29,48 @@ def count() -> int:
     return max(1, int(joblib.cpu_count()) // _processes)
 
 
+class _Task:
+    """A call that another thread makes if it gets to it in time. An executor's futures would cost 70 µs more."""
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        self._work: Callable[[], object] | None = work
+        self._lock, self._errors = threading.Lock(), list[BaseException]()
+
+    def run(self) -> None:
+        with self._lock:
+            try:
+                if self._work:
+                    self._work()
+            except BaseException as error:
+                self._errors.append(error)
+
+    def finish(self) -> None:
+        """Wait for the call if it has begun, and otherwise drop it."""
+        with self._lock:
+            self._work = None
+        if self._errors:
+            raise self._errors.pop()
+
+
 @cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(count() - 1, thread_name_prefix="gausscore-kernel")
+def _queue(process: int) -> SimpleQueue[_Task]:
+    """The tasks of this process's other threads, which the first call starts."""
+    tasks = SimpleQueue[_Task]()
+
+    def serve() -> None:
+        while True:
+            tasks.get().run()
+
+    for _ in range(count() - 1):
+        threading.Thread(target=serve, name="gausscore-kernel", daemon=True).start()
+    return tasks
 
 
 def share(work: Callable[[int], object], threads: int, pace: Pace = FULL_PACE) -> None:
     """Call `work(thread)` here and on up to `threads` − 1 more threads. Any one call must be able to do it all."""
-    threads = min(threads, count() - pace.is_shared)
-    others = [_pool(os.getpid()).submit(work, thread) for thread in range(1, threads)]
+    others = [_Task(partial(work, thread)) for thread in range(1, min(threads, count() - pace.is_shared))]
+    for other in others:
+        _queue(os.getpid()).put(other)
     work(0)
     for other in others:
-        if not other.cancel():
-            other.result()
+        other.finish()

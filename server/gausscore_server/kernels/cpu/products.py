@@ -6,6 +6,7 @@ four to an int32, and followed by the sum that takes the bias out again.
 
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import config, types
 from numba.core.codegen import get_host_cpu_features
@@ -19,11 +20,11 @@ from gausscore_server.kernels.cpu.vector import (
     address,
     call,
     ints,
+    load,
     shuffle,
     store,
     to_float,
 )
-from gausscore_server.kernels.interface import Floats, Ints
 from gausscore_server.kernels.jit import inline
 
 CODE_BIAS, QUAD = 128, 4
@@ -86,41 +87,38 @@ def _step(_: Any, total: Any, codes: Any, index: Any, quad: Any) -> Any:
 
 
 @inline
-def _fetch_ahead(codes: Any, at: int) -> None:
-    prefetch(location(codes, at + _AHEAD))
-    prefetch(location(codes, at + _AHEAD + STEP_CODES // 2))
+def block_at(which: Any, first: int) -> tuple[int, int, int, int]:
+    """Four queries from `which[first]` on. The last stands in for any that are missing."""
+    last = len(which) - 1
+    second, third, fourth = min(first + 1, last), min(first + 2, last), min(first + 3, last)
+    return element(which, first), element(which, second), element(which, third), element(which, fourth)
 
 
 @inline
-def multiply_one(codes: Any, tile: int, weights: Any, q: int, dots: Floats) -> None:
-    """Fill `dots` with a query's products with a tile's rows."""
+def _keep(dots: Any, place: Any, product: Any, adds: Any) -> None:
+    store(dots, place * LANES, to_float(product) + load(dots, place * LANES) if adds else to_float(product))
+
+
+@inline
+def multiply(codes: Any, tile: int, weights: Any, block: Any, count: Any, dots: Any, adds: Any) -> None:
+    """Fill `dots` with a tile's products with the first `count` of the four queries in `block`, or add them to it.
+
+    `count` is a constant, 1 or BLOCK, so that the products of the other queries are compiled away.
+    """
     steps = codes.shape[1]
-    start, own = tile * steps * STEP_CODES, q * (steps + 1)
-    total = ints(element(weights, own + steps))
-    for step in range(steps):
-        at = start + step * STEP_CODES
-        _fetch_ahead(codes, at)
-        total = _step(total, codes, at, element(weights, own + step))
-    store(dots, 0, to_float(total))
-
-
-@inline
-def multiply_block(codes: Any, tile: int, weights: Any, which: Ints, place: int, dots: Floats) -> None:
-    """As `multiply_one`, for BLOCK queries from `which[place]` on. The last stands in for any that are missing."""
-    steps, last = codes.shape[1], len(which) - 1
     start, width = tile * steps * STEP_CODES, steps + 1
-    p, q = element(which, place) * width, element(which, min(place + 1, last)) * width
-    r, s = element(which, min(place + 2, last)) * width, element(which, min(place + 3, last)) * width
+    p, q, r, s = block[0] * width, block[1] * width, block[2] * width, block[3] * width
     a, b = ints(element(weights, p + steps)), ints(element(weights, q + steps))
     c, d = ints(element(weights, r + steps)), ints(element(weights, s + steps))
     for step in range(steps):
         at = start + step * STEP_CODES
-        _fetch_ahead(codes, at)
+        prefetch(location(codes, at + _AHEAD))
+        prefetch(location(codes, at + _AHEAD + STEP_CODES // 2))
         a, b = _step(a, codes, at, element(weights, p + step)), _step(b, codes, at, element(weights, q + step))
-        if BLOCK == 4:
-            c, d = _step(c, codes, at, element(weights, r + step)), _step(d, codes, at, element(weights, s + step))
-    store(dots, 0, to_float(a))
-    store(dots, LANES, to_float(b))
-    if BLOCK == 4:
-        store(dots, 2 * LANES, to_float(c))
-        store(dots, 3 * LANES, to_float(d))
+        c, d = _step(c, codes, at, element(weights, r + step)), _step(d, codes, at, element(weights, s + step))
+    _keep(dots, np.int64(0), a, adds)
+    if count > 1:
+        _keep(dots, np.int64(1), b, adds)
+    if count > 2:
+        _keep(dots, np.int64(2), c, adds)
+        _keep(dots, np.int64(3), d, adds)

@@ -12,7 +12,7 @@ from numba import float32, int32, int64, types, uint8
 from numpy.typing import NDArray
 
 from gausscore_server.kernels.cpu.memory import element, location, prefetch, stack
-from gausscore_server.kernels.cpu.products import BLOCK, multiply_block, multiply_one
+from gausscore_server.kernels.cpu.products import BLOCK, block_at, multiply
 from gausscore_server.kernels.cpu.reductions import COUNTS, REDUCTION, TILE_QUERIES, Reduction, reduce_tile, score_of
 from gausscore_server.kernels.cpu.scans import IDS, MATRIX, QUERIES, WORDS, claim_run
 from gausscore_server.kernels.cpu.tiles import STARTS, fetch_row
@@ -20,7 +20,17 @@ from gausscore_server.kernels.cpu.vector import LANES, above, count_bits, fma, l
 from gausscore_server.kernels.interface import Floats, Ints, Queries
 from gausscore_server.kernels.jit import inline, kernel, subroutine, writes
 from gausscore_server.kernels.masks import Words, bits_within
-from gausscore_server.kernels.screen import EXACT_EXTRAS, LOWER, PROBE_EXTRAS, UPPER, exact_bound, with_remainders
+from gausscore_server.kernels.screen import (
+    ERROR,
+    EXACT_EXTRAS,
+    HEAD_ERROR,
+    HEAD_UPPER,
+    LOWER,
+    PROBE_EXTRAS,
+    UPPER,
+    exact_bound,
+    with_remainders,
+)
 
 LISTED = 2 * LANES + 1
 """A thread's list for a query: the flat indices of rows in doubt, and lastly their number, which starts at zero."""
@@ -31,40 +41,52 @@ _exact_bound, _with_remainders = inline(exact_bound), inline(with_remainders)
 class Operands(NamedTuple):
     """A table's codes, in tiles of LANES slots, and a batch of queries' probes."""
 
-    codes: NDArray[np.uint8]  # (tiles, steps, STEP_CODES)
+    head: NDArray[np.uint8]  # (tiles, steps, STEP_CODES)
+    rest: NDArray[np.uint8]  # likewise, with any number of steps
     extras: Floats  # (tiles, EXACT_EXTRAS or ALL_EXTRAS, LANES)
     order: NDArray[np.int32]  # each slot's row, or −1 for none; empty if each row is in the slot of its own number
-    weights: NDArray[np.int32]  # (Q, steps + 1), as `products` has them
+    head_weights: NDArray[np.int32]  # (Q, steps + 1), as `products` has them
+    rest_weights: NDArray[np.int32]
     factors: Floats  # (Q, PROBE_EXTRAS)
 
 
 OPERANDS = types.NamedTuple(
-    (writes(uint8, 3), writes(float32, 3), writes(int32), writes(int32, 2), writes(float32, 2)), Operands
+    (*[writes(uint8, 3)] * 2, writes(float32, 3), writes(int32), *[writes(int32, 2)] * 2, writes(float32, 2)), Operands
 )
 
 
 @inline
-def _bound(dot: Any, extras: Floats, tile: int, factors: Floats, at: int) -> Any:
-    """A bound on the scores of a tile's rows, from the six factors at the flat index `at`."""
-    start = tile * extras.shape[1] * LANES
-    row = load(extras, start), load(extras, start + LANES), load(extras, start + 2 * LANES)
+def score_bound(operands: Operands, tile: int, q: int, dot: Any, kind: int) -> Any:
+    """A query's UPPER, LOWER or HEAD_UPPER bound on the scores of a tile's rows."""
+    extras, factors = operands.extras, operands.factors
+    start, at, error = (
+        tile * extras.shape[1] * LANES,
+        q * PROBE_EXTRAS + kind,
+        HEAD_ERROR if kind == HEAD_UPPER else ERROR,
+    )
+    row = load(extras, start), load(extras, start + LANES), load(extras, start + error * LANES)
     own = element(factors, at), element(factors, at + 1), element(factors, at + 2), element(factors, at + 3)
     bound = _exact_bound(fma, dot, row, own)
     if extras.shape[1] == EXACT_EXTRAS:
         return bound
-    remainders = load(extras, start + 3 * LANES), load(extras, start + 4 * LANES)
+    remainders = load(extras, start + EXACT_EXTRAS * LANES), load(extras, start + (EXACT_EXTRAS + 1) * LANES)
     return _with_remainders(fma, bound, remainders, (element(factors, at + 4), element(factors, at + 5)))
 
 
 @inline
-def _all_below(dots: Floats, extras: Floats, tile: int, factors: Floats, which: Ints, block: int, tally: Ints) -> bool:
-    """Whether no row can enter the heap of any query in a block. That is usual, so it is tested without branches."""
-    below = -1
-    for i in range(BLOCK):
-        q = element(which, min(block + i, len(which) - 1))
-        upper = _bound(load(dots, i * LANES), extras, tile, factors, q * PROBE_EXTRAS + UPPER)
-        below &= above(score_of(element(tally, q * tally.shape[1])), upper)
-    return below == (1 << LANES) - 1
+def _may_matter(operands: Operands, tile: int, block: Any, count: Any, kind: int, tally: Ints, dots: Floats) -> bool:
+    """Fill `dots` as `multiply` does, unless the heads show that no row can enter these queries' heaps, as is usual."""
+    multiply(operands.head, tile, operands.head_weights, block, count, dots, np.bool_(False))
+    if kind != COUNTS:
+        below = -1
+        for i in range(count):
+            lowest = score_of(element(tally, block[i] * tally.shape[1]))
+            below &= above(lowest, score_bound(operands, tile, block[i], load(dots, i * LANES), HEAD_UPPER))
+        if below == (1 << LANES) - 1:
+            return False
+    if operands.rest.shape[1]:
+        multiply(operands.rest, tile, operands.rest_weights, block, count, dots, np.bool_(True))
+    return True
 
 
 @inline
@@ -126,7 +148,7 @@ def screen_slots(
     Rows may stay in the `lists`, shape (Q, LISTED), until `empty_lists`. `allowed` has the words of a mask of rows, or
     is empty for all. The reduction is BEST or, without an order, COUNTS.
     """
-    codes, extras, order, weights, factors = operands
+    extras, order = operands.extras, operands.order
     dots, starts, direct = stack(np.float32, _DOTS), stack(np.int64, STARTS), stack(np.int64, TILE_QUERIES)
     most = 4 + 16 // max(1, len(which))  # rescoring more rows would cost more than the tile, whose reading is shared
     scored, tile_extras = 0, extras.shape[1] * LANES
@@ -137,26 +159,24 @@ def screen_slots(
         if not real:
             continue
         for at in range(0, tile_extras, 16):
-            prefetch(location(extras, (tile + 2) * tile_extras + at))
+            prefetch(location(extras, (tile + 3) * tile_extras + at))
         for block in range(0, len(which), BLOCK):
-            if block + 1 < len(which):
-                multiply_block(codes, tile, weights, which, block, dots)
-                if reduction.kind != COUNTS and _all_below(dots, extras, tile, factors, which, block, tally):
-                    continue
-            else:
-                multiply_one(codes, tile, weights, element(which, block), dots)
+            if not (
+                _may_matter(operands, tile, block_at(which, block), BLOCK, reduction.kind, tally, dots)
+                if block + 1 < len(which)
+                else _may_matter(operands, tile, block_at(which, block), 1, reduction.kind, tally, dots)
+            ):
+                continue
             for place in range(block, min(block + BLOCK, len(which))):
                 q = element(which, place)
                 dot, over = load(dots, place % BLOCK * LANES), 0
                 if reduction.kind == COUNTS:
                     threshold = element(reduction.thresholds, q)
-                    over = real & above(_bound(dot, extras, tile, factors, q * PROBE_EXTRAS + LOWER), threshold)
+                    over = real & above(score_bound(operands, tile, q, dot, LOWER), threshold)
                     tally[np.uint64(q), 0] += count_bits(over)
                 else:
                     threshold = score_of(element(tally, q * tally.shape[1]))
-                doubtful = real & ~(
-                    over | above(threshold, _bound(dot, extras, tile, factors, q * PROBE_EXTRAS + UPPER))
-                )
+                doubtful = real & ~(over | above(threshold, score_bound(operands, tile, q, dot, UPPER)))
                 if not doubtful:
                     continue
                 doubtful = _allowed_lanes(order, allowed, tile, doubtful)

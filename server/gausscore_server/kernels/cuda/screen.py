@@ -70,7 +70,7 @@ def _bound(dot: tl.tensor, row: tl.tensor, factors: tl.tensor, FORM: tl.constexp
     own = _load(factors), _load(factors + 1), _load(factors + 2), _load(factors + 3)
     bound = _exact_bound(fma, dot, (_load(row), _load(row + 1), _load(row + 2)), own)
     if FORM != _EXACT:
-        bound = _with_remainders(fma, bound, (_load(row + 3), _load(row + 4)), (_load(factors + 4), _load(factors + 5)))
+        bound = _with_remainders(fma, bound, (_load(row + 4), _load(row + 5)), (_load(factors + 4), _load(factors + 5)))
     return bound
 
 
