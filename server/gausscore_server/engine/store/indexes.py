@@ -1,11 +1,12 @@
 """Building a model's indexes in the background, each once the model is scanned often enough to be worth it."""
 
 import asyncio
+import contextlib
 import logging
 import time
 import weakref
 from dataclasses import dataclass
-from typing import cast
+from typing import TypeVar, cast
 
 from gausscore.errors import ResourceExhausted
 from gausscore_server.engine.scheduling.workers import Lane, Workers
@@ -17,8 +18,9 @@ from gausscore_server.index.clusters.layout import working_bytes
 from gausscore_server.index.table import CLUSTERS, Indexable
 from gausscore_server.kernels.interface import Table
 from gausscore_server.models.model import Model
-from gausscore_server.ops.steps import Steps
+from gausscore_server.ops.steps import Steps, advance
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 # An index is built once this many queries could have used it. For rankings, a large one waits for more,
@@ -65,7 +67,7 @@ class IndexBuilder:
         """The table is held weakly, so that a model that is replaced while this waits for its turn is freed."""
         try:
             async with self.turn:
-                if model := self._serving(reference()):
+                if model := _serving(self._registry, reference()):
                     await self._workers.run_steps(self._steps(model, kind), Lane.STORE)
         except ResourceExhausted:
             if not demand.has_failed:
@@ -81,11 +83,19 @@ class IndexBuilder:
             claim.take(table.index_needs[kind], f"the {kind}")
             if kind == CLUSTERS:
                 claim.take_host(working_bytes(*table.shape), "the clusters")
-            for _ in table.build_index(kind, typical_queries(model)):
-                if not self._serving(table):
-                    return
-                yield
+            yield from while_served(self._registry, table, table.build_index(kind, typical_queries(model)))
 
-    def _serving(self, table: Table | None) -> Model | None:
-        models = (resident.model for resident in list(self._registry.residents.values()))
-        return next((model for model in models if base_of(model.tables["entities"]) is table), None)
+
+def while_served(registry: Registry, table: Table, steps: Steps[T]) -> Steps[T | None]:
+    """Work on a base table. It is dropped once no model is served from that table, so that the table is freed."""
+    with contextlib.closing(steps):
+        while _serving(registry, table):
+            if result := advance(steps, 0):
+                return result[0]
+            yield
+    return None
+
+
+def _serving(registry: Registry, table: Table | None) -> Model | None:
+    models = (resident.model for resident in list(registry.residents.values()))
+    return next((model for model in models if base_of(model.tables["entities"]) is table), None)

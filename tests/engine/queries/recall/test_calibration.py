@@ -15,7 +15,7 @@ def add(calibration, random, count, hardness, k=10, level=EXACT):
     calibration.add(random.integers(1 << 62, size=count), misses, level)
 
 
-@pytest.mark.parametrize(("k", "recall"), [(10, 0.9), (10, 0.99), (1, 0.99), (100, 0.999)])
+@pytest.mark.parametrize(("k", "recall"), [(10, 0.9), (10, 0.99), (1, 0.99), (100, 0.995)])
 def test_the_chosen_depth_seldom_falls_short_and_is_not_much_too_great(k, recall):
     random, hardness, missed = np.random.default_rng(0), 100 * (1 - recall), []
     for _ in range(40):

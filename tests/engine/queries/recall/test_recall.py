@@ -1,12 +1,14 @@
 """`top_k(recall=...)` through a real server, beside the same server's exact answers."""
 
 import asyncio
+import weakref
 
 import numpy as np
 import pytest
 
 import gausscore
 from gausscore import Gaussian
+from gausscore_server.engine.queries.recall import search as approximate
 from gausscore_server.kernels.cpu.backend import CpuBackend
 from tests import clustered, oracle
 from tests.callers import eventually
@@ -37,7 +39,7 @@ def test_recall_holds_on_unseen_queries_and_scores_stay_exact(server, put, simil
     until_approximate(server, lambda seed: model.top_k(items=queries(200, seed), recall=0.9))
     assert model.info().bytes > plain
     assert when_approximate(lambda: measured(model, asked, 0.9)) >= 0.9
-    assert measured(model, asked, 0.99) >= 0.99
+    assert measured(model, queries(1000, 1), 0.99) >= 0.99
     assert measured(model, asked, 1) == 1
     found, few = model.top_k(items=asked, recall=0.9), oracle.rows(asked, np.arange(20)[:, None])
     expected = oracle.pair_scores(similarity, few, oracle.rows(ITEMS, np.array(found.ids[:20])))
@@ -52,7 +54,7 @@ def test_the_server_exports_the_recall_that_it_measures_and_keeps_it_when_the_qu
     def ask_strangers():
         return model.top_k(items=clustered.unclustered(300, next(seeds)), recall=0.95)
 
-    eventually(lambda: ask_strangers() and counted(server, "checked") > before + 300, 120)
+    eventually(lambda: ask_strangers() and counted(server, "checked") > before + 50, 120)
     assert measured(model, clustered.unclustered(500, 10**6), 0.95) >= 0.95
     assert 0.9 < server.metric("gausscore_recall", model="clustered") <= 1
     assert server.metric("gausscore_recall_target", model="clustered") == pytest.approx(0.95)
@@ -97,6 +99,33 @@ def test_hard_negatives_of_triples_reach_their_recall_through_the_async_client(s
     assert not (np.array(found.ids) == known[:, 2:]).any()
     assert recall(found, model.hard_negatives(triples(0))) >= 0.9
     assert len(lone.ids[0]) == 10
+
+
+def test_exact_calls_stay_exact_among_approximate_ones(server, put):
+    model, asked = put(), queries(200, 0)
+    until_approximate(server, lambda seed: model.top_k(items=queries(200, seed), recall=0.5))
+
+    async def one_by_one():
+        async with gausscore.AsyncClient(server.target) as client, client.model("clustered").stream() as stream:
+            calls = (stream.top_k(items=oracle.rows(asked, [q]), recall=r) for q in range(200) for r in (None, 0.5))
+            return [found.ids[0] for found in await asyncio.gather(*calls)]
+
+    np.testing.assert_array_equal(asyncio.run(one_by_one())[::2], model.top_k(items=asked).ids)
+
+
+def test_a_check_stops_and_frees_its_table_once_the_model_is_deleted(inside, monkeypatch):
+    tables = []
+
+    def endless(search, pace):
+        tables.append(weakref.ref(search.batch.table))
+        while True:
+            yield
+
+    monkeypatch.setattr(approximate, "check", endless)
+    model = inside.put_model("items", entities=ITEMS, similarity="kl")
+    eventually(lambda: model.top_k(items=queries(8, 0), recall=0.9) and tables)
+    inside.delete_model("items")
+    eventually(lambda: tables[0]() is None)
 
 
 def test_without_memory_for_clusters_the_answers_stay_exact(inside, monkeypatch, caplog):

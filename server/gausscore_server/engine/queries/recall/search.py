@@ -10,12 +10,13 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from gausscore_server.engine.queries.recall.calibration import DEPTHS, EXACT, WINDOW, Calibration
+from gausscore_server.engine.queries.recall.calibration import DEPTHS, EXACT, Calibration, can_be_shown
 from gausscore_server.engine.queries.recall.checks import check, sample
 from gausscore_server.engine.queries.search import Found, Search
 from gausscore_server.engine.queries.top_k import top_k
 from gausscore_server.engine.scheduling.admission import Ticket
 from gausscore_server.engine.scheduling.scheduler import Scheduler
+from gausscore_server.engine.store.indexes import while_served
 from gausscore_server.engine.store.registry import Registry
 from gausscore_server.engine.telemetry import Samples, Telemetry
 from gausscore_server.index.changed.table import base_of
@@ -28,6 +29,8 @@ MOST_K = 1024
 # The share of queries that is checked, the most in one check, and how many times its own duration a check is followed
 # by none. While there is little evidence the answers cost more than they need to, so checks are then far more frequent.
 _USUAL, _LEARNING = (1 / 16, 32, 15), (1, 256, 1)
+_ENOUGH = 512  # checked queries, after which checks become less frequent
+_RECORDED = 1024  # checked queries, over which the exported recall is a mean
 _CHECKED_VALUES = 1 << 16  # of the queries in one check
 
 
@@ -43,7 +46,7 @@ class _Kind:
 @dataclass
 class _Record:
     kinds: dict[Hashable, _Kind] = field(default_factory=dict)
-    checked: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=WINDOW))
+    checked: deque[tuple[float, float]] = field(default_factory=lambda: deque(maxlen=_RECORDED))
     """The recall that each of the latest checked queries was given, and the recall that it asked for."""
 
 
@@ -59,6 +62,7 @@ class ApproximateSearch:
         self._scheduler, self._registry, self._meters = scheduler, registry, telemetry.method("RecallCheck")
         self._records, self._random = weakref.WeakKeyDictionary[Table, _Record](), np.random.default_rng(0)
         self._checking: asyncio.Task[None] | None = None
+        self._not_before = 0.0  # so that the checks of all kinds together take at most half of the time
         queries = telemetry.counter("recall_queries", "Queries that stated a recall.", ["search"])
         self._exact, self._approximate, self._checked = map(queries.labels, ("exact", "approximate", "checked"))
         meaning = "The mean recall of each lasting model's latest checked queries."
@@ -66,7 +70,7 @@ class ApproximateSearch:
         telemetry.gauges("recall_target", "The mean that those queries asked for.", ["model"], lambda: self._means(1))
 
     async def top_k(self, recall: float, ticket: Ticket, search: Search, label_bytes: int) -> Found:
-        may_miss = recall < 1 and _clusters_could_help(search)
+        may_miss = can_be_shown(recall, search.k) and _clusters_could_help(search)
         kind = self._kind_of(search) if may_miss else None
         level = kind.calibration.level(recall) if kind else EXACT
         found = await top_k(ticket, replace(search, depth=DEPTHS[level]) if level < EXACT else search, label_bytes)
@@ -91,10 +95,10 @@ class ApproximateSearch:
         return kinds.get(key) or kinds.setdefault(key, _Kind(Calibration(search.k)))
 
     def _consider_check(self, kind: _Kind, search: Search, level: int, recall: float) -> None:
-        share, most, rest = _LEARNING if len(kind.calibration) < WINDOW // 2 else _USUAL
+        share, most, rest = _LEARNING if len(kind.calibration) < _ENOUGH else _USUAL
         count = len(search.batch)
         kind.due = min(kind.due + share * count, most)
-        if kind.due < 1 or not count or self._checking or time.monotonic() < kind.not_before:
+        if kind.due < 1 or not count or self._checking or time.monotonic() < max(kind.not_before, self._not_before):
             return
         size = min(int(kind.due), count, max(1, _CHECKED_VALUES // search.batch.model.dimension))
         kind.due -= size
@@ -102,17 +106,19 @@ class ApproximateSearch:
             self._checking = asyncio.create_task(self._check(kind, some, level, recall, rest))
 
     async def _check(self, kind: _Kind, search: Search, level: int, recall: float, rest: float) -> None:
-        start, record = time.monotonic(), self._records.get(base_of(search.batch.table), _Record())
+        start, table = time.monotonic(), base_of(search.batch.table)
+        steps = while_served(self._registry, table, check(search, self._scheduler.pace))
         try:
-            codes, misses = await self._scheduler.run_long(check(search, self._scheduler.pace), self._meters)
-            kind.calibration.add(codes, misses, level)
-            given = 1 - misses[:, level] if level < EXACT else np.ones(len(codes))
-            record.checked.extend((each, recall) for each in given.tolist())
-            self._checked.inc(len(codes))
+            if outcome := await self._scheduler.run_long(steps, self._meters):
+                codes, misses = outcome
+                kind.calibration.add(codes, misses, level)
+                given = 1 - misses[:, level] if level < EXACT else np.ones(len(codes))
+                self._records.setdefault(table, _Record()).checked.extend((each, recall) for each in given.tolist())
+                self._checked.inc(len(codes))
         except Exception:
             log.exception("the recall of some queries could not be checked")
         now = time.monotonic()
-        self._checking, kind.not_before = None, now + rest * (now - start)
+        self._checking, self._not_before, kind.not_before = None, now + (now - start), now + rest * (now - start)
 
     def _means(self, column: int) -> Samples:
         for resident in list(self._registry.residents.values()):
