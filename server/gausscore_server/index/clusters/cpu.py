@@ -20,7 +20,7 @@ _THREAD_BYTES = 3_000_000  # of codes: the least work that is worth another thre
 
 
 class CpuClusteredRows:
-    most_share, most_pairs = 1.0, cores.count() << 19
+    most_share, most_pairs = 1 / 3, cores.count() << 19
 
     def __init__(self, layout: Layout, screen: Screen, mean: Floats, variance: Floats) -> None:
         self.layout, self.codebook, self.codes = layout, screen.codebook, cast(CpuCodeTable, screen.codes)
