@@ -7,9 +7,10 @@ import numpy as np
 
 from gausscore_server.kernels.arithmetic import KL
 from gausscore_server.kernels.cpu import cores
+from gausscore_server.kernels.cpu.arrays import aligned
 from gausscore_server.kernels.cpu.training import tasks, updates
 from gausscore_server.kernels.cpu.training.layout import Scratch
-from gausscore_server.kernels.cpu.training.plan import MOST_SHARED, SLICE_TERMS, SLICE_USES, Plan, aligned
+from gausscore_server.kernels.cpu.training.plan import MOST_SHARED, SLICE_TERMS, SLICE_USES, Plan
 from gausscore_server.kernels.cpu.vector import LANES
 from gausscore_server.kernels.interface import Floats, Ints
 from gausscore_server.kernels.scan import FULL_PACE, Pace

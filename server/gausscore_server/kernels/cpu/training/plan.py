@@ -1,15 +1,15 @@
 """The arrays of a training step on the CPU, and its tasks in order."""
 
-import math
 from collections.abc import Generator, Iterator
 from typing import Any
 
 import numpy as np
 
+from gausscore_server.kernels.cpu.arrays import aligned
 from gausscore_server.kernels.cpu.training.layout import CHUNK, STATISTICS, Work
 from gausscore_server.kernels.cpu.training.tasks import CLEAR, OBSERVE, PUSH
 from gausscore_server.kernels.cpu.vector import LANES
-from gausscore_server.kernels.interface import Floats, Ints
+from gausscore_server.kernels.interface import Ints
 from gausscore_server.kernels.scan import FULL_PACE
 from gausscore_server.kernels.trainable import NO_ID, Batch, Totals
 
@@ -23,12 +23,6 @@ _LISTED_COST = 10  # a listed pair costs as much as this many shared ones
 
 def _block_rows(numbers: int, padded: int) -> int:
     return max(1, min(MOST_SHARED, numbers // padded) // LANES) * LANES
-
-
-def aligned(shape: tuple[int, ...]) -> Floats:
-    """Zeros that start on a cache line. The system supplies their pages when they are first written."""
-    memory = np.zeros(math.prod(shape) + 16, np.float32)
-    return memory[-memory.ctypes.data % 64 // 4 :][: math.prod(shape)].reshape(shape)
 
 
 def _shape_of(batch: Batch) -> tuple[int, ...]:
