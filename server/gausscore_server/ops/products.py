@@ -90,7 +90,9 @@ class Products:
     def scores(self, rows: slice) -> Steps[Array]:
         """Equal items tie, but the last bits differ from those of a scan, so compare these scores with no others."""
         (down, across), scoring, d = self._tables[self._order], self.comparison.scoring, self.comparison.dimension
-        factors = np.repeat(np.float32([1, -2, 1]), [d, d, 2]) * np.float32(scoring.scale * scoring.formula.factor)
+        factors = np.array([1, -2, 1], np.float32).repeat([d, d, 2]) * np.float32(
+            scoring.scale * scoring.formula.factor
+        )
         left, found = down[rows] * factors, np.empty((rows.stop - rows.start, len(across)), np.float32)
         left[:, -2:] = left[:, :-3:-1]  # each side's own terms meet the other's 1
         for columns in self._column_parts(len(left)):

@@ -7,8 +7,7 @@ import numpy as np
 from gausscore_server.kernels.arithmetic import KL, LIKELIHOOD
 from gausscore_server.kernels.cpu.lanes import store_first
 from gausscore_server.kernels.cpu.memory import element, stack
-from gausscore_server.kernels.cpu.training.layout import Work, add_to, bound, load_query, load_row
-from gausscore_server.kernels.cpu.training.scores import transpose
+from gausscore_server.kernels.cpu.training.layout import Work, add_to, bound, load_query, load_row, transpose
 from gausscore_server.kernels.cpu.vector import LANES, above, floats, fma, load, lowest_bit, store
 from gausscore_server.kernels.interface import Floats
 from gausscore_server.kernels.jit import inline, subroutine
@@ -43,21 +42,21 @@ def _push_query(kind: Any, values: Floats, work: Work, q: int, use: int, weights
 
 
 @subroutine
-def push(kind: int, values: Floats, work: Work, first: int, stop: int, uses: Any, weights: Floats, count: int) -> None:
-    """Add the gradients of a tile with `count` entities, which have a vector of `weights` each.
+def push(kind: int, values: Floats, work: Work, first: int, stop: int, start: int, weights: Floats) -> None:
+    """Add the gradients of a tile with the entities from use `start` on, which have a vector of `weights` each.
 
-    `uses` has the first of them for the first query, and how far on they are for each further one. Anchors, relations
-    and shared negatives get their gradients, and listed entities their weights.
+    Shared negatives get their gradients. Listed entities, for which `start` is the first query's, get their weights.
     """
+    count, pitch = len(weights) // LANES, work.weights.shape[1] if start >= len(work.gradients) else 0
     starts, square = stack(np.int64, LANES), stack(np.float32, _SQUARE)
     for i in range(LANES):
         starts[i] = i * LANES
     for k in range(0, count, LANES):
-        transpose(weights, starts, k * LANES, np.int64(LANES), square)  # type: ignore[arg-type]
+        transpose(weights, starts, k * LANES, LANES, square)  # past the end, it reads spare scratch
         real = min(LANES, count - k)
         for q in range(first, stop):
-            own, use = square[(q - first) * LANES :], uses[0] + (q - first) * uses[1] + k
-            if use >= len(work.gradients):
+            own, use = square[(q - first) * LANES :], start + (q - first) * pitch + k
+            if pitch:
                 store_first(work.weights, use - len(work.gradients), real, load(own, 0))
             mask = (above(load(own, 0), 0) | above(0, load(own, 0))) & ((1 << real) - 1)
             if mask and kind == KL:  # a constant kind in each branch gives each its own loop

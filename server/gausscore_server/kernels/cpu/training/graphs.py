@@ -12,7 +12,7 @@ from gausscore_server.kernels.jit import inline, kernel, reads, writes
 from gausscore_server.kernels.trainable import Ids
 
 _AHEAD = 8  # triples between a prefetch and its use
-_TOGETHER = 256
+_TOGETHER = 256  # places that go through the network at a time
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -43,8 +43,8 @@ def shuffled(triples: Ids, keys: NDArray[np.uint64], first: int, out: Ids) -> No
             for i in range(count):  # no branch, as it could not be predicted
                 out[np.uint64(waiting[i]), 0], places[left], waiting[left] = places[i], places[i], waiting[i]
                 left += np.uint64(places[i] >= np.uint64(len(triples)))
-            count = np.int64(left)
-    for i in range(len(out)):
+            count = np.int64(left)  # type: ignore[assignment]
+    for i in range(len(out)):  # the first column holds each triple's place
         place = np.uint32(out[i, 0])
         for column in range(3):
             out[i, column] = triples[place, column]

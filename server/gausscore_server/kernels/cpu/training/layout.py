@@ -16,8 +16,8 @@ from gausscore_server.kernels.arithmetic import Lanes
 from gausscore_server.kernels.cpu import vector
 from gausscore_server.kernels.cpu.lanes import fast_reciprocal, load_first
 from gausscore_server.kernels.cpu.memory import location, prefetch
-from gausscore_server.kernels.cpu.tiles import LINE
-from gausscore_server.kernels.interface import Floats
+from gausscore_server.kernels.cpu.tiles import LINE, stage
+from gausscore_server.kernels.interface import Floats, Ints
 from gausscore_server.kernels.jit import inline, writes
 from gausscore_server.kernels.trainable import Ids, Objective, Optimiser, Rates
 
@@ -101,3 +101,9 @@ def load_query(queries: Floats, q: int, j: int) -> tuple[Lanes, Lanes, Lanes]:
 @inline
 def add_to(array: Floats, at: int, lanes: Lanes) -> None:
     vector.store(array, at, vector.load(array, at) + lanes)
+
+
+@inline
+def transpose(source: Floats, starts: Ints, first: int, width: int, target: Floats) -> None:
+    """target[j·LANES + i] = source[starts[i] + first + j], for j below `width`."""
+    stage(source, starts, np.int64(first), np.int64(width), target, location(target, 0))  # type: ignore[arg-type]

@@ -10,11 +10,11 @@ import numpy as np
 
 from gausscore_server.kernels.arithmetic import FRACTION, KL, SPAN, WEIGHTED, Lanes
 from gausscore_server.kernels.cpu.lanes import differs, select
-from gausscore_server.kernels.cpu.memory import element, location, stack
-from gausscore_server.kernels.cpu.tiles import IN_PAIRS, score, stage, summing
-from gausscore_server.kernels.cpu.training.layout import Scratch, Work, fetch, load_row, log
+from gausscore_server.kernels.cpu.memory import element, stack
+from gausscore_server.kernels.cpu.tiles import IN_PAIRS, score, summing
+from gausscore_server.kernels.cpu.training.layout import Scratch, Work, fetch, load_row, log, transpose
 from gausscore_server.kernels.cpu.vector import LANES, floats, fma, ints, load, store
-from gausscore_server.kernels.interface import Floats, Ints
+from gausscore_server.kernels.interface import Floats
 from gausscore_server.kernels.jit import inline, subroutine
 from gausscore_server.kernels.trainable import NO_ID, Objective
 
@@ -46,12 +46,6 @@ def gather(values: Floats, work: Work, first: int, stop: int) -> None:
                 store(work.queries, (3 * q + part) * padded + j, lanes)
             for row in (2 * q, 2 * q + 1, 2 * use, 2 * use + 1):
                 store(work.gradients, row * padded + j, floats(0))
-
-
-@inline
-def transpose(source: Floats, starts: Ints, first: int, width: int, target: Floats) -> None:
-    """target[j·LANES + i] = source[starts[i] + first + j], for j below `width`."""
-    stage(source, starts, np.int64(first), width, target, location(target, 0))  # type: ignore[arg-type]
 
 
 @subroutine
@@ -93,6 +87,7 @@ def _shared_operands(source: Any, start: int, j: int) -> Any:
 
 
 def _scoring(operands: Any) -> Any:
+    """A function that scores a tile with the entities at two `starts`, which `operands` reads."""
     sum_span = summing(operands)
 
     @inline
@@ -121,10 +116,10 @@ def score_task(
         lists[i] = len(work.gradients) + min(first + i, stop - 1) * work.weights.shape[1]
         answers[i] = work.rows[lists[i]]
     for k in range(column, column + listed):
-        present = 0
+        present: Any = 0  # a bit mask of lanes
         for i in range(LANES):
             row = element(work.rows, lists[i] + k)
-            present |= np.int64((k == 0) | (row != NO_ID) & (row != answers[i])) << i
+            present |= np.int64((k == 0) | ((row != NO_ID) & (row != answers[i]))) << i
             starts[i] = max(0, row) * values.shape[1]
             if k + 1 < column + listed:
                 fetch(values, element(work.rows, lists[i] + k + 1))

@@ -55,6 +55,6 @@ def run(values: Floats, work: Work, objective: Objective, tasks: Ints, counter: 
                 weights.weigh(objective, negatives, statistics)
                 if has_answers:
                     store(scores, 0, weights.conclude(objective, statistics, end - start, work.totals[chunk]))
-                lists = len(work.gradients) + start * width + column, width
-                push(objective.kind, values, work, start, end, lists, scores, listed)
-                push(objective.kind, values, work, start, end, (use, 0 * width), scores[listed * LANES :], shared)
+                lists = len(work.gradients) + start * width + column
+                push(objective.kind, values, work, start, end, lists, scores[: listed * LANES])
+                push(objective.kind, values, work, start, end, use, scores[listed * LANES : (listed + shared) * LANES])

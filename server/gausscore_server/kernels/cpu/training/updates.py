@@ -54,8 +54,8 @@ def link(rows: Ids, first: int, stop: int, latest: Ids, previous: Ids, lengths: 
         row = element(rows, use)
         if row != NO_ID:  # whether a row is new cannot be predicted, so nothing branches on that
             last = min(element(latest, row), use)
-            is_old = np.int64((last < use) & (element(rows, last) == row))
-            previous[np.uint64(use)] = (last + 1) * is_old - 1
+            is_old: Any = np.int64((last < use) & (element(rows, last) == row))
+            previous[np.uint64(use)] = (last + 1) * is_old - 1  # NO_ID for a new row
             lengths[np.uint64(use)] = element(lengths, last) * is_old + 1
             latest[np.uint64(row)], named[np.uint64(found)], found = use, row, found + 1 - is_old
     return found
@@ -104,7 +104,7 @@ def _gradient(kind: int, work: Work, previous: Ids, use: int, j: int, mean: Lane
 def shorten(state: State, kind: int, work: Work, previous: Ids, lengths: Ids, row: int, count: int) -> None:
     """Sum the first `count` uses of a row's chain into the spare use, which takes their place."""
     spare, padded = len(work.gradients) - 1, work.gradients.shape[1] // 2
-    head = last = np.int64(state.latest[row])
+    head = last = state.latest[row]
     for _ in range(count - 1):
         last = previous[last]
     rest, previous[last] = previous[last], NO_ID
@@ -139,7 +139,7 @@ def step(state: State, kind: int, work: Work, previous: Ids, optimiser: Optimise
             return
         for place in range(first, min(first + _RUN, len(rows))):
             row, ahead = rows[place], rows[min(place + _AHEAD, len(rows) - 1)]
-            head = np.int64(state.latest[row])
+            head = state.latest[row]
             fetch(values, ahead)
             fetch(state.moments, ahead)
             prefetch(location(state.bias, 2 * ahead))
