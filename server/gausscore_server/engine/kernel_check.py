@@ -5,7 +5,17 @@ import numpy as np
 from gausscore.errors import Internal
 from gausscore_server.index.screen.screen import build_screen
 from gausscore_server.kernels import keys
-from gausscore_server.kernels.interface import MEAN, VARIANCE, Backend, DeviceTable, Floats, Ints, Queries, QueryRows
+from gausscore_server.kernels.interface import (
+    MEAN,
+    VARIANCE,
+    Backend,
+    DeviceTable,
+    Floats,
+    Ints,
+    Located,
+    Queries,
+    QueryRows,
+)
 from gausscore_server.kernels.masks import Mask
 from gausscore_server.kernels.scan import Scan
 from gausscore_server.models.pages import PageStats
@@ -56,11 +66,12 @@ def _prepares_as_the_host(
 ) -> bool:
     """Whether queries that the device gathers and prepares have the host's bits, and then the same scores."""
     own = np.arange(_QUERIES)
-    located, other = (backend.wrap(*given).locate(own), table.locate(own)), Gaussians(*table.gather(own))
+    located, other = (Located(backend.wrap(*given), own), Located(table, own)), Gaussians(*table.gather(own))
     for side in ("item", "tail") if scoring.formula.triple else ("item",):
         rows = QueryRows(scoring.recipe(side), extent, *located)
         host = scoring.prepare_triple(side, given, other, extent).queries
-        if not all(map(np.array_equal, table.prepare(rows)[:-1], host[:-1])):  # a group size changes no score
+        ours = table.prepare(rows)  # its group sizes may differ, as they change no score
+        if not all(np.array_equal(getattr(ours, name), getattr(host, name)) for name in ("mean", "a", "w", "offset")):
             return False
     return np.array_equal(table.score_pairs(rows, own, own), table.open(host).score_pairs(own, own))
 
