@@ -62,7 +62,7 @@ def beside_peers(client, name, similarity, items, queries):
     model, vectors = with_screen(client, similarity, items, queries), item_vectors(similarity, items)
     index = import_faiss().IndexFlatIP(vectors.shape[1])
     index.add(vectors)
-    for count, target, repeats in ((QUERIES, 2.5, 1), (1, 8, 5)):
+    for count, target, repeats in ((QUERIES, 2.5, 2), (1, 8, 10)):
         some = Gaussian(queries.mean[:count], queries.variance[:count])
         asked = query_vectors(similarity, some)
         ways = partial(model.top_k, items=some, k=K), partial(index.search, asked, K), partial(by_blas, vectors, asked)

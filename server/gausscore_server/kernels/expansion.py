@@ -125,14 +125,14 @@ def expand_rows(
     for i in range(len(means)):
         rest = (means[i], variances[i], logarithms[i]), (centre, width, a0, b0), features[i], totals[i]
         if form == DISTANCE:
-            _expand_row(DISTANCE, True, *rest)
+            _expand_row(np.int64(DISTANCE), np.bool_(True), *rest)
         elif form == WEIGHTED and is_exact:
-            _expand_row(WEIGHTED, True, *rest)
+            _expand_row(np.int64(WEIGHTED), np.bool_(True), *rest)
         elif form == WEIGHTED:
-            _expand_row(WEIGHTED, False, *rest)
+            _expand_row(np.int64(WEIGHTED), np.bool_(False), *rest)
         elif form == FRACTION and is_exact:
-            _expand_row(FRACTION, True, *rest)
+            _expand_row(np.int64(FRACTION), np.bool_(True), *rest)
         elif form == FRACTION:
-            _expand_row(FRACTION, False, *rest)
+            _expand_row(np.int64(FRACTION), np.bool_(False), *rest)
         else:
             raise ValueError("unknown form")

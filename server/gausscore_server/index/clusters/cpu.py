@@ -10,23 +10,25 @@ from gausscore_server.index.screen.screen import Screen
 from gausscore_server.kernels.clusters import TILE_ROWS, Layout
 from gausscore_server.kernels.cpu import cores, reductions
 from gausscore_server.kernels.cpu.backend import CpuScan
-from gausscore_server.kernels.cpu.clusters import estimate_scores, read_clusters
+from gausscore_server.kernels.cpu.clusters import estimate_scores
 from gausscore_server.kernels.cpu.reductions import Reduction
-from gausscore_server.kernels.cpu.screen import LISTED
+from gausscore_server.kernels.cpu.screen import LISTED, screen
 from gausscore_server.kernels.interface import Floats, Ints, Lists
 from gausscore_server.kernels.masks import Mask
 
 _THREAD_BYTES = 3_000_000  # of codes: the least work that is worth another thread
+_RUN = 32  # clusters that a thread claims at a time
 
 
 class CpuClusteredRows:
     most_share, most_pairs = 1 / 3, cores.count() << 19
 
-    def __init__(self, layout: Layout, screen: Screen, mean: Floats, variance: Floats) -> None:
-        self.layout, self.codebook, self.codes = layout, screen.codebook, cast(CpuCodeTable, screen.codes)
+    def __init__(self, layout: Layout, coded: Screen, mean: Floats, variance: Floats) -> None:
+        self.layout, self.codebook, self.codes = layout, coded.codebook, cast(CpuCodeTable, coded.codes)
+        self.bounds = layout.starts * TILE_ROWS
         self.centres = CpuCodeTable(len(mean), self.codebook)
         self.centres.write(0, *self.codebook.encode(mean, variance))
-        self.nbytes = screen.nbytes + self.centres.nbytes
+        self.nbytes = coded.nbytes + self.centres.nbytes
 
     def open(self, direct: CpuScan) -> "CpuClusterScan":
         return CpuClusterScan(self, direct)
@@ -47,10 +49,10 @@ class CpuClusterScan:
         return reductions.best(partial(self._walk, readers, allowed), k, floors, self._direct.excluded)
 
     def _walk(self, readers: Lists, allowed: Mask | None, reduction: Reduction, start: Ints) -> Ints:
-        direct, starts, words = self._direct, self._rows.layout.starts, allowed.words if allowed else ALL_ROWS
+        direct, starts, words = self._direct, self._rows.bounds, allowed.words if allowed else ALL_ROWS
         threads = max(1, min(cores.count(), len(readers.ids) * self._rows.nbytes // len(starts) // _THREAD_BYTES))
         tallies, lists = start[None].repeat(threads, 0), np.zeros((threads, direct.size, LISTED), np.int64)
         counter = np.zeros(1, np.int64)
-        work = (direct.queries, *direct.table.parts, self._operands, words, starts, *readers, reduction, counter)
-        cores.share(lambda thread: read_clusters(*work, tallies[thread], lists[thread]), threads, direct.pace)
+        work = (direct.queries, *direct.table.parts, self._operands, words, starts, *readers, _RUN, reduction, counter)
+        cores.share(lambda thread: screen(*work, tallies[thread], lists[thread]), threads, direct.pace)
         return tallies

@@ -10,7 +10,7 @@ from gausscore_server.kernels.cpu import cores, screen
 from gausscore_server.kernels.cpu.arrays import aligned
 from gausscore_server.kernels.cpu.backend import CpuScan
 from gausscore_server.kernels.cpu.products import CODE_BIAS, QUAD, STEP_CODES
-from gausscore_server.kernels.cpu.reductions import SCORES, Reduction
+from gausscore_server.kernels.cpu.reductions import NO_IDS, SCORES, Reduction
 from gausscore_server.kernels.cpu.vector import LANES
 from gausscore_server.kernels.interface import Floats, Ints, Rows
 from gausscore_server.kernels.masks import Mask
@@ -53,17 +53,20 @@ class CpuCodeTable:
 class CpuScreenScan(CpuScan):
     def __init__(self, direct: CpuScan, operands: screen.Operands) -> None:
         super().__init__(direct.table, direct.queries, direct.pace, direct.excluded)
-        self._leading = (direct.queries, np.arange(self.size), *direct.table.parts, operands)
+        self._leading = (direct.queries, *direct.table.parts, operands)
         self._tile_bytes = (operands.head.shape[1] + operands.rest.shape[1]) * STEP_CODES * (self.size + _READING)
         self._lists = np.zeros((cores.count(), self.size, screen.LISTED), np.int64)  # each call leaves them empty
 
     def _walk(self, rows: Rows, allowed: Mask | None, reduction: Reduction, start: Ints) -> Ints:
-        if reduction.kind == SCORES or not isinstance(rows, range):
+        if reduction.kind == SCORES or not (isinstance(rows, range) and rows):
             return super()._walk(rows, allowed, reduction, start)
         threads = max(1, min(cores.count(), len(rows) // LANES * self._tile_bytes // _THREAD_BYTES))
         tallies, lists = start[None].repeat(threads, 0), self._lists
         counter, run = np.zeros(1, np.int64), max(1, _RUN_BYTES // self._tile_bytes) * LANES
-        work = (*self._leading, allowed.words if allowed else ALL_ROWS, rows.start, rows.stop, reduction, counter, run)
+        bounds = np.arange(rows.start // LANES * LANES, rows.stop + run, run)
+        bounds[0], bounds[-1] = rows.start, rows.stop
+        words = allowed.words if allowed else ALL_ROWS
+        work = (*self._leading, words, bounds, NO_IDS, np.arange(self.size), 1, reduction, counter)
         cores.share(lambda thread: screen.screen(*work, tallies[thread], lists[thread]), threads, self.pace)
         return tallies
 

@@ -15,10 +15,10 @@ from gausscore_server.kernels.cpu.memory import element, location, prefetch, sta
 from gausscore_server.kernels.cpu.products import BLOCK, block_at, multiply
 from gausscore_server.kernels.cpu.reductions import COUNTS, REDUCTION, TILE_QUERIES, Reduction, reduce_tile, score_of
 from gausscore_server.kernels.cpu.scans import IDS, MATRIX, QUERIES, WORDS, claim_run
-from gausscore_server.kernels.cpu.tiles import STARTS, fetch_row
+from gausscore_server.kernels.cpu.tiles import LINE, STARTS, fetch_row
 from gausscore_server.kernels.cpu.vector import LANES, above, count_bits, fma, load, lowest_bit
 from gausscore_server.kernels.interface import Floats, Ints, Queries
-from gausscore_server.kernels.jit import inline, kernel, subroutine, writes
+from gausscore_server.kernels.jit import inline, kernel, writes
 from gausscore_server.kernels.masks import Words, bits_within
 from gausscore_server.kernels.screen import (
     ERROR,
@@ -34,7 +34,7 @@ from gausscore_server.kernels.screen import (
 
 LISTED = 2 * LANES + 1
 """A thread's list for a query: the flat indices of rows in doubt, and lastly their number, which starts at zero."""
-_DOTS = BLOCK * LANES
+_DOTS, _TILES_AHEAD = BLOCK * LANES, 3
 _exact_bound, _with_remainders = inline(exact_bound), inline(with_remainders)
 
 
@@ -56,7 +56,7 @@ OPERANDS = types.NamedTuple(
 
 
 @inline
-def score_bound(operands: Operands, tile: int, q: int, dot: Any, kind: int) -> Any:
+def score_bound(operands: Operands, tile: int, q: int, dot: Any, kind: Any) -> Any:
     """A query's UPPER, LOWER or HEAD_UPPER bound on the scores of a tile's rows."""
     extras, factors = operands.extras, operands.factors
     start, at, error = (
@@ -81,7 +81,7 @@ def _may_matter(operands: Operands, tile: int, block: Any, count: Any, kind: int
         below = -1
         for i in range(count):
             lowest = score_of(element(tally, block[i] * tally.shape[1]))
-            below &= above(lowest, score_bound(operands, tile, block[i], load(dots, i * LANES), HEAD_UPPER))
+            below &= above(lowest, score_bound(operands, tile, block[i], load(dots, i * LANES), np.int64(HEAD_UPPER)))
         if below == (1 << LANES) - 1:
             return False
     if operands.rest.shape[1]:
@@ -106,16 +106,14 @@ def _allowed_lanes(order: Any, allowed: Words, tile: int, lanes: int) -> int:
     return lanes
 
 
-@subroutine
-def _rescore(queries: Queries, q: int, table: Any, listed: Ints, reduction: Reduction, tally: Ints) -> int:
-    """Reduce up to a tile of the rows in a query's list, and take them off it. Returns how many."""
-    starts, which, count = stack(np.int64, STARTS), stack(np.int64, 1), min(listed[-1], LANES)
-    which[0] = q
+@inline
+def _take(listed: Ints, starts: Ints) -> int:
+    """Move up to a tile of the rows in a query's list to `starts`. Returns the bit mask of their lanes."""
+    count = min(listed[-1], LANES)
     listed[-1] -= count
     for i in range(STARTS):
         starts[i] = listed[listed[-1] + min(i, count - 1)]
-    reduce_tile(queries, which, table, starts, (1 << count) - 1, np.int64(0), reduction, tally)  # type: ignore[arg-type]
-    return count  # type: ignore[no-any-return]
+    return (1 << count) - 1  # type: ignore[no-any-return]
 
 
 @inline
@@ -130,117 +128,103 @@ def _append(listed: Ints, table: Any, order: Any, tile: int, lanes: int) -> None
         lanes &= lanes - 1
 
 
-@subroutine
-def screen_slots(
-    queries: Queries,
-    which: Ints,
-    table: tuple[Floats, Floats],
-    operands: Operands,
-    allowed: Words,
-    first: int,
-    stop: int,
-    reduction: Reduction,
-    tally: Ints,
-    lists: Ints,
-) -> int:
-    """Reduce the slots from `first` to `stop` for the distinct queries `which`. Returns how many pairs it scored.
-
-    Rows may stay in the `lists`, shape (Q, LISTED), until `empty_lists`. `allowed` has the words of a mask of rows, or
-    is empty for all. The reduction is BEST or, without an order, COUNTS.
-    """
-    extras, order = operands.extras, operands.order
-    dots, starts, direct = stack(np.float32, _DOTS), stack(np.int64, STARTS), stack(np.int64, TILE_QUERIES)
-    most = 4 + 16 // max(1, len(which))  # rescoring more rows would cost more than the tile, whose reading is shared
-    scored, tile_extras = 0, extras.shape[1] * LANES
-    for tile in range(first // LANES, (stop + LANES - 1) // LANES):
-        real, directs = bits_within(tile, first, stop), 0
-        if len(allowed) and not len(order):
-            real &= np.int64(element(allowed, tile))
-        if not real:
-            continue
-        for at in range(0, tile_extras, 16):
-            prefetch(location(extras, (tile + 3) * tile_extras + at))
-        for block in range(0, len(which), BLOCK):
-            if not (
-                _may_matter(operands, tile, block_at(which, block), BLOCK, reduction.kind, tally, dots)
-                if block + 1 < len(which)
-                else _may_matter(operands, tile, block_at(which, block), 1, reduction.kind, tally, dots)
-            ):
-                continue
-            for place in range(block, min(block + BLOCK, len(which))):
-                q = element(which, place)
-                dot, over = load(dots, place % BLOCK * LANES), 0
-                if reduction.kind == COUNTS:
-                    threshold = element(reduction.thresholds, q)
-                    over = real & above(score_bound(operands, tile, q, dot, LOWER), threshold)
-                    tally[np.uint64(q), 0] += count_bits(over)
-                else:
-                    threshold = score_of(element(tally, q * tally.shape[1]))
-                doubtful = real & ~(over | above(threshold, score_bound(operands, tile, q, dot, UPPER)))
-                if not doubtful:
-                    continue
-                doubtful = _allowed_lanes(order, allowed, tile, doubtful)
-                if count_bits(doubtful) > most and directs < TILE_QUERIES:
-                    direct[directs], directs = q, directs + 1
-                    if reduction.kind == COUNTS:
-                        tally[q, 0] -= count_bits(over)
-                else:
-                    _append(lists[q], table, order, tile, doubtful)
-                    if lists[q, -1] >= LANES:
-                        scored += _rescore(queries, q, table, lists[q], reduction, tally)
-        if directs:
-            for i in range(STARTS):
-                starts[i] = max(0, _row(order, min(tile * LANES + i, stop - 1))) * table[0].shape[1]
-            real = _allowed_lanes(order, allowed, tile, real)
-            reduce_tile(queries, direct[:directs], table, starts, real, np.int64(0), reduction, tally)  # type: ignore[arg-type]
-            scored += directs * LANES
-    return scored
-
-
 @inline
-def empty_lists(queries: Queries, table: Any, reduction: Reduction, tally: Ints, lists: Ints) -> int:
-    """Reduce the rows that `screen_slots` has left in the lists. Returns how many."""
-    scored = 0
-    for q in range(len(lists)):
-        if lists[q, -1]:
-            scored += _rescore(queries, q, table, lists[q], reduction, tally)
-    return scored
+def _screen_tile(
+    which: Ints, table: Any, operands: Operands, allowed: Words, tile: int, real: int, state: Any, direct: Ints
+) -> tuple[int, bool]:
+    """Settle the lanes `real` of a tile for the queries `which`, or list them, or put the query in `direct`.
+
+    Returns how many queries it has put there, and whether a list now holds a tile of rows.
+    """
+    (reduction, tally, lists), dots, directs, is_full = state, stack(np.float32, _DOTS), 0, False
+    most = 4 + 16 // len(which)  # rescoring more rows would cost more than the tile, whose reading is shared
+    for first in range(0, len(which), BLOCK):
+        block = block_at(which, first)
+        if not (
+            _may_matter(operands, tile, block, np.int64(BLOCK), reduction.kind, tally, dots)
+            if first + 1 < len(which)
+            else _may_matter(operands, tile, block, np.int64(1), reduction.kind, tally, dots)
+        ):
+            continue
+        for place in range(first, min(first + BLOCK, len(which))):
+            q, dot, over = element(which, place), load(dots, (place - first) * LANES), 0
+            if reduction.kind == COUNTS:
+                threshold = element(reduction.thresholds, q)
+                over = real & above(score_bound(operands, tile, q, dot, np.int64(LOWER)), threshold)
+            else:
+                threshold = score_of(element(tally, q * tally.shape[1]))
+            doubtful = real & ~(over | above(threshold, score_bound(operands, tile, q, dot, np.int64(UPPER))))
+            if doubtful:
+                doubtful = _allowed_lanes(operands.order, allowed, tile, doubtful)
+                if count_bits(doubtful) > most and directs < len(direct):
+                    direct[directs], directs = q, directs + 1
+                    continue
+                _append(lists[q], table, operands.order, tile, doubtful)
+                is_full |= lists[q, -1] >= LANES
+            if reduction.kind == COUNTS:
+                tally[np.uint64(q), 0] += count_bits(over)
+    return directs, is_full
 
 
 @kernel(
-    QUERIES,
-    IDS,
-    MATRIX,
-    MATRIX,
-    OPERANDS,
-    WORDS,
-    int64,
-    int64,
-    REDUCTION,
-    writes(int64),
-    int64,
-    *[writes(int64, 2)] * 2,
+    QUERIES, MATRIX, MATRIX, OPERANDS, WORDS, IDS, IDS, IDS, int64, REDUCTION, writes(int64), *[writes(int64, 2)] * 2
 )
 def screen(
     queries: Queries,
-    which: Ints,
     mean: Floats,
     variance: Floats,
     operands: Operands,
     allowed: Words,
-    first: int,
-    stop: int,
+    bounds: Ints,
+    offsets: Ints,
+    readers: Ints,
+    run: int,
     reduction: Reduction,
     counter: Ints,
-    run: int,
     tally: Ints,
     lists: Ints,
 ) -> int:
-    """As `scans.scan` of the rows from `first` to `stop`, in runs of whole tiles. Returns the pairs scored."""
-    table, scored = (mean, variance), 0
+    """Reduce the slots from `bounds[i]` to `bounds[i + 1]` for the queries `readers[offsets[i]:offsets[i + 1]]`.
+
+    Without `offsets`, all the readers take each such stretch. A thread claims a `run` of stretches at a time. `allowed`
+    has the words of a mask of rows, or is empty for all. The reduction is BEST or, without an order, COUNTS. The
+    `lists`, shape (Q, LISTED), are empty before and after. Returns how many pairs it scored.
+
+    Only this function calls `reduce_tile`, because each function that did would compile all of it again.
+    """
+    starts, direct, one = stack(np.int64, STARTS), stack(np.int64, TILE_QUERIES), stack(np.int64, 1)
+    table, order, state, count = (mean, variance), operands.order, (reduction, tally, lists), len(bounds) - 1
+    scored, place, tile_extras = 0, np.int64(0), operands.extras.shape[1] * LANES
     while True:
-        begin = first // LANES * LANES + claim_run(reduction, counter, run, stop - first // LANES * LANES)
-        if begin >= stop:
-            return scored + empty_lists(queries, table, reduction, tally, lists)
-        low, high = max(begin, first), min(begin + run, stop)
-        scored += screen_slots(queries, which, table, operands, allowed, low, high, reduction, tally, lists)
+        begin = claim_run(reduction, counter, run, count)
+        if begin >= count:
+            break
+        for i in range(begin, min(begin + run, count)):
+            which, first, stop = (
+                readers[offsets[i] : offsets[i + 1]] if len(offsets) else readers,
+                bounds[i],
+                bounds[i + 1],
+            )
+            for tile in range(first // LANES, (stop + LANES - 1) // LANES if len(which) else 0):
+                real = bits_within(tile, first, stop)
+                if len(allowed) and not len(order):
+                    real &= np.int64(element(allowed, tile))
+                if not real:
+                    continue
+                for at in range(0, tile_extras, LINE // 4):
+                    prefetch(location(operands.extras, (tile + _TILES_AHEAD) * tile_extras + at))
+                directs, is_full = _screen_tile(which, table, operands, allowed, tile, real, state, direct)
+                if directs:
+                    for lane in range(STARTS):
+                        starts[lane] = max(0, _row(order, min(tile * LANES + lane, stop - 1))) * mean.shape[1]
+                    real, scored = _allowed_lanes(order, allowed, tile, real), scored + directs * LANES
+                    reduce_tile(queries, direct[:directs], table, starts, real, place, reduction, tally)
+                for n in range(len(which) if is_full else 0):
+                    if lists[which[n], -1] >= LANES:
+                        one[0], scored = which[n], scored + LANES
+                        reduce_tile(queries, one, table, starts, _take(lists[one[0]], starts), place, reduction, tally)
+    for q in range(len(lists)):
+        if lists[q, -1]:
+            one[0], scored = q, scored + lists[q, -1]
+            reduce_tile(queries, one, table, starts, _take(lists[q], starts), place, reduction, tally)
+    return scored
