@@ -120,7 +120,7 @@ def test_a_lone_callers_brief_calls_mostly_skip_the_compute_thread_and_its_long_
     lookups.clear()
     for _ in range(3):
         model.evaluate([[0, 0, 1]])
-        model.score(np.zeros(3000, int), 0, 2)
+        model.score(np.zeros(30_000, int), 0, 2)
         model.top_k(heads=0, relations=0, exclude=[np.zeros(65_000, int)])
     assert all(on_thread for on_thread, _ in lookups)
 

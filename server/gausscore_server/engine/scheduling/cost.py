@@ -15,6 +15,7 @@ ONLINE_IDS = 1 << 16
 """The most ids in the lists of an online search, and in its answers."""
 _SEARCH_QUERIES = _SEARCH_SLICES = 64  # more would use up the online queue, and delay the single queries in it
 _BRIEF_TERMS = 16_000_000  # a millisecond or two on a CPU, however few cores share the work
+_PAIR_QUERY_TERMS = 100  # preparing a query that no screen will read
 _ANSWER_PAIRS = 4  # selecting an answer costs as much as scoring this many pairs
 _SCATTERED, _BITS_A_ROW = 3, 256  # the cost of a scattered row, and the bits that are passed over in a row's time
 
@@ -33,7 +34,7 @@ def is_online(slices: float) -> bool:
 
 def of_pairs(table: Table, queries: int, pairs: int) -> Cost:
     """The cost of preparing queries and scoring scattered pairs."""
-    terms = (queries * PREPARE_TERMS + pairs * PAIR_TERMS) * row_width(table)
+    terms = (queries * _PAIR_QUERY_TERMS + pairs * PAIR_TERMS) * row_width(table)
     slices = terms / table.slice_terms
     return Cost(slices, is_online(slices) and pairs <= pairs_per_slice(table), terms <= _BRIEF_TERMS)
 
