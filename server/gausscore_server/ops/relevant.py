@@ -18,7 +18,7 @@ from gausscore_server.ops.steps import Steps, pause
 
 _SEARCH_TERMS = 160  # the cost of one step of a binary search; comparing a score with one threshold costs 1
 _PREPARED_AT_ONCE = 1 << 17  # values
-_LONGER = 8  # times an ordinary slice, since each one also starts a rescoring and returns two counts a threshold
+_LONGER = 6  # times an ordinary slice, since each one also starts a rescoring and returns two counts a threshold
 
 
 class Thresholds(NamedTuple):
