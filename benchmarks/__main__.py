@@ -8,6 +8,7 @@ from benchmarks import MALLOC
 
 SUITES = [
     "exact",
+    "triples",
     "screened",
     "search",
     "recall",
