@@ -10,7 +10,6 @@ import numpy as np
 from gausscore.errors import InvalidArgument
 from gausscore.metrics import Metrics
 from gausscore_server.engine.scheduling.admission import Ticket
-from gausscore_server.engine.scheduling.cost import is_online
 from gausscore_server.kernels.cpu import gradients as cpu_gradients
 from gausscore_server.kernels.interface import Backend
 from gausscore_server.ops import comparing, gradients, losses, metrics, plain
@@ -139,7 +138,7 @@ async def _run_with_gradients(
 
 async def _run(ticket: Ticket, steps: Steps[T], comparisons: Sequence[Comparison]) -> T:
     slices = sum(comparison.terms for comparison in comparisons) / _SLICE_TERMS
-    result = await ticket.run(steps, online=is_online(slices))
+    result = await ticket.run(steps, slices)
     ticket.meters.pairs.inc(sum(comparison.size for comparison in comparisons))
     return result
 
@@ -151,4 +150,4 @@ async def _run_rows(ticket: Ticket, steps: Steps[T], matrix: Matrix, cost: Cost,
     if is_long or slices > _LONG_ROW * len(matrix.scores):
         ticket.reserve_long_job()
         return await ticket.offload_steps(steps)
-    return await ticket.run(steps, online=is_online(slices))
+    return await ticket.run(steps, slices)

@@ -1,10 +1,12 @@
 """Admitting or refusing calls, so that the queue stays bounded in calls, in bytes and in work."""
 
+import math
 from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 from gausscore.errors import InvalidArgument, ResourceExhausted
 from gausscore_server.engine.limits import Limits
+from gausscore_server.engine.scheduling import cost
 from gausscore_server.engine.scheduling.scheduler import Job, Scheduler, alone
 from gausscore_server.engine.scheduling.workers import Lane, Workers
 from gausscore_server.engine.store.indexes import IndexBuilder
@@ -117,10 +119,10 @@ class Ticket:
         """Do long work on a worker thread, where it stops at its next `yield` if the caller leaves."""
         return await self._admission.workers.run_steps(steps, Lane.LONG)
 
-    async def run(self, steps: Steps[T], *, online: bool = False) -> T:
-        """Run work by itself: as a long job or, if it takes about a slice, among the online calls."""
-        if online:
-            return await self.batch(alone, steps, key=object(), slices=1, is_brief=False)
+    async def run(self, steps: Steps[T], slices: float = math.inf) -> T:
+        """Run work by itself: as a long job or, if it is known to take few `slices`, among the online calls."""
+        if cost.is_online(slices):
+            return await self.batch(alone, steps, key=object(), slices=1, is_brief=cost.is_brief(slices))
         self.reserve_long_job()
         return await self.scheduler.run_long(steps, self.meters)
 

@@ -32,6 +32,11 @@ def is_online(slices: float) -> bool:
     return slices <= 1
 
 
+def is_brief(slices: float) -> bool:
+    """Whether such work may run on the event loop. Its estimate is rough, so this leaves a wide margin."""
+    return slices <= 1 / 8
+
+
 def of_pairs(table: Table, queries: int, pairs: int) -> Cost:
     """The cost of preparing queries and scoring scattered pairs."""
     terms = (queries * _PAIR_QUERY_TERMS + pairs * PAIR_TERMS) * row_width(table)
@@ -53,5 +58,5 @@ def of_search(table: Table, queries: int, rows: int, listed: int, answers: int) 
     terms = (queries * (rows + PREPARE_TERMS) + (listed + _ANSWER_PAIRS * answers) * PAIR_TERMS) * width
     slices = terms / table.slice_terms
     is_small = queries == 1 or (queries <= _SEARCH_QUERIES and slices <= _SEARCH_SLICES)
-    is_brief = terms + READ_TERMS * rows * width <= _BRIEF_TERMS
-    return Cost(slices, is_small and max(listed, answers) <= ONLINE_IDS, is_brief)
+    with_reading = terms + READ_TERMS * rows * width
+    return Cost(slices, is_small and max(listed, answers) <= ONLINE_IDS, with_reading <= _BRIEF_TERMS)
