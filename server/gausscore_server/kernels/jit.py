@@ -19,7 +19,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 log = logging.getLogger(__name__)
 _PACKAGE = Path(__file__).parent
 # Kernels allocate nothing, so they can do without reference counts, which cost an atomic operation a slice.
-_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False}
+# No C code calls them, and a wrapper for that would compile a second copy of each inlined function.
+_OPTIONS: dict[str, Any] = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
 def reads(dtype: Any, dimensions: int = 1) -> Any:
