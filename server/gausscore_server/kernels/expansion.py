@@ -86,7 +86,7 @@ def _expand_row(form: Any, is_exact: Any, row: Any, typical: Any, f: Any, totals
     first, second, third, fourth, fifth, sixth = f[:d], f[d:], f[2 * d :], f[3 * d :], f[4 * d :], f[5 * d :]
     for j in range(d):
         mu, b = mean[j] - centre[j], np.float64(variance[j])
-        precision, log = 1 / (a0[j] + b), np.float64(logarithms[j])
+        precision, log = 1 / (a0[j] + b), logarithms[j]
         r, ratio = (b - b0[j]) * precision, (a0[j] + b0[j]) * precision
         remainder = 0.0 if is_exact else _remainder(r, a0[j] / b0[j])
         if form == DISTANCE:

@@ -59,7 +59,7 @@ def standardise(factors: Any, centre: Any, unit: Any, other: Any, totals: Any, v
 @inline
 def _largest(values: Any) -> Any:
     """The largest magnitude. Floats without their signs order as integers, which compilers compare in vectors."""
-    largest = 0
+    largest: Any = 0
     for i in range(len(values)):
         largest = max(largest, np.float32(values[i]).view(np.int32) & 0x7FFFFFFF)
     return np.float64(np.int32(largest).view(np.float32))

@@ -104,7 +104,7 @@ class Codebook:
         screen.fill_probes(*operands, dimension, queries.factor, queries.offset, *probes)
         return probes
 
-    def _operands(self, expanded: Expanded, side: Side, other: Side) -> tuple[Any, ...]:
+    def _operands(self, expanded: Expanded, side: Side, other: Side) -> tuple[Floats, Doubles, Any, float]:
         """What both sides' kernels take first. The drift is the most that rotating in float32 adds to the error."""
         values, drift = side.standardise(expanded, other), 0.0
         if self.rotation is not None:

@@ -1,7 +1,7 @@
 """Screen, then rescore: the answers of a scan's `count` and `best`, bit for bit, from less arithmetic.
 
 A compact copy of the rows gives each score an interval (see `codes`). Only the rows whose interval holds
-a query's threshold are scored. A query that leaves too many of those is scanned directly.
+a query's threshold are scored. Where there are too many of those, the query scans the rows directly.
 """
 
 from typing import Any, NamedTuple, Protocol

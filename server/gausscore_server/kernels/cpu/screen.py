@@ -59,11 +59,8 @@ OPERANDS = types.NamedTuple(
 def score_bound(operands: Operands, tile: int, q: int, dot: Any, kind: Any) -> Any:
     """A query's UPPER, LOWER or HEAD_UPPER bound on the scores of a tile's rows."""
     extras, factors = operands.extras, operands.factors
-    start, at, error = (
-        tile * extras.shape[1] * LANES,
-        q * PROBE_EXTRAS + kind,
-        HEAD_ERROR if kind == HEAD_UPPER else ERROR,
-    )
+    start, at = tile * extras.shape[1] * LANES, q * PROBE_EXTRAS + kind
+    error = HEAD_ERROR if kind == HEAD_UPPER else ERROR
     row = load(extras, start), load(extras, start + LANES), load(extras, start + error * LANES)
     own = element(factors, at), element(factors, at + 1), element(factors, at + 2), element(factors, at + 3)
     bound = _exact_bound(fma, dot, row, own)
@@ -113,7 +110,7 @@ def _take(listed: Ints, starts: Ints) -> int:
     listed[-1] -= count
     for i in range(STARTS):
         starts[i] = listed[listed[-1] + min(i, count - 1)]
-    return (1 << count) - 1  # type: ignore[no-any-return]
+    return (1 << count) - 1
 
 
 @inline
@@ -194,21 +191,19 @@ def screen(
     """
     starts, direct, one = stack(np.int64, STARTS), stack(np.int64, TILE_QUERIES), stack(np.int64, 1)
     table, order, state, count = (mean, variance), operands.order, (reduction, tally, lists), len(bounds) - 1
-    scored, place, tile_extras = 0, np.int64(0), operands.extras.shape[1] * LANES
+    scored, tile_extras = 0, operands.extras.shape[1] * LANES
+    place: Any = np.int64(0)  # no matrix of scores is filled; a plain 0 would compile `reduce_tile` once more
     while True:
         begin = claim_run(reduction, counter, run, count)
         if begin >= count:
             break
         for i in range(begin, min(begin + run, count)):
-            which, first, stop = (
-                readers[offsets[i] : offsets[i + 1]] if len(offsets) else readers,
-                bounds[i],
-                bounds[i + 1],
-            )
+            which = readers[offsets[i] : offsets[i + 1]] if len(offsets) else readers
+            first, stop = bounds[i], bounds[i + 1]
             for tile in range(first // LANES, (stop + LANES - 1) // LANES if len(which) else 0):
                 real = bits_within(tile, first, stop)
                 if len(allowed) and not len(order):
-                    real &= np.int64(element(allowed, tile))
+                    real &= element(allowed, tile)
                 if not real:
                     continue
                 for at in range(0, tile_extras, LINE // 4):
@@ -225,6 +220,6 @@ def screen(
                         reduce_tile(queries, one, table, starts, _take(lists[one[0]], starts), place, reduction, tally)
     for q in range(len(lists)):
         if lists[q, -1]:
-            one[0], scored = q, scored + lists[q, -1]
+            one[0], scored = q, scored + int(lists[q, -1])
             reduce_tile(queries, one, table, starts, _take(lists[q], starts), place, reduction, tally)
     return scored

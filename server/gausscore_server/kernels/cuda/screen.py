@@ -134,6 +134,9 @@ def mark(
         row_extras + rows * (_EXACT_EXTRAS if FORM == _EXACT else _ALL_EXTRAS),
         probe_extras + owners * _PROBE_EXTRAS,
     )
+    below = _words(_bound(dot, row, factors + _UPPER, FORM) < threshold, QUERIES, LANES)
+    if FORM != _EXACT:  # its rows' extras are too many to wait in the registers until a branch is taken
+        above = _words(_bound(dot, row, factors + _LOWER, FORM) > threshold, QUERIES, LANES)
 
     slots = tile * (LANES // WORD) + tl.arange(0, LANES // WORD)[None, :]
     inside, left = (asked < width) & (slots < words), count - slots * WORD
@@ -141,10 +144,11 @@ def mark(
     word = allowed + (first // WORD + tl.minimum(slots, words - 1)) * masked  # the run may start within a word
     both = read_words(word + 1).to(tl.int64) << WORD | read_words(word).to(tl.uint32, bitcast=True).to(tl.int64)
     real &= (both >> first % WORD).to(tl.int32)
-    doubtful = real & ~_words(_bound(dot, row, factors + _UPPER, FORM) < threshold, QUERIES, LANES)
+    doubtful = real & ~below
     if reduction == COUNTS:
-        above = real & _words(_bound(dot, row, factors + _LOWER, FORM) > threshold, QUERIES, LANES)
-        _add_bits(tally + owners * TALLIES + ABOVE, above)
+        if FORM == _EXACT:
+            above = _words(_bound(dot, row, factors + _LOWER, FORM) > threshold, QUERIES, LANES)
+        _add_bits(tally + owners * TALLIES + ABOVE, real & above)
         doubtful &= ~above
     tl.store(marks + owners.to(tl.int64) * words + slots, doubtful, mask=inside)
     _add_bits(tally + owners * TALLIES + DOUBTFUL, doubtful)
