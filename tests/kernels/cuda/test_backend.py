@@ -52,7 +52,8 @@ def test_jobs_of_every_size_use_just_the_binaries_made_in_advance(monkeypatch):
             rows = table.locate(np.arange(count))
             queries = QueryRows(Recipe(0, form, 0.0, 1.0, 0.0), np.ones((2, 2, 5), np.float32), rows, rows)
             table.score_pairs(queries, rows.rows, rows.rows)
-        screen = complete(build_screen(table, zero_queries(form, 1, 5, 16)))
+        typical = zero_queries(form, 1, 5, 16)._replace(a=np.ones((1, 5), np.float32))  # only DISTANCE is then exact
+        screen = complete(build_screen(table, typical))
         for count, rows in itertools.product([1, 16, 17, 100], [1, 2999]):
             queries = zero_queries(form, count, 5, 16)
             screen.open(table.open(queries)).count(range(1, rows + 1), queries.offset)
