@@ -86,7 +86,7 @@ class Interfaces(contextlib.ExitStack):
         return _best_time(run)
 
     def _time_http(self, method, body):
-        """The time includes the caller's JSON, both ways."""
+        """The time includes the caller's JSON, both ways. HTTP refuses large bodies and large results."""
 
         def post():
             connection.request("POST", f"/v1/{method}", _as_json(body), {"Content-Type": "application/json"})
@@ -94,8 +94,8 @@ class Interfaces(contextlib.ExitStack):
             return response.status, orjson.loads(response.read())
 
         with contextlib.closing(http.client.HTTPConnection(self._http_address)) as connection:
-            if len(_as_json(body)) > _HTTP_BYTES or (answer := post())[0] == http.HTTPStatus.TOO_MANY_REQUESTS:
-                return "over its limit"
+            if len(_as_json(body)) > _HTTP_BYTES or (answer := post())[0] == http.HTTPStatus.BAD_REQUEST:
+                return "refused"
             assert answer[0] == http.HTTPStatus.OK, answer
             return _best_time(post)
 
