@@ -64,7 +64,7 @@ def test_every_call_gives_what_one_process_gives(sharded, client, options):
 def test_each_ranks_screen_changes_no_answer_and_counts_in_the_models_bytes(sharded, client):
     graph = Graph.random(entities=30_000, twins=10_000, dimension=32, known=3000)
     models = [graph.put(each, "screened") for each in (sharded, client)]
-    with_screen = models[1].info().bytes + 30_000 * (3 * 32 + 20)
+    with_screen = models[1].info().bytes + 30_000 * (3 * 32 + 24)
     assert_alike(*models)  # these scans make the ranks build their screens
     eventually(lambda: all(model.info().bytes == with_screen for model in models))
     assert_alike(*models)
