@@ -74,7 +74,7 @@ def count_lists(scan: Scan, candidates: Lists, thresholds: Floats) -> Steps[Ints
 
 def best(scan: Scan, rows: Rows, k: int, allowed: Mask | None = None) -> Steps[Lists]:
     """The packed keys of each query's k best among the distinct `rows`, allowed and not excluded, best first."""
-    return _in_order((yield from _best(scan, rows, k, allowed)))
+    return _in_order((yield from _best(scan, rows, k, allowed, np.full(scan.size, keys.NONE))))
 
 
 def best_nearby(scan: Scan, k: int, depth: float, allowed: Mask | None) -> Steps[Lists]:
@@ -86,20 +86,21 @@ def best_nearby(scan: Scan, k: int, depth: float, allowed: Mask | None) -> Steps
     if len(which := gave_up.nonzero()[0]):
         yield
         rest = scan.table.open(scan.queries.take(which), scan.pace, scan.excluded.select(which))
-        exact = yield from _best(rest, rows, k, allowed)
+        floors = np.maximum(found[which, 0], keys.NONE + 1) - 1  # just below the k-th best so far, if there is one
+        exact = yield from _best(rest, rows, k, allowed, floors)
         found[which] = np.pad(exact, ((0, 0), (0, k - exact.shape[1])), constant_values=keys.NONE)
     return _in_order(found)
 
 
-def _best(scan: Scan, rows: Rows, k: int, allowed: Mask | None) -> Steps[Ints]:
-    top, floors = np.empty((scan.size, 0), np.int64), np.full(scan.size, keys.NONE)
+def _best(scan: Scan, rows: Rows, k: int, allowed: Mask | None, floors: Ints) -> Steps[Ints]:
+    top = np.empty((scan.size, 0), np.int64)
     for number, some in enumerate(scan.slices(rows, k)):
         if number:
             yield
         top = np.concatenate([top, scan.best(some, k, floors, allowed)], axis=1)
         if top.shape[1] >= k:
             top.partition(-k)
-            top, floors = top[:, -k:], top[:, -k].copy()
+            top, floors = top[:, -k:], np.maximum(floors, top[:, -k])
     return top
 
 

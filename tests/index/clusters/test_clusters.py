@@ -11,6 +11,7 @@ from gausscore_server.index.clusters import index
 from gausscore_server.index.clusters.index import build_clusters
 from gausscore_server.index.clusters.kmeans import Quantiser
 from gausscore_server.index.clusters.layout import divide
+from gausscore_server.index.screen.codes import Codebook
 from gausscore_server.index.table import CLUSTERS, indexable
 from gausscore_server.kernels import keys
 from gausscore_server.kernels.clusters import GAVE_UP, TILE_ROWS, list_readers, plan_round
@@ -85,6 +86,7 @@ def test_a_search_finds_the_exact_best_of_the_allowed_rows_that_it_reads(backend
 
     monkeypatch.setattr(index, "list_readers", listed)
     monkeypatch.setattr(clusters.rows, "most_pairs", 3000)  # so that a round takes several slices
+    monkeypatch.setattr(Codebook, "likely", lambda _, probes, errors: probes)
     monkeypatch.setattr(clusters.rows, "most_share", 1.0)
     direct = table.open(case.queries, excluded=Lists(np.arange(7) * 3, excluded.ravel()))
     found, gave_up = complete(clusters.search(direct, 12, 3.0, allowed))

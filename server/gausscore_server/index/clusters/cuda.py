@@ -26,7 +26,7 @@ class CudaClusteredRows:
         with table.device.loading():
             self.order = upload(table.device, layout.order)[0].view(-1, TILE_ROWS)
 
-    def open(self, direct: CudaScan) -> "CudaClusterScan":
+    def open(self, direct: CudaScan, depth: float) -> "CudaClusterScan":
         return CudaClusterScan(self, direct)
 
 

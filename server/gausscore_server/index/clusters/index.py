@@ -1,7 +1,7 @@
 """A table's clusters, and the search that reads the most promising of them.
 
-A query ranks the clusters by its score with their centres, and reads them in that order, in rounds. It finds the exact
-best of the rows that it reads, so it misses an answer only by stopping too soon. `plan_round` says when it stops.
+A query ranks the clusters by its score with their centres, and reads them in that order, in rounds. `plan_round` says
+when it stops. On a CPU it also passes over the rows whose first codes make them very unlikely to be answers.
 """
 
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class ClusteredRows(Protocol):
     most_pairs: int
     """In one slice, so that the slice is short even if all of them are candidates."""
 
-    def open(self, direct: Any) -> ClusterScan: ...
+    def open(self, direct: Any, depth: float) -> ClusterScan: ...
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Clusters:
     def search(self, direct: Scan, k: int, depth: float, allowed: Mask | None) -> Steps[Nearby]:
         """As `Scan.nearby`, for the queries of a direct scan of the table."""
         starts, count, k = self.layout.starts, len(self.layout.starts) - 1, max(k, _LEAST_K)
-        scan, pairs = self.rows.open(direct), direct.table.slice_terms // row_width(direct.table)
+        scan, pairs = self.rows.open(direct, depth), direct.table.slice_terms // row_width(direct.table)
         rankings = yield from _rank(scan, direct.size, count, min(pairs, _RANKED_AT_ONCE), direct.pace)
         top, floors = np.full((direct.size, k), keys.NONE), np.full(direct.size, keys.NONE)
         done, stops = np.zeros((2, direct.size), np.int64)

@@ -20,6 +20,7 @@ from gausscore_server.ops.steps import parts
 _CODED = 4  # features with a code in each dimension; more would cost more than they save
 _MOST_ROTATED = 512  # features; a rotation's cost grows as their square
 _HEAD_SHARE, _HEAD_STEP = 0.9, 4  # the head has this share of the variance, and a multiple of this many codes
+_ERROR_FACTOR = 3  # the place, among a bound's factors, of the one that multiplies a row's error
 _ENCODED_AT_ONCE = 1 << 15  # values; their features stay in the cache
 
 
@@ -103,6 +104,15 @@ class Codebook:
         operands = self._operands(self.expansion.queries(queries), self.queries, self.rows)
         screen.fill_probes(*operands, dimension, queries.factor, queries.offset, *probes)
         return probes
+
+    def likely(self, probes: Probes, errors: float) -> Probes:
+        """Probes whose head's bound is no longer sure to hold, but allows for so many standard errors of the rest.
+
+        The sure bound allows for a row whose other n values point exactly along the query's, which is √n such errors.
+        """
+        extras = probes.extras.copy()
+        extras[:, screen.HEAD_UPPER + _ERROR_FACTOR] *= errors / max(errors, (self.length - self.head) ** 0.5)
+        return Probes(probes.weights, extras)
 
     def _operands(self, expanded: Expanded, side: Side, other: Side) -> tuple[Floats, Doubles, Any, float]:
         """What both sides' kernels take first. The drift is the most that rotating in float32 adds to the error."""

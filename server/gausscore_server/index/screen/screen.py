@@ -45,8 +45,7 @@ def build_screen(table: DeviceTable, typical: Queries, order: NDArray[np.integer
     """Encode every row, for queries like `typical`; or else the rows in `order`, where −1 stands for any row."""
     count, dimension = table.shape
     sample = np.random.default_rng(0).choice(count, min(count, _SAMPLE_ROWS, _SAMPLE_VALUES // dimension), False)
-    # A head settles only rows far below a threshold, which a search in some `order` does not read at all.
-    codebook = Codebook.fit(typical, *table.gather(sample), has_head=order is None and table.screen_kernels == "cpu")
+    codebook = Codebook.fit(typical, *table.gather(sample), has_head=table.screen_kernels == "cpu")
     slots = count if order is None else len(order)
     target, run = allocate_codes(table, slots, codebook), max(1, _MOVED_AT_ONCE // dimension // _TILE_ROWS) * _TILE_ROWS
     for first in range(0, slots, run):

@@ -17,11 +17,12 @@ _DOTS = BLOCK * LANES
 
 @kernel(OPERANDS, IDS, writes(float32, 2))
 def estimate_scores(operands: Operands, which: Ints, scores: Floats) -> None:
-    """The middle of the bounds on the scores of the queries `which` with every slot, whose head is all its codes."""
-    codes, dots = operands.head, stack(np.float32, _DOTS)
+    """The middle of the bounds on the scores of the queries `which` with every slot."""
+    head, rest, dots = operands.head, operands.rest, stack(np.float32, _DOTS)
     for block in range(0, len(which), BLOCK):
-        for tile in range(len(codes)):
-            multiply(codes, tile, operands.head_weights, block_at(which, block), np.int64(BLOCK), dots, np.bool_(False))
+        for tile in range(len(head)):
+            multiply(head, tile, operands.head_weights, block_at(which, block), np.int64(BLOCK), dots, np.bool_(False))
+            multiply(rest, tile, operands.rest_weights, block_at(which, block), np.int64(BLOCK), dots, np.bool_(True))
             for i, q in enumerate(which[block : block + BLOCK]):
                 lower = score_bound(operands, tile, q, load(dots, i * LANES), np.int64(LOWER))
                 upper = score_bound(operands, tile, q, load(dots, i * LANES), np.int64(UPPER))
