@@ -8,6 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from gausscore import Gaussian
 from gausscore_server import embedded
+from gausscore_server.engine.store.journal import replay
 from gausscore_server.kernels.cpu.backend import CpuBackend
 from gausscore_server.models import tensor_file
 from tests.callers import eventually
@@ -37,6 +38,15 @@ def test_a_refused_file_that_is_removed_is_no_longer_a_problem(tmp_path):
         (tmp_path / "m.safetensors").unlink()
         eventually(lambda: not client.models().problems)
         assert _versions(client) == {"m": version}
+
+
+def test_a_file_that_is_removed_while_it_loads_is_no_problem(tmp_path, monkeypatch, caplog):
+    Graph.random().save(tmp_path / "m.safetensors")
+    load = replay.loaded_model
+    monkeypatch.setattr(replay, "loaded_model", lambda path, budget: path.unlink(True) or load(path, budget))
+    with embedded(tmp_path, device="cpu") as client:
+        assert not _versions(client)
+    assert "refused" not in caplog.text
 
 
 def test_a_query_is_answered_while_an_upload_waits_for_the_disk_to_create_its_file(tmp_path, monkeypatch):

@@ -133,13 +133,10 @@ class Follower:
             is_same_file, signature = view.file == signature, view.file
             was_refused = is_same_file and name not in self.stored and name not in self._retries
             if not stored and not was_refused and (may_load or is_same_file):
-                if signature is None:
+                if is_loading := signature is not None:
+                    stored, view = await self._load(name, history)
+                if not stored:
                     self.forget(name, "its file is gone")
-                    return view
-                is_loading = True
-                self._check_place(name)
-                stored, view = await self.run_steps(replay.load(history, self.budget))
-                self._telemetry.loads.labels("ok").inc()
         except Exception as error:  # no one file may stop the server, or the loading of the others
             if is_loading:
                 self.stored.pop(name, None)
@@ -148,6 +145,18 @@ class Follower:
         if stored and view.file:
             self.serve(name, view.file, stored)
         return view
+
+    async def _load(self, name: str, history: History) -> tuple[Stored | None, View]:
+        """None if the file is removed meanwhile, which is no fault."""
+        self._check_place(name)
+        try:
+            loaded = await self.run_steps(replay.load(history, self.budget))
+        except Error:
+            if (view := await self.run(lambda: replay.look(history))).file:
+                raise
+            return None, view
+        self._telemetry.loads.labels("ok").inc()
+        return loaded
 
     def _refuse(self, name: str, signature: Signature | None, error: Exception) -> None:
         unexpected = f"its file failed to load with {type(error).__name__}; the server's log has more"
