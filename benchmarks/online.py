@@ -160,7 +160,7 @@ async def during_evaluation(model):
 
 
 async def overload(server, model):
-    """Calls of 64 queries, so that one Python process can send ten times as many as the server can answer."""
+    """Calls of 64 queries, as fast as one Python process can send them, up to ten times what the server answers."""
     heads, relations, _ = wn18rr.triples("test")[:64].T
     expected, memory = (await model.top_k(heads=heads, relations=relations, labels=False)).ids, []
 
@@ -177,9 +177,11 @@ async def overload(server, model):
     load = await fixed_rate(call, 10 * capacity, 60, grace=15)
     watching.cancel()
     after = (await closed_loop(call, 1, 2)).percentile(50)
+    del load.statuses["NOT_SENT"]  # those measure this process, which shares its cores with the server
+    rate = load.statuses.total() / 60
     statuses, flat = +load.statuses, max(memory[-20:]) < 1.05 * max(memory[:20])
     row(
-        f"A minute at {10 * capacity:,.0f} calls/s of 64 queries, ten times its capacity",
+        f"A minute at {rate:,.0f} calls/s of 64 queries, {rate / capacity:.1f} times its capacity",
         ", ".join(f"{count:,} {status}" for status, count in statuses.items()),
         "",
         f"peak memory {max(memory[:20]):.0f} MB in the first 20 s and {max(memory[-20:]):.0f} MB in the last;"
