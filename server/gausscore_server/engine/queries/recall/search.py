@@ -7,6 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Hashable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,13 +26,20 @@ from gausscore_server.kernels.interface import Table
 
 log = logging.getLogger(__name__)
 
-MOST_K = 1024
-# The share of queries that is checked, the most in one check, and how many times its own duration a check is followed
-# by none. While there is little evidence the answers cost more than they need to, so checks are then far more frequent.
-_USUAL, _LEARNING = (1 / 16, 32, 15), (1, 256, 1)
+_MOST_K = 1024
 _ENOUGH = 512  # checked queries, after which checks become less frequent
 _RECORDED = 1024  # checked queries, over which the exported recall is a mean
 _CHECKED_VALUES = 1 << 16  # of the queries in one check
+
+
+class _Schedule(NamedTuple):
+    share: float  # of the queries, that are checked
+    most: int  # queries in one check
+    rest: float  # the pause after a check, as a multiple of its duration
+
+
+# While there is little evidence, answers cost more than they need to, so checks are then far more frequent.
+_USUAL, _LEARNING = _Schedule(share=1 / 16, most=32, rest=15), _Schedule(share=1, most=256, rest=1)
 
 
 @dataclass
@@ -52,7 +60,7 @@ class _Record:
 
 def _clusters_could_help(search: Search) -> bool:
     is_wide = search.candidates is None and search.batch.side != "relation"
-    return is_wide and search.k <= MOST_K and sparsity(search.allowed) <= MOST_SPARSITY
+    return is_wide and search.k <= _MOST_K and sparsity(search.allowed) <= MOST_SPARSITY
 
 
 class ApproximateSearch:
