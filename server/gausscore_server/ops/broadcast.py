@@ -14,9 +14,7 @@ from numpy.typing import NDArray
 from gausscore_server.kernels.interface import Floats, Ints, Queries, Table
 from gausscore_server.kernels.scan import FULL_PACE, PAIR_TERMS, Pace
 from gausscore_server.ops import scan as scans
-from gausscore_server.ops.steps import Steps, parts, pause
-
-_PAGE, _TOUCHED_AT_ONCE = 1 << 10, 1 << 21  # in scores
+from gausscore_server.ops.steps import Steps, mapped, parts, pause
 
 
 def score_broadcast(
@@ -30,7 +28,7 @@ def score_broadcast(
     batch, height, width = (math.prod(full[axis] for axis in group) for group in groups)
     down, across = groups[0] + groups[1], groups[2]
     in_order = down + across == sorted(down + across)
-    scores = yield from _allocate(full)
+    scores = yield from mapped(np.empty(full, np.float32))
     if not scores.size:
         return scores
 
@@ -60,15 +58,6 @@ def score_broadcast(
                 block = scan.score_pairs(np.arange(scan.size).repeat(rows.shape[1]), rows.ravel()).reshape(rows.shape)
             target, index = cells(scores, at, run)
             target[index] = block
-    return scores
-
-
-def _allocate(shape: tuple[int, ...]) -> Steps[Floats]:
-    """An array whose pages are mapped a few at a time, as a block that is scattered over it would map all at once."""
-    scores = np.empty(shape, np.float32)
-    for start in range(_TOUCHED_AT_ONCE, scores.size, _TOUCHED_AT_ONCE):
-        scores.reshape(-1)[start : start + _TOUCHED_AT_ONCE : _PAGE] = 0
-        yield
     return scores
 
 

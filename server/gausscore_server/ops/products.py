@@ -18,7 +18,7 @@ from gausscore_server.kernels.cpu.matmul import multiply
 from gausscore_server.kernels.scan import Pace
 from gausscore_server.ops.gaussians import Array, Gaussians
 from gausscore_server.ops.operands import Block, Comparison
-from gausscore_server.ops.steps import Steps, parts, pause
+from gausscore_server.ops.steps import Steps, mapped, parts, pause
 
 _ITEM = {"kl": 1, "reverse_kl": 0, "wasserstein": 1}  # the reverse is the KL divergence with the roles exchanged
 _LEAST_ROWS = 32  # on each side; with fewer, making the tables costs more than the products save
@@ -82,6 +82,7 @@ class Products:
         scored &= similarity != "wasserstein" and products._tables[0].dtype == np.float32
         products.has_scores = scored and row_ratio <= _LARGEST_MEAN_RATIO * comparison.dimension
         for side in range(2):
+            yield from mapped(products._sums[side])
             for rows, block in _parts(comparison, side):
                 yield from pause(rows)
                 products._fill(side, rows, block)
@@ -93,7 +94,8 @@ class Products:
         factors = np.array([1, -2, 1], np.float32).repeat([d, d, 2]) * np.float32(
             scoring.scale * scoring.formula.factor
         )
-        left, found = down[rows] * factors, np.empty((rows.stop - rows.start, len(across)), np.float32)
+        left = down[rows] * factors
+        found = yield from mapped(np.empty((len(left), len(across)), np.float32))
         left[:, -2:] = left[:, :-3:-1]  # each side's own terms meet the other's 1
         for columns in self._column_parts(len(left)):
             yield from pause(columns)

@@ -2,9 +2,12 @@
 
 import time
 from collections.abc import Generator, Iterator
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
+
+from numpy.typing import NDArray
 
 T = TypeVar("T")
+_PAGE, _MAPPED_AT_ONCE = 1 << 12, 1 << 23  # bytes
 
 Steps: TypeAlias = Generator[None, None, T]
 """Work of about two milliseconds from one yield to the next. The generator returns its result."""
@@ -20,6 +23,15 @@ def pause(*block: slice) -> Steps[None]:
     """Yield before each part, or block of several axes, but the first. Work of a single part takes a single turn."""
     if any(part.start for part in block):
         yield
+
+
+def mapped(array: NDArray[Any]) -> Steps[NDArray[Any]]:
+    """A new array, whose pages are mapped a few at a time. Writing a column of it would map them all in one slice."""
+    values, most = array.reshape(-1), _MAPPED_AT_ONCE // array.itemsize
+    for start in range(most, len(values), most):
+        values[start : start + most : _PAGE // array.itemsize] = 0
+        yield
+    return array
 
 
 def advance(steps: Steps[T], seconds: float) -> list[T]:

@@ -24,7 +24,7 @@ from gausscore_server.ops.metrics import measure
 from gausscore_server.ops.operands import Comparison, Operand
 from gausscore_server.ops.products import Products
 from gausscore_server.ops.similarities import Scoring
-from gausscore_server.ops.steps import Steps, parts, pause
+from gausscore_server.ops.steps import Steps, mapped, parts, pause
 
 MAX_NEGATIVES = 1 << 21  # of one row, whose loss is taken in one piece while other calls wait
 _COMPARED_AT_ONCE = 1 << 20
@@ -136,7 +136,7 @@ class Batch:
             yield
             mask_repeats(*Matrix(scores, columns).read(slice(0, len(scores))), self.item_ids, scores, pace=pace)
         if self.corrupted:
-            first, scores = scores, np.empty((len(scores), self.width), scores.dtype)
+            first, scores = scores, (yield from mapped(np.empty((len(scores), self.width), scores.dtype)))
             targets = self._split(scores)
             yield from copy_scores(first, targets[0])
             for (side, comparison), target in zip(self.corrupted.items(), targets[1:], strict=True):
