@@ -2,7 +2,6 @@
 
 import asyncio
 import concurrent.futures
-import socket
 import threading
 
 import uvloop
@@ -12,18 +11,14 @@ from gausscore._forks import starting_asyncio
 from gausscore_server.engine.telemetry import Telemetry
 from gausscore_server.kernels.devices import open_backend
 from gausscore_server.rpc.server import Config, serving
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+from tests.ports import reserved_port
 
 
 class Replica:
     """It listens once started, and is ready from then on or, if it is `held`, once `release` is called."""
 
     def __init__(self, **config):
-        self.port, self._config, self._thread = free_port(), config, None
+        self.port, self._config, self._thread = reserved_port(), config, None
         self.target = f"127.0.0.1:{self.port}"
 
     def start(self, held=False):

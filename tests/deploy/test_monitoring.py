@@ -4,7 +4,6 @@ import contextlib
 import http.client
 import json
 import re
-import socket
 import subprocess
 from urllib.parse import urlencode
 
@@ -14,6 +13,7 @@ import yaml
 import gausscore
 from tests import faults
 from tests.operating import ROOT, contents, eventually
+from tests.ports import reserved_port
 from tests.servers import Server
 
 PROMETHEUS = ROOT / "deploy" / "prometheus"
@@ -136,8 +136,7 @@ def test_prometheus_fills_every_panel_and_raises_no_alert_on_a_sound_server(prog
     config |= {"global": {"scrape_interval": "1s"}, "rule_files": [str(PROMETHEUS / "alerts.yml")]}
     config["scrape_configs"][0]["static_configs"] = [{"targets": [f"127.0.0.1:{server.metrics_port}"]}]
     (tmp_path / "prometheus.yml").write_text(yaml.dump(config))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = f"127.0.0.1:{reserved_port()}"
 
     def query(expression):
         with contextlib.closing(http.client.HTTPConnection(address)) as connection:

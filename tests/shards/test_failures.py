@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -14,6 +13,7 @@ from gausscore.errors import Unavailable
 from tests.callers import calling, eventually
 from tests.graphs import Graph
 from tests.operating import probe
+from tests.ports import reserved_port
 from tests.shards.ranks import ONE_MACHINE, PRIVATE_STORE, Ranks
 
 GRAPH = Graph.random(entities=6000, dimension=16, known=500)
@@ -29,9 +29,7 @@ def ask(model):
 @pytest.fixture(scope="module")
 def restarting(tmp_path_factory):
     """Two ranks that torchrun restarts on the same port, and that serve GRAPH from a file."""
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    arguments = [tmp_path_factory.mktemp("models"), "--port", port, "--grace-seconds", 200]
+    arguments = [tmp_path_factory.mktemp("models"), "--port", reserved_port(), "--grace-seconds", 200]
     environment = {**PRIVATE_STORE, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "202"}
     torchrun = [*ONE_MACHINE, "--max-restarts", "1"]
     with Ranks(2, *arguments, torchrun=torchrun, env=environment) as server, server.client() as client:

@@ -19,6 +19,7 @@ import numpy as np
 from gausscore import Gaussian
 from tests.client.balancer import Balancer
 from tests.graphs import Graph
+from tests.ports import reserved_port
 from tests.servers import Server
 from tests.soak import tables
 
@@ -38,9 +39,9 @@ class Cluster:
         Graph(Gaussian(zeros, zeros + 1), tables.published(0)[1]).save(folder / "written.safetensors")
         self.servers = []
         stack.callback(lambda: [_kill(server) for server in self.servers])
-        for _ in range(2):
-            self.servers.append(Server(folder))
-        self._ports = [int(server.target.rpartition(":")[2]) for server in self.servers]
+        self._ports = [reserved_port(), reserved_port()]
+        for port in self._ports:
+            self.servers.append(Server(folder, "--port", port))
         self._balancer = stack.enter_context(Balancer(self._ports))
         self.targets = "ipv4:" + ",".join(server.target for server in self.servers), self._balancer.target
 
