@@ -99,9 +99,15 @@ def _best(scan: Scan, rows: Rows, k: int, allowed: Mask | None, floors: Ints) ->
             yield
         top = np.concatenate([top, scan.best(some, k, floors, allowed)], axis=1)
         if top.shape[1] >= k:
-            top.partition(-k)
-            top, floors = top[:, -k:], np.maximum(floors, top[:, -k])
+            top, lowest = highest(top, k)
+            floors = np.maximum(floors, lowest)
     return top
+
+
+def highest(found: Ints, k: int) -> tuple[Ints, Ints]:
+    """Each query's k highest of at least k packed keys, and the lowest of those. It reorders `found`."""
+    found.partition(-k)
+    return found[:, -k:].copy(), found[:, -k].copy()
 
 
 def _in_order(top: Ints) -> Lists:

@@ -11,6 +11,7 @@ from gausscore_server.index.table import indexable
 from gausscore_server.kernels.interface import Backend, Floats, Ints, Lists, Located, Queries, Rows, Table
 from gausscore_server.kernels.masks import Mask
 from gausscore_server.kernels.scan import FULL_PACE, DeviceScan, Nearby, Pace, Scan
+from gausscore_server.ops.scan import highest
 from gausscore_server.ops.steps import Steps, complete
 
 
@@ -174,7 +175,6 @@ class ChangedScan(Scan):
         for number, some in enumerate(self._log.slices(range(len(split.slots)), k)):
             if number or self.size > 1:
                 yield
-            found.partition(-k)
-            part, floors = slice(some[0], some[-1] + 1), found[:, -k].copy()
-            found = np.hstack([found[:, -k:], self._log.best_as(split.slots[part], split.ids[part], k, floors)])
+            (top, floors), part = highest(found, k), slice(some[0], some[-1] + 1)
+            found = np.hstack([top, self._log.best_as(split.slots[part], split.ids[part], k, floors)])
         return Nearby(found, gave_up)

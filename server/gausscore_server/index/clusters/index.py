@@ -17,6 +17,7 @@ from gausscore_server.kernels.cpu import cores
 from gausscore_server.kernels.interface import Floats, Ints, Lists, Queries
 from gausscore_server.kernels.masks import Mask
 from gausscore_server.kernels.scan import Nearby, Pace, Scan, row_width
+from gausscore_server.ops.scan import highest
 from gausscore_server.ops.steps import Steps, parts, pause
 
 _LEAST_K = 10  # a search for fewer answers finds this many, as the positions of one or two say too little
@@ -69,9 +70,8 @@ class Clusters:
                 if direct.size > 1 or part.start:
                     yield
                 some = offsets if part.stop - part.start == visits else offsets.clip(part.start, part.stop) - part.start
-                top = np.concatenate([top, scan.best(Lists(some, readers[part]), k, floors, allowed)], axis=1)
-                top.partition(-k)
-                top, floors = top[:, -k:].copy(), top[:, -k].copy()
+                found = scan.best(Lists(some, readers[part]), k, floors, allowed)
+                top, floors = highest(np.concatenate([top, found], axis=1), k)
         return Nearby(top, done == GAVE_UP)
 
 
